@@ -6,7 +6,7 @@ from functools import partial
 
 from podwall import ConflictError
 from podwall.core import breaker, events
-from podwall.define.canonical import digest_of
+from podwall.core.values import digest_of
 from podwall.ledger import breakers, records
 from podwall.ledger.database import Database, UnavailableError
 from tests.ledger.scribe import BY, GRAPH, Scribe

@@ -4,8 +4,7 @@ import json
 
 from podwall import Ref, pipeline, stage
 from podwall.core import events
-from podwall.core.values import ErrorKind, Failure
-from podwall.define.canonical import digest_of
+from podwall.core.values import ErrorKind, Failure, digest_of
 from podwall.define.pipeline import program_of
 from podwall.ledger import payloads
 from podwall.ledger.journal import Author, Journal

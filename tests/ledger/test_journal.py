@@ -7,8 +7,7 @@ import pytest
 
 from podwall import NotFoundError
 from podwall.core.choreography import Wiring
-from podwall.core.values import Status
-from podwall.define.canonical import digest_of
+from podwall.core.values import Status, digest_of
 from podwall.ledger import messages, prune
 from podwall.ledger.database import Database, Line
 from podwall.ledger.journal import Journal

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from podwall import NotFoundError
-from podwall.define.canonical import digest_of
+from podwall.core.values import digest_of
 from podwall.ledger.database import Database
 from podwall.ledger.verify import verify
 from tests.ledger.direct import execute, past_the_triggers

@@ -8,6 +8,7 @@ import pytest
 from sqlalchemy import text
 
 from podwall import ConflictError, LedgerError
+from podwall.core.values import digest_of
 from podwall.ledger import breakers, payloads, writer
 from podwall.ledger.database import Database, UnavailableError
 from podwall.ledger.sql import Query
@@ -79,7 +80,7 @@ async def test_a_spell_ends_when_another_connection_writes(tmp_path):
     ledger = Ledger(Database(tmp_path / "ledger.db"))
     first, second = [await ledger.write(lambda tx: tx.spell) for _ in range(2)]
     with ledger.database.write() as tx:
-        payloads.put(tx, payloads.digest_of(b"1"), b"1")
+        payloads.put(tx, digest_of(b"1"), b"1")
     third = await ledger.write(lambda tx: tx.spell)
     await ledger.close()
     assert first is second is not third
@@ -89,5 +90,5 @@ def test_rows_that_wait_for_the_commit_are_seen_by_their_own_transaction(databas
     raws = [str(number).encode() for number in [*range(150), 7]]
     with database.write() as tx:
         for raw in raws:
-            payloads.put(tx, payloads.digest_of(raw), raw)
-        assert [payloads.get(tx, payloads.digest_of(raw)) for raw in raws] == raws
+            payloads.put(tx, digest_of(raw), raw)
+        assert [payloads.get(tx, digest_of(raw)) for raw in raws] == raws

@@ -1,5 +1,6 @@
 """The small words that events, commands and callers share."""
 
+import hashlib
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
@@ -54,3 +55,8 @@ class Value:
 
     def at(self, path: Path) -> "Value":
         return replace(self, path=self.path + path) if path else self
+
+
+def digest_of(raw: bytes) -> str:
+    """The name under which the ledger keeps a payload or a graph."""
+    return hashlib.sha256(raw).hexdigest()

@@ -1,7 +1,6 @@
 """Canonical JSON, its limits, and finding the field at which a value would not survive it."""
 
 import dataclasses
-import hashlib
 import json
 import math
 from collections import deque
@@ -14,6 +13,7 @@ from pydantic_core import to_json
 from podwall.core.errors import LimitError
 from podwall.core.graph import Path
 from podwall.core.limits import PAYLOAD_BYTES, PAYLOAD_LEVELS
+from podwall.core.values import digest_of as digest_of
 
 _ENCODER = json.JSONEncoder(
     sort_keys=True, separators=(",", ":"), ensure_ascii=False, allow_nan=False
@@ -30,10 +30,6 @@ def dumps(data: Any) -> bytes:
     if raw.count(b"[") + raw.count(b"{") > PAYLOAD_LEVELS and _is_too_deep(data):
         raise LimitError(TOO_DEEP)
     return raw
-
-
-def digest_of(raw: bytes) -> str:
-    return hashlib.sha256(raw).hexdigest()
 
 
 def check_size(size: int) -> None:

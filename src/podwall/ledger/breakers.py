@@ -1,5 +1,6 @@
 """Breakers and rates, shared by name between every worker on the ledger."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -28,7 +29,7 @@ _PUT = upsert(breakers)
 _ADD_CHANGE = Query(breaker_changes.insert())
 _CHANGES = Query(
     select(*(breaker_changes.c[name] for name in Change.__slots__))
-    .where(breaker_changes.c.name == bindparam("name"))
+    .where(breaker_changes.c.name == bindparam("name"), breaker_changes.c.at <= bindparam("until"))
     .order_by(breaker_changes.c.generation.desc())
     .limit(bindparam("most"))
 )
@@ -67,9 +68,9 @@ def circuits(tx: Tx) -> dict[str, Circuit]:
     return {row[0]: _circuit_of(row) for row in tx.all(_ALL)}
 
 
-def changes(tx: Tx, name: str, most: int) -> list[Change]:
+def changes(tx: Tx, name: str, most: int, until: float = math.inf) -> list[Change]:
     """The latest first."""
-    rows = tx.all(_CHANGES, name=name, most=most)
+    rows = tx.all(_CHANGES, name=name, most=most, until=until)
     return [Change(name, Position(position), at, by, run) for _, position, at, by, run in rows]
 
 

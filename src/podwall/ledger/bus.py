@@ -17,7 +17,7 @@ from podwall.core.choreography import Message, State, Subscriber, Wiring
 from podwall.core.errors import ConflictError
 from podwall.core.events import Entry
 from podwall.core.undoing import Closing
-from podwall.core.values import ENDED, ErrorKind, Failure, Status
+from podwall.core.values import ENDED, ErrorKind, Failure, Status, digest_of
 from podwall.ledger import closing, history, inbox, liveness, messages, payloads, runs
 from podwall.ledger.journal import Author, Journal, OpenRun
 from podwall.ledger.messages import Closure, Delivery
@@ -98,12 +98,12 @@ class Bus:
         """A broker's copy of an event, for the choreography of that name."""
         earlier = self._earlier(message)
         if earlier and earlier.source != message.source:  # an id is unique only within a source
-            message = _renamed(message, payloads.digest_of(message.source.encode()))
+            message = _renamed(message, digest_of(message.source.encode()))
             earlier = self._earlier(message)
         if earlier and (earlier.contract, earlier.digest) != (message.contract, message.digest):
             flaw = f"Its source had used the id '{message.id}' before, for another event."
             readings = dict.fromkeys(readings, flaw)
-            message = _renamed(message, payloads.digest_of(message.contract.encode() + raw))
+            message = _renamed(message, digest_of(message.contract.encode() + raw))
             message = replace(message, correlation=message.id)
             earlier = self._earlier(message)
         if earlier is None:
@@ -204,7 +204,7 @@ class Bus:
         cause, source = messages.get(tx, delivery.event), rules.source_of(delivery.subscriber)
         for index, envelope in enumerate(envelopes):
             raw = payloads.compact(envelope["data"])
-            what = (envelope["event"], payloads.digest_of(raw), output.versions)
+            what = (envelope["event"], digest_of(raw), output.versions)
             message = rules.effect_of(cause, run.id, index, source, tx.now, *what)
             self._add(message, raw)
             self._fan_out(message, raw, self._wirings.values())
@@ -242,7 +242,7 @@ class Bus:
         failure = rules.objection(message, subscriber, wiring.max_hops)
         if isinstance(reading, Reading):
             raw, versions = reading
-            message = replace(message, digest=payloads.digest_of(raw), versions=versions)
+            message = replace(message, digest=digest_of(raw), versions=versions)
         elif not message.is_json or (reading and not failure):
             failure = Failure(pipeline, ErrorKind.CONTRACT, reading or "It cannot be read.")
         run_id = rules.run_id_of(message.id, pipeline, tries)
@@ -265,7 +265,7 @@ class Bus:
         tx, digest = self._tx, message.digest
         if len(to.takes) > 1:
             raw = rules.envelope(message.contract, raw)
-            digest = payloads.digest_of(raw)
+            digest = digest_of(raw)
         links = {"delivery": delivery.id, "event": message.id, "correlation": message.correlation}
         links["traceparent"] = message.traceparent
         versions = {name: n for name, n in message.versions.items() if name in to.reads}

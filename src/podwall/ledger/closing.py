@@ -5,7 +5,7 @@ from dataclasses import replace
 from podwall.core import events, undoing
 from podwall.core.choreography import State, Wiring
 from podwall.core.state import RunState
-from podwall.core.values import Status
+from podwall.core.values import Status, digest_of
 from podwall.ledger import codec, history, messages, payloads, runs
 from podwall.ledger.journal import Author, Journal
 from podwall.ledger.messages import Closure, Delivery
@@ -70,12 +70,12 @@ def _start_undoing(
     while runs.find(tx, run_id) or runs.was_pruned(tx, run_id):
         run_id += "+"
     stored = StoredGraph(graph)
-    run = journal.begin(tx, run_id, stored, raw, payloads.digest_of(raw), by, links=links)
+    run = journal.begin(tx, run_id, stored, raw, digest_of(raw), by, links=links)
     assert run is not None
     for heirloom in heirlooms:
         step, value = heirloom.node.id, heirloom.value
         raw = payloads.raw_of(tx, value)
-        payloads.put(tx, digest := payloads.digest_of(raw), raw)
+        payloads.put(tx, digest := digest_of(raw), raw)
         run.append(tx, events.Inherited(step, by.actor, origin=(heirloom.run, heirloom.step)), by)
         if heirloom is heirlooms[-1]:  # before the run can complete
             run.append(tx, events.CancelRequested(), by)

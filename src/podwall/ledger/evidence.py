@@ -5,22 +5,15 @@ from collections.abc import Collection, Iterator
 
 from sqlalchemy import bindparam, select
 
-from podwall.core.breaker import Position
 from podwall.core.events import Event
-from podwall.ledger import codec
+from podwall.ledger import breakers, codec
 from podwall.ledger.breakers import Change
 from podwall.ledger.records import Stored
-from podwall.ledger.schema import breaker_changes, events, graphs, records, runs
+from podwall.ledger.schema import events, graphs, records, runs
 from podwall.ledger.sql import Query, Tx
 
 FORKED_FROM = "forked_from"  # the key in `RunStarted.links`
 
-_CHANGES = Query(
-    select(*(breaker_changes.c[name] for name in Change.__slots__))
-    .where(breaker_changes.c.name == bindparam("name"), breaker_changes.c.at <= bindparam("at"))
-    .order_by(breaker_changes.c.generation.desc())
-    .limit(bindparam("most"))
-)
 _GRAPHS = Query(select(graphs.c.digest))
 _FORKS = Query(
     select(runs.c.id, events.c.body)
@@ -41,8 +34,7 @@ _RECORD_BY_TIME = Query(_RECORD.where(records.c.at <= bindparam("bound")))
 
 def breaker_changes_until(tx: Tx, name: str, at: float, most: int) -> list[Change]:
     """The last ones up to a moment, the oldest first."""
-    rows = reversed(tx.all(_CHANGES, name=name, at=at, most=most))
-    return [Change(name, Position(position), *rest) for _, position, *rest in rows]
+    return breakers.changes(tx, name, most, until=at)[::-1]
 
 
 def graph_digests(tx: Tx) -> list[str]:

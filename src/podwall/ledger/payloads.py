@@ -1,6 +1,5 @@
 """Payloads and graphs, each kept once under its SHA-256."""
 
-import hashlib
 import json
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +8,7 @@ from sqlalchemy import bindparam, select
 
 from podwall.core.errors import ContractError, LedgerError
 from podwall.core.graph import Graph, Path
-from podwall.core.values import Value
+from podwall.core.values import Value, digest_of
 from podwall.ledger import codec
 from podwall.ledger.schema import graphs, payloads
 from podwall.ledger.sql import Append, Query, Tx, upsert
@@ -24,7 +23,7 @@ class StoredGraph:
     def __init__(self, graph: Graph, raw: bytes | None = None) -> None:
         self.graph = graph
         self.raw = raw or codec.encode(graph).encode()
-        self.digest = hashlib.sha256(self.raw).hexdigest()
+        self.digest = digest_of(self.raw)
 
 
 def put(tx: Tx, digest: str, raw: bytes) -> None:
@@ -75,12 +74,8 @@ def compact(data: Any) -> bytes:
     return json.dumps(data, separators=(",", ":"), ensure_ascii=False).encode()
 
 
-def digest_of(raw: bytes) -> str:
-    return hashlib.sha256(raw).hexdigest()
-
-
 def _checked(tx: Tx, query: Query, digest: str) -> bytes:
     row = tx.one(query, digest=digest)
-    if row is None or not isinstance(row[0], bytes) or hashlib.sha256(row[0]).hexdigest() != digest:
+    if row is None or not isinstance(row[0], bytes) or digest_of(row[0]) != digest:
         raise LedgerError(f"The ledger has lost or changed {digest[:12]}. See: podwall verify")
     return row[0]

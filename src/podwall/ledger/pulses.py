@@ -6,8 +6,8 @@ from collections.abc import Collection
 from sqlalchemy import Double, bindparam, func, select, union
 from sqlalchemy.dialects.postgresql import insert
 
-from podwall.ledger import schema
-from podwall.ledger.schema import events, pulses, runs, workers
+from podwall.ledger import exports, schema
+from podwall.ledger.schema import pulses, runs, workers
 from podwall.ledger.sql import Query, Tx
 
 _AT_ONCE = 500  # ids in one query
@@ -56,11 +56,5 @@ def identity(tx: Tx) -> str:
 
 def last_events(tx: Tx, run_ids: Collection[str]) -> dict[str, int]:
     ids = list(run_ids)
-    last = select(func.max(events.c.seq)).where(events.c.run == runs.c.id).scalar_subquery()
-    return {
-        run_id: seq
-        for at in range(0, len(ids), _AT_ONCE)
-        for run_id, seq in tx.all(
-            Query(select(runs.c.id, last).where(runs.c.id.in_(ids[at : at + _AT_ONCE])))
-        )
-    }
+    batches = (ids[at : at + _AT_ONCE] for at in range(0, len(ids), _AT_ONCE))
+    return {run: seq for batch in batches for run, seq in exports.last_seqs(tx, batch).items()}

@@ -4,7 +4,6 @@ The chain shows a change made past the triggers. It cannot stop someone who owns
 working out a whole new chain, or from removing every trace of a run.
 """
 
-import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -13,7 +12,7 @@ from sqlalchemy import Table, bindparam, exists, select, text
 from podwall.core.errors import LedgerError
 from podwall.core.events import Entry, RunStarted, Sealed, StatusChanged
 from podwall.core.graph import INPUT
-from podwall.core.values import Status
+from podwall.core.values import Status, digest_of
 from podwall.ledger import belongings, codec, history, runs, schema, triggers
 from podwall.ledger.database import Database, UnavailableError
 from podwall.ledger.runs import RunSummary
@@ -181,5 +180,5 @@ class _Check:
         if digest not in known:
             row = self._tx.one(_DATA[table], digest=digest)
             data = row and row[0]
-            known[digest] = isinstance(data, bytes) and hashlib.sha256(data).hexdigest() == digest
+            known[digest] = isinstance(data, bytes) and digest_of(data) == digest
         return known[digest]

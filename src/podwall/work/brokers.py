@@ -10,7 +10,7 @@ from urllib.parse import unquote
 
 from podwall.core.errors import InputError, PodwallError
 from podwall.core.extras import needs_extra
-from podwall.define.canonical import digest_of
+from podwall.core.values import digest_of
 from podwall.work.cloudevents import Letter
 
 LOCAL = "local"  # in place of a URL: the ledger alone is the bus

@@ -17,6 +17,7 @@ from podwall.core.choreography import Message
 from podwall.core.errors import ContractError
 from podwall.core.limits import NAME_LENGTH
 from podwall.core.traces import TRACEPARENT, parent_of
+from podwall.core.values import digest_of
 from podwall.define import canonical
 from podwall.define.contracts import Contract
 
@@ -103,7 +104,7 @@ def open_letter(letter: Letter, contract: str) -> Opened:
         raw, flaw = _canonical(data), None
     except ContractError as error:
         raw, flaw = letter.body, f"It cannot be read: {error}."
-    message = replace(message, digest=canonical.digest_of(raw), is_json=flaw is None)
+    message = replace(message, digest=digest_of(raw), is_json=flaw is None)
     return Opened(_traced(message, headers | given), raw, flaw)
 
 
@@ -158,4 +159,4 @@ def _canonical(data: Any) -> bytes:
 
 
 def _short(text: str) -> str:
-    return canonical.digest_of(text.encode(errors="replace"))[:24]
+    return digest_of(text.encode(errors="replace"))[:24]
