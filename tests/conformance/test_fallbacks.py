@@ -61,6 +61,10 @@ async def test_fallbacks_are_tried_in_the_order_written(site, runtime):
     run = await runtime.run(loan, "c3")
     [question] = await runtime.inbox("desk")
     assert (run.status, question.about) == ("waiting", ["c3"])
+    asks, why = question.text.splitlines()
+    assert asks == "Stage 'score' failed. What should its result be?"
+    assert why.startswith("The failure (exception): ConnectionError: the bureau is down.")
+    assert why.endswith("Fallback 'estimate' failed too: ConnectionError: no estimate")
     await runtime.answer(question.id, 1)
     assert served(site, await runtime.wait(run.id)) == ("decided on 1", "ask")
 

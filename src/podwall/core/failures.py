@@ -94,4 +94,6 @@ def _fall_back(state: RunState, failed: Step, name: str) -> None:
     if step is None:
         step = flow.add_step(state, state.graph.nodes[name], failed.frame, failed.slot)
         step.primary, step.inputs = failed.primary or failed, failed.inputs
+    chain = _chain(failed)
+    step.cause = _summary([state.steps[n + step.frame.suffix] for n in chain[: chain.index(name)]])
     flow.begin(state, step)

@@ -88,6 +88,7 @@ class Step:
     frame: Frame
     slot: Slot  # a fallback shares the slot of the step that it stands in for
     primary: Step | None = None
+    cause: Failure | None = None  # of a fallback: why those before it did not serve
     missing: int = 0
     inputs: tuple[Value, ...] = ()
     result: Value | None = None

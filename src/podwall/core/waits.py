@@ -76,7 +76,11 @@ def _wait(state: RunState, step: Step, refusal: str | None = None) -> None:
     node = step.node
     text = node.text or ""
     if node.kind is NodeKind.ASK:
-        question = f"{text}\nThe last answer was refused: {refusal}" if refusal else text
+        question = text
+        if step.cause:
+            question += f"\nThe failure ({step.cause.kind}): {step.cause.message}"
+        if refusal:
+            question += f"\nThe last answer was refused: {refusal}"
         owner = node.owner or state.graph.owner
         state.note(Asked(step.id, owner, question, step.inputs, step.deadline))
     else:
