@@ -114,11 +114,11 @@ async def test_the_runs_cap_holds_inside_a_pod_with_more(runtime, provide):
 
 async def test_an_agent_member_is_overridden_and_overrides(site, provide):
     provider = provide(says(BROKEN))
-    reader = speaker(provider)
+    reader, by_rules = speaker(provider), pipeline_of(pod_of(member("rules")))
     async with site.runtime(overrides={reader: member("fake"), "rules": reader}) as runtime:
         faked = await runtime.run(pipeline_of(pod_of(reader)), CASE)
         assert (faked.output.verdict, provider.requests) == (FLAKY, [])
-        modelled = await runtime.run(pipeline_of(pod_of(member("rules"))), CASE)
+        modelled = await runtime.run(by_rules, CASE)
         assert (modelled.output.verdict, modelled.output.tokens_used) == (BROKEN, 42)
 
 

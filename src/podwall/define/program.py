@@ -10,6 +10,11 @@ from pathlib import Path
 from podwall.core.graph import Graph
 from podwall.define.contracts import Contract
 from podwall.define.functions import Function, Input, body_of
+from podwall.define.panel import Panel
+
+# Of the functions in every pipeline so far. A Runtime learns of a pipeline only when it runs it,
+# so its own cannot tell a misspelt name from that of a stage which is yet to come.
+DEFINED_NAMES: set[str] = set()
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,6 +24,12 @@ class Program:
     contracts: dict[str, Contract]
     inputs: tuple[Input, ...]
     output: Contract
+
+    def __post_init__(self) -> None:
+        DEFINED_NAMES.update(self.functions)
+        for function in self.functions.values():
+            if isinstance(panel := function.fn, Panel):
+                DEFINED_NAMES.update(panel.members, [panel.checkpoint_name])
 
     @cached_property
     def graph(self) -> Graph:

@@ -1,5 +1,6 @@
 """Today's code for a run's graph, which may be older or newer than the code."""
 
+import difflib
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -13,7 +14,7 @@ from podwall.core.values import ErrorKind, Failure, Value
 from podwall.define.contracts import Contract
 from podwall.define.functions import Function
 from podwall.define.panel import Member, Panel
-from podwall.define.program import Program
+from podwall.define.program import DEFINED_NAMES, Program
 from podwall.define.stage import Stage
 from podwall.ledger import payloads
 from podwall.ledger.payloads import StoredGraph
@@ -114,7 +115,14 @@ class Catalog:
     """The programs that a worker knows."""
 
     def __init__(self, overrides: Overrides | None = None) -> None:
-        self.overrides = {name_of_key(stage): fake for stage, fake in (overrides or {}).items()}
+        overrides = overrides or {}
+        self.overrides = {name_of_key(stage): fake for stage, fake in overrides.items()}
+        self._names = [name_of_key(key) for key in overrides if not isinstance(key, Stage | Member)]
+        for name, fake in self.overrides.items():
+            if not isinstance(fake, Member) and not callable(fake):
+                raise DefinitionError(
+                    f"overrides= takes a function for '{name}', not {fake!r:.60}."
+                )
         self._own: dict[Program, Code] = {}
         self._by_name: dict[str, Code] = {}
         self._by_graph: dict[str, Code] = {}
@@ -123,6 +131,7 @@ class Catalog:
         """Of two programs with one name or graph, the later serves."""
         code = self._own.get(program)
         if code is None:
+            self._check_names()
             functions = {name: self._faked(f) for name, f in program.functions.items()}
             functions |= self._faked_members(program)
             stored = StoredGraph(program.graph)
@@ -143,6 +152,16 @@ class Catalog:
             code = Code(code.program, stored, code.functions, own=False)
             self._by_graph[stored.digest] = code
         return code
+
+    def _check_names(self) -> None:
+        """A fake that nothing meets would let a test call the real stage."""
+        for name in self._names:
+            if name not in DEFINED_NAMES:
+                near = difflib.get_close_matches(name, sorted(DEFINED_NAMES), n=1)
+                raise DefinitionError(
+                    f"overrides= names {name!r:.80}, but no pipeline has a stage, a test, a member "
+                    "or a checkpoint of that name." + "".join(f" Is it '{n}'?" for n in near)
+                )
 
     def _faked_members(self, program: Program) -> dict[str, Function]:
         """A member or a checkpoint is overridden as `pod.name`, or in every pod by its name."""
