@@ -48,6 +48,8 @@ async def test_an_event_passes_down_a_chain_once_however_often_it_is_published(s
         await asyncio.gather(*(runtime.publish(Order(n=1), id="o") for _ in range(3)))
         with pytest.raises(ConflictError, match="exists with other data"):
             await runtime.publish(Order(n=2), id="o")
+        with pytest.raises(ConflictError, match="exists in the correlation 'o'"):
+            await runtime.publish(Order(n=1), id="o", correlation="other")
         await runtime.idle()
         assert (await runtime.get("o:shop.reserve")).status == "completed"
     assert calls(site) == ["reserve 1", "charge 1", "ship 1"]

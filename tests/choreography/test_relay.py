@@ -1,13 +1,15 @@
 """The relay, against faults that real clients show only now and then."""
 
 import asyncio
+import json
 from contextlib import suppress
 
 import pytest
 
-from podwall import Choreography, Runtime
+from podwall import Choreography, Runtime, stage
 from podwall.work.brokers import Broker
-from tests.choreography.shop import audit, reserve
+from podwall.work.cloudevents import Letter
+from tests.choreography.shop import Order, audit, reserve
 from tests.conformance.site import until
 
 
@@ -38,3 +40,27 @@ async def test_it_reconnects_and_leaves_though_a_client_swallows_cancellations(m
     async with Runtime(":memory:", serve=[shop], broker="nats://127.0.0.1:1"):
         await until(lambda: len(opened) == 2)
     assert closed == opened
+
+
+async def test_a_letter_that_reuses_an_id_in_another_correlation_is_a_dead_letter():
+    taken = []
+
+    @stage
+    async def take(order: Order) -> None:
+        taken.append(order.n)
+
+    shop = Choreography("c", stages=[take])
+    async with Runtime(":memory:", serve=[shop]) as runtime:
+        for correlation in "aab":
+            head = {
+                "specversion": "1.0",
+                "id": "o",
+                "source": "/till",
+                "correlationid": correlation,
+            }
+            letter = Letter(correlation, json.dumps(head | {"data": {"n": 1}}).encode(), {})
+            await runtime._worker.publisher.receive(shop, "Order", letter)
+        await runtime.idle()
+        [page] = await runtime.inbox()
+    assert taken == [1]
+    assert "had used the id 'o' before" in page.text

@@ -83,8 +83,8 @@ class Bus:
         """An event from outside any delivery. False if it had been published already."""
         tx = self._tx
         if earlier := self._earlier(message):
-            if (earlier.contract, earlier.digest) != (message.contract, message.digest):
-                raise ConflictError(f"Event '{message.id}' exists with other data. Use another id.")
+            if other := _difference(earlier, message):
+                raise ConflictError(f"Event '{message.id}' exists {other}. Use another id.")
             messages.count_repeat(tx, message.id)
             return False
         if not any(wiring.takers(message.contract) for wiring in self._wirings.values()):
@@ -100,7 +100,7 @@ class Bus:
         if earlier and earlier.source != message.source:  # an id is unique only within a source
             message = _renamed(message, digest_of(message.source.encode()))
             earlier = self._earlier(message)
-        if earlier and (earlier.contract, earlier.digest) != (message.contract, message.digest):
+        if earlier and _difference(earlier, message):
             flaw = f"Its source had used the id '{message.id}' before, for another event."
             readings = dict.fromkeys(readings, flaw)
             message = _renamed(message, digest_of(message.contract.encode() + raw))
@@ -312,6 +312,15 @@ class Bus:
         if not messages.dead(self._tx, subscriber=dead.subscriber, limit=1):
             inbox.clear(self._tx, None, f"dead:{dead.subscriber}")
         return messages.find_delivery(self._tx, dead.id) or dead
+
+
+def _difference(earlier: Message, message: Message) -> str | None:
+    """Why a message is no mere repeat of the one that has its id."""
+    if (earlier.contract, earlier.digest) != (message.contract, message.digest):
+        return "with other data"
+    if earlier.correlation != message.correlation:
+        return f"in the correlation '{earlier.correlation}'"
+    return None
 
 
 def _renamed(message: Message, digest: str) -> Message:

@@ -80,7 +80,9 @@ def letter_of(message: Message, raw: bytes) -> Letter:
         "partversions": json.dumps(parts) if parts else None,
     }
     head = json.dumps({k: v for k, v in attributes.items() if v is not None} | context).encode()
-    identity = json.dumps([message.source, message.id, message.contract, message.digest])
+    identity = json.dumps(
+        [message.source, message.id, message.correlation, message.contract, message.digest]
+    )
     headers = {"content-type": "application/cloudevents+json"} | context
     return Letter(_short(identity), b'%b, "data": %b}' % (head[:-1], raw), headers)
 
