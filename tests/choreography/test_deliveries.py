@@ -84,6 +84,14 @@ async def test_an_event_waits_for_its_first_subscriber_and_for_a_worker(site):
     assert fates(site, "early") == fates(site, "late") == WHOLE
 
 
+async def test_an_early_event_reaches_every_choreography_of_its_first_worker(site):
+    async with site.runtime() as publisher:
+        await publisher.publish(Reserved(n=1))
+    async with site.runtime(chain, Choreography("b", stages=[audit])) as runtime:
+        await runtime.idle()
+    assert sorted(calls(site)) == ["audit 1", "charge 1", "ship 1"]
+
+
 async def test_a_union_a_list_and_none_are_published_as_what_they_are(site):
     @stage
     async def sort(order: Order) -> list[Reserved | Charged] | Shipped | None:

@@ -7,7 +7,7 @@ All that happens in a correlation happens under its lock.
 """
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -72,12 +72,22 @@ class Bus:
         wiring = replace(wiring, has_broker=has_broker and bool(wiring.subscribers))
         messages.put_wiring(tx, wiring)
         self._wirings[wiring.name] = wiring
-        for contract in sorted({name for each in wiring.subscribers for name in each.takes}):
-            for message in messages.awaiting(tx, contract):
+        return wiring.has_broker
+
+    def deliver_early(self, name: str, found: Sequence[Message]) -> list[Message]:
+        """Give a choreography, as it subscribes, the events that have awaited a subscriber.
+
+        `found` are those that others took which subscribe along with it. Gives those it adds.
+        """
+        tx, wiring = self._tx, self._wirings[name]
+        takes = sorted({contract for each in wiring.subscribers for contract in each.takes})
+        early = [message for contract in takes for message in messages.awaiting(tx, contract)]
+        for message in (*found, *early):
+            if message.contract in takes:
                 tx.lock(f"correlation:{message.correlation}")
                 messages.set_awaiting(tx, message, False)
                 self._fan_out(message, payloads.get(tx, message.digest), [wiring])
-        return wiring.has_broker
+        return early
 
     def publish(self, message: Message, raw: bytes) -> bool:
         """An event from outside any delivery. False if it had been published already."""

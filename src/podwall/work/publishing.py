@@ -29,6 +29,7 @@ class Publisher:
         """`has_broker` is None where this worker was told nothing of one."""
         self._workshop, self._has_broker = workshop, has_broker
         self.received = 0
+        self._early: list[Message] = []  # that awaited a subscriber: all of its own get them
 
     async def subscribe(self, choreography: Choreography, *, whole: bool = True) -> bool:
         """Only a worker has the `whole` truth. True if the ledger's events go to a broker."""
@@ -41,10 +42,14 @@ class Publisher:
             for stored in graphs:
                 payloads.put_graph(tx, stored)
 
+        def write(bus: Bus, _: Tx) -> tuple[bool, list[Message]]:
+            has_broker = bus.subscribe(wiring, whole=whole, has_broker=self._has_broker)
+            return has_broker, bus.deliver_early(wiring.name, self._early)
+
         await self._workshop.ledger.write(put_graphs)  # the journal must not cache one too early
-        return await self._write(
-            lambda bus, _: bus.subscribe(wiring, whole=whole, has_broker=self._has_broker)
-        )
+        has_broker, early = await self._write(write)
+        self._early += early
+        return has_broker
 
     async def publish(
         self, value: object, event_id: str | None, correlation: str | None, annotation: Any
