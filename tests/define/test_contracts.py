@@ -311,3 +311,14 @@ def test_a_contract_is_labelled_with_its_names_and_versions():
     assert Contract.of(list[Rating] | None).label == "list[Rating@v3] | None"
     assert Contract.of(Report).versions == {"Rating": 3, "Limit": 2}
     assert Contract.of(Child).label == "Child@v1"
+
+
+def test_an_upgrade_gets_no_version_for_a_keyword_only_parameter():
+    def add_region(old, *, region="north"):
+        return old | {"region": region}
+
+    @contract("Branch", version=2, upgrade=add_region)
+    class Branch(BaseModel):
+        region: str
+
+    assert Contract.of(Branch).read(b"{}", {}) == Branch(region="north")

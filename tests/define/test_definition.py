@@ -152,6 +152,8 @@ MISDECLARED = {
     "stage has no option 'retries'": lambda: stage(retries=3),
     "retry= takes a Retry, not 3": lambda: stage(double, retry=3),
     "compensate_retry= takes a Retry": lambda: stage(double, compensate=undo, compensate_retry=3),
+    "but no compensate= to retry": lambda: stage(double, compensate_retry=Retry()),
+    "upgrade= takes a function": lambda: contract("Score", version=2, upgrade={"tier": 1}),
     "timeout= takes more than 0 seconds": lambda: stage(double, timeout=0),
     "neither retry= nor": lambda: stage(double, irreversible=True, retry=Retry(2)),
     "nor compensate=": lambda: stage(double, irreversible=True, compensate=undo),

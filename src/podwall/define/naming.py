@@ -36,6 +36,8 @@ def contract(
     check_name(name, "A contract")
     if not isinstance(version, int) or version < 1:
         raise DefinitionError(f"Contract '{name}' needs a version of 1 or more, not {version!r}.")
+    if upgrade is not None and not callable(upgrade):
+        raise DefinitionError(f"Contract '{name}': upgrade= takes a function, not {upgrade!r:.60}.")
 
     def label(cls: C) -> C:
         cls.__podwall_contract__ = Identity(name, version, upgrade)  # type: ignore[attr-defined]
@@ -129,7 +131,8 @@ def _apply(identity: Identity, data: Any, version: int) -> Any:
     if version > identity.version or identity.upgrade is None:
         mend = "has no upgrade=" if version < identity.version else "is older"
         raise ContractError(f"it is {identity.name}@v{version}, and this code's {identity} {mend}")
-    takes_version = len(inspect.signature(identity.upgrade).parameters) > 1
+    parameters = inspect.signature(identity.upgrade).parameters.values()
+    takes_version = sum(p.kind <= p.VAR_POSITIONAL for p in parameters) > 1
     own = to_jsonable_python(data)  # a copy, since the next member of a union reads `data` again
     try:
         return identity.upgrade(own, version) if takes_version else identity.upgrade(own)

@@ -197,6 +197,8 @@ def stage_of(function: Function, options: StageOptions) -> Stage[Any, *tuple[Any
         )
     if compensate is not None:
         _check_compensation(who, compensate, function)
+    elif options.get("compensate_retry"):
+        raise DefinitionError(f"{who} has compensate_retry=, but no compensate= to retry.")
     undo_retry = options.get("compensate_retry") or _COMPENSATION_RETRY
     node = Node(
         "",
