@@ -1,16 +1,19 @@
-"""However a file is damaged, its reader gives a result or an error of ours."""
+"""However a file or a letter is damaged, its reader gives a result or an error of ours."""
 
+import base64
 import json
 from pathlib import Path
 
 import pytest
 
 from examples.triage import junit
-from podwall import Pod, PodwallError
+from podwall import Choreography, Pod, PodwallError, Runtime, stage
 from podwall.cli.batch import read_batch
 from podwall.define.contracts import Contract
+from podwall.ledger import messages
 from podwall.paths.readers.sources import read_log
 from podwall.paths.report import report_on
+from podwall.work.cloudevents import Letter
 from tests.chaos.mutations import mutants
 from tests.cli.test_batch import Order
 from tests.examples.test_triage_reports import REPORT
@@ -98,3 +101,58 @@ def test_a_damaged_file_is_read_or_refused_in_a_short_message(name, tmp_path):
             error.add_note(f"The file began: {mutant[:600]!r}")
             raise
     assert refused
+
+
+EVENT = {
+    "specversion": "1.0",
+    "id": "ID",
+    "source": "/till",
+    "correlationid": "c",
+    "causationid": "b",
+    "hops": 1,
+    "dataversion": 1,
+    "partversions": '{"Part": 2}',
+    "traceparent": f"00-{'a' * 32}-{'b' * 16}-01",
+    "tracestate": "a=b",
+}
+BODY = json.dumps(ORDER).encode()
+
+
+def structured(text):
+    return text, {}
+
+
+def binary(text):
+    pairs = (line.partition(":") for line in text.decode(errors="replace").split("\n"))
+    return BODY, {name: value for name, _, value in pairs}
+
+
+LETTERS = {
+    "structured": (structured, json.dumps(EVENT | {"data": ORDER})),
+    "base64": (structured, json.dumps(EVENT | {"data_base64": base64.b64encode(BODY).decode()})),
+    "binary": (binary, "\n".join(f"ce-{name}:{value}" for name, value in EVENT.items())),
+    "bare": (structured, BODY.decode()),
+}
+
+
+@stage
+async def take(order: Order) -> None: ...
+
+
+@pytest.mark.parametrize("mode", LETTERS)
+async def test_a_damaged_letter_is_delivered_or_dead_with_a_short_message(mode):
+    (parts_of, sound), shop = LETTERS[mode], Choreography("shop", stages=[take])
+    async with Runtime(":memory:") as runtime:  # it serves nothing, so deliveries stay pending
+        publisher, ledger = runtime._worker.publisher, runtime._worker.ledger
+        await publisher.subscribe(shop)
+        for number, text in enumerate([sound.encode(), *mutants(sound.encode(), mode)]):
+            letter = Letter(str(number), *parts_of(text.replace(b"ID", b"e%d" % number)))
+            try:
+                await publisher.receive(shop, "Order", letter)
+            except Exception as error:
+                error.add_note(f"The letter began: {text[:600]!r}")
+                raise
+            assert number or not await ledger.read(messages.dead)
+        dead = await ledger.read(messages.dead)
+    assert dead
+    assert [each.failure.message[:300] for each in dead if len(each.failure.message) > 3000] == []
