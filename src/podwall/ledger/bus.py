@@ -86,7 +86,7 @@ class Bus:
             if message.contract in takes:
                 tx.lock(f"correlation:{message.correlation}")
                 messages.set_awaiting(tx, message, False)
-                self._fan_out(message, payloads.get(tx, message.digest), [wiring])
+                self._fan_out(message, payloads.get(tx, message.digest), [wiring], {})
         return early
 
     def publish(self, message: Message, raw: bytes) -> bool:
@@ -226,7 +226,7 @@ class Bus:
         wirings: Iterable[Wiring],
         readings: Readings | None = None,
     ) -> int:
-        """The number of new deliveries. Only a broker's copy, with `readings`, can repeat one."""
+        """The number of new deliveries. With `readings`, even none, some may exist already."""
         made = 0
         for wiring in wirings:
             for subscriber in wiring.takers(message.contract):
