@@ -68,7 +68,16 @@ def python():
         module = import_module(name)
         for member in module.__all__:
             yield from _described(f"{name}.{member}", getattr(module, member))
-    yield from _described("podwall.context()", import_module("podwall.define.context").Context)
+    context = import_module("podwall.define.context")
+    yield from _described("podwall.context()", context.Context)
+    yield from _described("podwall.context().budget", context.Allowance)
+    yield from _described("podwall.context().budget.reserve()", context.Reservation)
+    turn = import_module("podwall.define.positions").Turn
+    yield from _described("podwall.Transcript.turns[]", turn)
+    app = import_module("tests.compatibility.app")
+    for each in (app.pay, app.sale, app.books):
+        own = (name for name in vars(each) if not name.startswith("_"))
+        yield from (f"podwall.{type(each).__name__}.{name}" for name in own)
     options = import_module("podwall.define.stage").StageOptions.__annotations__
     yield from (f"podwall.stage({option}) keyword-only" for option in options)
     yield from _parameters("podwall.pipeline(...)", type(import_module("podwall").pipeline))
@@ -81,7 +90,10 @@ def _described(name, thing):
     elif issubclass(thing, Enum):
         yield from (f"{name}.{member.name} = {member.value!r}" for member in thing)
     elif issubclass(thing, Exception):
-        yield from (f"{name} is a {base.__name__}" for base in thing.__mro__[1:-3])
+        bases = (base.__name__ for base in thing.__mro__[1:-3])
+        yield from (f"{name} is a {base}" for base in bases if base not in _PRIVATE)
+        if "__init__" in vars(thing) and name.removeprefix("podwall.") not in _ONLY_RECEIVED:
+            yield from _parameters(name, thing)
     elif issubclass(thing, BaseModel):
         yield from (f"{name}.{field}" for field in thing.model_fields)
     else:
@@ -95,13 +107,17 @@ def _members(name, cls):
         yield from _parameters(name, cls)
     for base in cls.__mro__:
         for member in vars(base) if base.__module__.startswith("podwall") else ():
-            if not member.startswith("_"):
+            if not member.startswith("_") and f"{cls.__name__}.{member}" not in _PRIVATE:
                 yield from _described(f"{name}.{member}", getattr(cls, member))
 
 
+# A public class has these for podwall's own use, and the reference leaves them out.
+_PRIVATE = {"CutShort", "Clock.sleep_until"}
 # Users get these from podwall, and never construct them.
-_ONLY_RECEIVED = {"context()", "InboxItem", "Pipeline", "Ref", "Run", "RunEvent", "Stage"} | {
-    f"testing.{name}" for name in ("Call", "Report", "Trial")
+_ONLY_RECEIVED = {
+    *("InboxItem", "Pipeline", "Ref", "Run", "RunEvent", "Stage"),
+    *("context()", "context().budget", "context().budget.reserve()"),
+    *(f"testing.{name}" for name in ("Call", "DrillError", "Report", "Trial")),
 }
 
 

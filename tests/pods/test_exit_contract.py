@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from podwall import Budget, DefinitionError, Pod
+from podwall import DefinitionError, Pod
 from tests.pods.triage import Verdict, accept, member
 
 TEXT = Path(__file__).with_name("contract.yaml").read_text()
@@ -32,7 +32,7 @@ def load(tmp_path):
 def test_a_contract_reads_alike_however_it_was_saved(load, text, encoding):
     pod = load(text, encoding)
     assert (pod.name, pod.owner, pod._terms.checkpoint) == ("flaky_triage", "ci-oncall", "accept")
-    assert pod.budget == Budget(tokens=60_000, seconds=300, rounds=3)
+    assert (pod._terms.tokens, pod._terms.seconds, pod._terms.rounds) == (60_000, 300, 3)
 
 
 @pytest.mark.parametrize("line", [line for line in TEXT.splitlines() if line != "budget:"])

@@ -130,7 +130,7 @@ class _PipelineMaker:
     """The type of `pipeline`. It is a class so that one set of overloads serves both its forms."""
 
     def __init__(
-        self, owner: str = DEFAULT_OWNER, name: str | None = None, tokens: int | None = None
+        self, *, owner: str = DEFAULT_OWNER, name: str | None = None, tokens: int | None = None
     ) -> None:
         self._owner, self._name, self._tokens = owner, name, tokens
 

@@ -65,7 +65,6 @@ class Pod(Wireable[Outcome[V], C], Generic[V, C]):
             raise DefinitionError(
                 f"Pod '{name}': agreement= is 'unanimous' or 'majority', not {agreement!r:.60}."
             )
-        self.budget = budget
         self._panel = Panel(name, members, verdict, checkpoint, default, agree_on)
         self._terms = Terms(
             tuple(self._panel.members),
