@@ -64,3 +64,15 @@ async def test_a_letter_that_reuses_an_id_in_another_correlation_is_a_dead_lette
         [page] = await runtime.inbox()
     assert taken == [1]
     assert "had used the id 'o' before" in page.text
+
+
+async def test_a_dead_letter_does_not_quote_a_huge_key_whole():
+    parts = json.dumps({"x" * 100_000: "one"})
+    body = {"specversion": "1.0", "id": "o", "source": "/till", "partversions": parts}
+    shop = Choreography("c", stages=[reserve])
+    async with Runtime(":memory:", serve=[shop]) as runtime:
+        letter = Letter("1", json.dumps(body).encode(), {})
+        await runtime._worker.publisher.receive(shop, "Order", letter)
+        [page] = await runtime.inbox()
+    assert "partversions" in page.text
+    assert len(page.text) < 3000

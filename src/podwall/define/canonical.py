@@ -51,7 +51,7 @@ def _is_too_deep(data: Any) -> bool:
 
 def field_name(path: Path) -> str:
     text = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path)
-    return f"field '{text.removeprefix('.')}'" if path else "the value"
+    return f"field '{text.removeprefix('.'):.300}'" if path else "the value"
 
 
 def sort_sets(value: Any, data: Any) -> None:
