@@ -66,3 +66,12 @@ def test_check_exits_with_1_and_names_what_the_new_code_breaks(shop):
     changes = ["field 'carrier' is new and required"]
     assert found["contracts"] == [{"contract": "Verdict", "version": 1, "changes": changes}]
     assert "no ledger" in shop("check", "app.py", "--ledger", "typo.db", code=2).err
+
+
+def test_offered_commands_name_the_ledger_that_was_given(shop):
+    ledger = ("--ledger", "my shop.db")
+    fork = ("fork", "app.py", "x", "--from", "ship", "--force")
+    for words in [ASKING, fork, ("inbox",), ("show", "x"), ("why", "x"), ("cancel", "x")]:
+        result = shop(*words, *ledger, code=None)
+        offers = [line for line in (result.out + result.err).splitlines() if "podwall " in line]
+        assert offers and all(" --ledger 'my shop.db'" in line for line in offers), words

@@ -15,6 +15,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import podwall
+from podwall.cli import output
 from podwall.core.errors import InputError, LedgerError, PodwallError
 from podwall.define.choreography import Choreography
 from podwall.define.pipeline import AnyPipeline, Pipeline, program_of
@@ -85,6 +86,8 @@ class App:
                     await stack.enter_async_context(made)
             finally:
                 IMPOSED.reset(token)
+            if options.get("ledger") is None:
+                output.name_ledger(made._options.get("ledger"))
             yield made
 
     @asynccontextmanager

@@ -4,8 +4,8 @@ import shlex
 from collections.abc import Callable, Sequence
 from datetime import datetime
 
-from podwall.cli.findings import WIDTH, ledger_option, show_inputs, show_rest, when
-from podwall.cli.output import brief, count, line, say, table
+from podwall.cli.findings import WIDTH, show_inputs, show_rest, when
+from podwall.cli.output import brief, count, line, on_ledger, say, table
 from podwall.core.text import duration
 from podwall.investigate import wording
 from podwall.investigate.views import View
@@ -16,10 +16,10 @@ _SETTLED = ("not_done", "undone", "undone_by_hand", "reused", "landed")
 
 
 class Explanation:
-    """With `whole`, no list is cut short. `ledger` is added to the commands that it offers."""
+    """With `whole`, no list is cut short."""
 
-    def __init__(self, found: View, *, whole: bool = False, ledger: str | None = None) -> None:
-        self._found, self._whole, self._ledger = found, whole, ledger
+    def __init__(self, found: View, *, whole: bool = False) -> None:
+        self._found, self._whole = found, whole
         self._is_cut = False
 
     def show(self) -> None:
@@ -159,9 +159,8 @@ class Explanation:
             )
         if offers:
             say("\nNext")
-        place = ledger_option(self._ledger)
         for offer in offers:
-            say(f"  {line(offer['command'] + place)}  # {line(offer['reason'])}")
+            say(f"  {line(on_ledger(offer['command']))}  # {line(offer['reason'])}")
 
 
 def _attempt(attempt: View, cause: View) -> Sequence[object]:

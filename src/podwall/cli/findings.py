@@ -1,12 +1,10 @@
-"""The pieces that `why`, `diff`, `replay`, `bisect` and `fork` all print."""
+"""The pieces that several commands print of what they found."""
 
 import json
-import shlex
 from collections.abc import Sequence
 from datetime import datetime
 
 from podwall.cli import output
-from podwall.core.text import duration as duration
 from podwall.investigate.views import View
 
 WIDTH = 100
@@ -16,11 +14,6 @@ _CHANGES = 20
 def when(timestamp: str, *, date: bool = True) -> str:
     moment = output.moment(datetime.fromisoformat(timestamp).timestamp())
     return moment if date else moment.partition(" ")[2]
-
-
-def ledger_option(ledger: str | None) -> str:
-    """For a command that is offered. A URL may hold a password, and screens get pasted."""
-    return f" --ledger {shlex.quote(ledger)}" if ledger and "://" not in ledger else ""
 
 
 def show_inputs(inputs: Sequence[View], indent: str, most: int | None = 8) -> None:
@@ -55,6 +48,13 @@ def change_line(change: View, width: int | None) -> str:
         if (start := alike - width // 3) > 3:
             before, after = f"...{before[start:]}", f"...{after[start:]}"
     return f"{path}{output.line(before, width)} -> {output.line(after, width)}"
+
+
+def show_changed_contract(name: str, version: int, changes: Sequence[str]) -> None:
+    output.say(f"The contract {name} changed, but is still version {version}:")
+    for change in changes:
+        output.say(f"  {output.line(change)}")
+    output.say(f'Give it a new version: @contract("{name}", version={version + 1}, upgrade=...)\n')
 
 
 def show_rest(hidden: int, indent: str) -> None:

@@ -30,6 +30,7 @@ Ledger = Annotated[
     typer.Option(
         "--ledger",
         metavar="PATH|URL",
+        callback=output.name_ledger,
         help="The ledger. By default PODWALL_LEDGER, or .podwall/ledger.db.",
     ),
 ]
@@ -65,16 +66,6 @@ Since = Annotated[
 ]
 AppName = Annotated[str, typer.Argument(metavar="APP", help="file.py[:name] or module[:name].")]
 RunId = Annotated[str, typer.Argument(metavar="RUN", help="A run's id.")]
-
-
-def actor(by: str | None) -> str:
-    """The name that --by stands for."""
-    import getpass
-
-    try:
-        return by or getpass.getuser()
-    except (KeyError, OSError):  # a container's user often has no name
-        return "unknown"
 
 
 def age(given: str, option: str) -> float:

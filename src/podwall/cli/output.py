@@ -15,6 +15,7 @@ from podwall.core.text import count as count
 from podwall.core.text import safe as safe
 
 _reserved: TextIO | None = None
+_ledger_option = ""
 
 
 def prepare() -> None:
@@ -52,9 +53,21 @@ def moment(at: float) -> str:
     return f"{datetime.fromtimestamp(at):%Y-%m-%d %H:%M:%S}"
 
 
+def name_ledger(ledger: str | None) -> str | None:
+    """Offered commands name it, unless it is a URL: that may hold a password."""
+    global _ledger_option
+    is_named = ledger and "://" not in str(ledger)
+    _ledger_option = f" --ledger {shlex.quote(str(ledger))}" if is_named else ""
+    return ledger
+
+
 def command(*words: str) -> str:
     """A command to copy into a shell."""
-    return shlex.join(["podwall", *words])
+    return on_ledger(shlex.join(["podwall", *words]))
+
+
+def on_ledger(command: str) -> str:
+    return command + _ledger_option
 
 
 def is_terminal() -> bool:

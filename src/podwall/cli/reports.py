@@ -7,12 +7,7 @@ from collections.abc import Collection, Mapping
 from podwall.cli import output
 from podwall.core.values import Failure, Status
 from podwall.investigate.views import View
-from podwall.ledger import liveness
 from podwall.ledger.inbox import Item
-from podwall.ledger.runs import RunSummary
-from podwall.ledger.sql import Tx
-
-CARRY_ON = "podwall worker APP --until-idle"
 
 _LISTED = 20
 _WIDTH = 140
@@ -42,9 +37,8 @@ def cause(failure: Failure | None, width: int = 100) -> str:
     return output.line(f"{failure.stage} ({failure.kind}): {failure.message}", width)
 
 
-def is_unattended(tx: Tx, run: RunSummary) -> bool:
-    """Whether no worker holds the run or serves its pipeline."""
-    return not liveness.is_attended(tx, run)
+def carry_on() -> str:
+    return output.command("worker", "APP", "--until-idle")
 
 
 def tell_fallbacks(served: Counter[tuple[str, str]]) -> None:
@@ -68,7 +62,9 @@ def tell_one(run: View, items: list[Item]) -> None:
             output.say(output.line(f"It asks {item.owner}: {item.text}", 500))
             output.say(f"See the question: {output.command('inbox', item.id)}")
         else:
-            output.say(output.line(f"It has paged {item.owner}: podwall inbox {item.id}"))
+            output.say(
+                output.line(f"It has paged {item.owner}: {output.command('inbox', item.id)}")
+            )
     label, command = ("The whole story", "why") if error else ("Its history", "show")
     output.warn(f"{label}: {output.command(command, run['id'])}")
 

@@ -9,7 +9,7 @@ import typer
 
 from podwall.cli import output
 from podwall.cli.app import blaming, load
-from podwall.cli.findings import WIDTH, ledger_option, show_inputs
+from podwall.cli.findings import WIDTH, show_inputs
 from podwall.cli.options import Json, Ledger, RunId, reading
 from podwall.core.errors import InputError
 from podwall.investigate.bisect import bisect as search
@@ -41,7 +41,7 @@ def bisect(
     if as_json:
         output.emit(found)
     else:
-        _show(found, ledger_option(ledger))
+        _show(found)
 
 
 def _function(spec: str) -> Callable[..., object]:
@@ -66,7 +66,7 @@ def _verdict(function: Callable[..., object], spec: str, versions: list[View]) -
     return said is not False
 
 
-def _show(found: View, place: str) -> None:
+def _show(found: View) -> None:
     first, other, healed = found["first"], found["together"], found["healed"]
     effort = (
         f"{output.count(found['checks'], 'check')} of {output.count(found['versions'], 'version')}"
@@ -98,9 +98,9 @@ def _show(found: View, place: str) -> None:
     output.say("\nNext")
     if first["version"]:
         replay = output.command("replay", "APP", found["run"], "--stage", first["step"])
-        output.say(f"  {replay}{place}  # to try today's code on the same inputs")
+        output.say(f"  {replay}  # to try today's code on the same inputs")
     fork = output.command("fork", "APP", found["run"], "--from", first["step"], "--set", "JSON")
-    output.say(f"  {fork}{place}  # to run the rest again, on the right value")
+    output.say(f"  {fork}  # to run the rest again, on the right value")
 
 
 def _name(one: View) -> str:

@@ -6,10 +6,11 @@ from typing import Annotated
 import typer
 
 from podwall.cli import output
-from podwall.cli.options import By, Json, Ledger, actor, reading, writing
+from podwall.cli.options import By, Json, Ledger, reading, writing
 from podwall.core.errors import InputError, NotFoundError
 from podwall.investigate import views
 from podwall.ledger import breakers as stored
+from podwall.work.requests import author_of
 
 _CHANGES = 100
 
@@ -28,7 +29,7 @@ def breakers(
         raise InputError("Name the breaker to close: podwall breakers NAME --reset")
     with (writing if reset else reading)(ledger) as tx:
         if name is not None and reset:
-            stored.reset(tx, name, actor(by))
+            stored.reset(tx, name, author_of(by).actor)
         circuits = stored.circuits(tx)
         if name is not None and name not in circuits:
             raise NotFoundError(f"There is no breaker {name!r:.200}. See: podwall breakers")
@@ -50,7 +51,7 @@ def breakers(
             past = [(output.moment(c.at), c.position.value, c.actor, c.run) for c in changes]
             output.table(("at", "became", "by", "run"), past)
         elif any(state["until"] for state in states):
-            output.warn("To close one now: podwall breakers NAME --reset")
+            output.warn(f"To close one now: {output.command('breakers', 'NAME', '--reset')}")
 
 
 def _when(at: float) -> str:

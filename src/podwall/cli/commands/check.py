@@ -5,6 +5,7 @@ from dataclasses import asdict
 
 from podwall.cli import output
 from podwall.cli.app import load
+from podwall.cli.findings import show_changed_contract
 from podwall.cli.options import AppName, Json, Ledger, reading
 from podwall.core import choreography
 from podwall.core.errors import NotFoundError
@@ -45,13 +46,7 @@ async def check(app: AppName, ledger: Ledger = None, as_json: Json = False) -> i
 
 def _tell(findings: deploys.Findings) -> None:
     for changed in findings.contracts:
-        output.say(
-            f"The contract {changed.contract} changed, but is still version {changed.version}:"
-        )
-        for change in changed.changes:
-            output.say(f"  {output.line(change)}")
-        mend = f'@contract("{changed.contract}", version={changed.version + 1}, upgrade=...)'
-        output.say(f"Give it a new version: {mend}\n")
+        show_changed_contract(changed.contract, changed.version, changed.changes)
     if findings.stranded:
         output.say(f"This code would strand {output.count(len(findings.stranded), 'run')}:")
         rows = [

@@ -10,6 +10,7 @@ import typer
 
 from podwall.cli import output
 from podwall.cli.app import load
+from podwall.cli.findings import show_changed_contract
 from podwall.cli.options import AppName, Json
 from podwall.core.errors import InputError
 from podwall.define.choreography import Choreography
@@ -102,12 +103,8 @@ def _tell(verdicts: "list[Verdict]", fits: "list[Fit]") -> None:
         output.table(("contract", "version", "status"), rows)
     for verdict in verdicts:
         if verdict.changes:
-            name, version = verdict.contract, verdict.version
-            output.say(f"\nThe contract {name} changed, but is still version {version}:")
-            for change in verdict.changes:
-                output.say(f"  {output.line(change)}")
-            mend = f'@contract("{name}", version={version + 1}, upgrade=...)'
-            output.say(f"Give it a new version: {mend}\n")
+            output.say()
+            show_changed_contract(verdict.contract, verdict.version, verdict.changes)
     for fit in fits:
         verdict_text = f"does not fit: {output.line(fit.misfit)}" if fit.misfit else "fits"
         output.say(f"Stage '{fit.stage}' calls {fit.function}, which {verdict_text}.")

@@ -111,7 +111,8 @@ def _list(letters: list[View]) -> None:
         for d in letters
     ]
     output.table(("id", "event", "tries", "kind", "reason"), rows)
-    output.warn("See one in full: podwall dead-letters ID. Then add --redeliver or --discard.")
+    see = output.command("dead-letters", "ID")
+    output.warn(f"See one in full: {see}. Then add --redeliver or --discard.")
 
 
 def _tell(letter: View) -> None:

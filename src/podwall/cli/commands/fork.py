@@ -9,7 +9,7 @@ from podwall.cli import output, reports
 from podwall.cli.app import load
 from podwall.cli.batch import read_json
 from podwall.cli.findings import show_rest
-from podwall.cli.options import AppName, By, Engine, Json, Ledger, RunId, actor, reading
+from podwall.cli.options import AppName, By, Engine, Json, Ledger, RunId, reading
 from podwall.cli.stopping import Stop
 from podwall.core.errors import InputError
 from podwall.core.values import Status
@@ -20,7 +20,7 @@ from podwall.investigate.reuse import NOTHING
 from podwall.investigate.story import listing
 from podwall.investigate.views import View
 from podwall.ledger import inbox, runs
-from podwall.work.starts import check_id
+from podwall.work.requests import author_of
 
 _EFFECTS = 20
 _FATES = {
@@ -73,10 +73,10 @@ async def fork(
     """
     loaded = load(app)
     given = NOTHING if change is None else read_json(change)
-    who = check_id(actor(by), "The name of who acts")
+    who = author_of(by).actor
     if ledger is None:
         async with loaded.settings() as settings:
-            ledger = settings.get("ledger")
+            ledger = output.name_ledger(settings.get("ledger"))
     programs = {p.outline.name: p for each in loaded.served() for p in programs_of(each)}
     with reading(ledger) as tx:
         pipeline = runs.get(tx, run).pipeline

@@ -70,7 +70,7 @@ def _list(ledger: str | None, owner: str | None, as_json: bool) -> None:
             for item in items
         ]
         output.table(("id", "kind", "owner", "run", "text"), rows)
-        output.warn("See one in full: podwall inbox ID")
+        output.warn(f"See one in full: {output.command('inbox', 'ID')}")
     else:
         output.say("The inbox is empty.")
 
@@ -85,7 +85,7 @@ def _tell(view: views.View) -> None:
     if view["until"]:
         output.say(f"Open until {view['until']}.")
     if view["opened"] and view["kind"] == "page":
-        output.say(f"Once it is dealt with: podwall inbox {view['id']} --dismiss")
+        output.say(f"Once it is dealt with: {output.command('inbox', view['id'], '--dismiss')}")
     elif view["opened"]:
         form = _form(view["schema"], view["schema"])
         output.say(f"\nAnswer it: {output.command('answer', view['id'], form)}")

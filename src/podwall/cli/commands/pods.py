@@ -6,8 +6,9 @@ from typing import Annotated
 import typer
 
 from podwall.cli import output
-from podwall.cli.findings import duration, ledger_option, show_rest
+from podwall.cli.findings import show_rest
 from podwall.cli.options import Json, Ledger, Since, age, reading
+from podwall.core.text import duration
 from podwall.investigate.pods import ENOUGH
 from podwall.investigate.pods import pods as health_of_pods
 from podwall.investigate.views import View
@@ -36,10 +37,10 @@ def pods(
         for number, pod in enumerate(found):
             if number:
                 output.say()
-            _show(pod, ledger_option(ledger))
+            _show(pod)
 
 
-def _show(pod: View, place: str) -> None:
+def _show(pod: View) -> None:
     output.say(output.line(f"Pod {pod['pod']} of {pod['pipeline']}. Owner: {pod['owner']}."))
     undecided = f" {pod['undecided']:,} undecided." if pod["undecided"] else ""
     if not pod["debates"]:
@@ -47,7 +48,7 @@ def _show(pod: View, place: str) -> None:
         return
     rejected = f"{pod['rejected']:,} rejected ({pod['rejection_rate']:.0%})"
     output.say(f"  {output.count(pod['debates'], 'debate')}, {rejected}.{undecided}")
-    reasons = [_reason(one, place) for one in pod["reasons"][:_REASONS]]
+    reasons = [_reason(one) for one in pod["reasons"][:_REASONS]]
     output.table((), reasons, "    ")
     show_rest(len(pod["reasons"]) - len(reasons), "    ")
     votes = (f"{n:,} {FIRST_VOTES[kind]}" for kind, n in pod["first_vote"].items() if n)
@@ -64,8 +65,8 @@ def _show(pod: View, place: str) -> None:
         output.say(f"  It takes {ENOUGH} debates to tell whether the pod is worth its cost.")
 
 
-def _reason(one: View, place: str) -> tuple[str, ...]:
-    example = f"latest: {output.command('why', one['run'])}{place}"
+def _reason(one: View) -> tuple[str, ...]:
+    example = f"latest: {output.command('why', one['run'])}"
     return f"{one['debates']:,}", f"{one['rate']:.0%}", output.line(one["reason"], 60), example
 
 

@@ -11,7 +11,7 @@ from podwall.cli.options import By, Engine, Json, Ledger, RunId, reading
 from podwall.core.errors import InputError
 from podwall.core.values import ACTIVE, Status
 from podwall.investigate import views
-from podwall.ledger import runs
+from podwall.ledger import liveness, runs
 from podwall.runtime import Runtime
 from podwall.work.results import Run
 
@@ -106,7 +106,7 @@ async def _request(
         run_id = (await make(runtime)).id
     with reading(ledger) as tx:
         run = runs.get(tx, run_id)
-        unattended = reports.is_unattended(tx, run)
+        unattended = not liveness.is_attended(tx, run)
         if as_json:
             output.emit(views.outcome(tx, run))
             return
@@ -114,4 +114,4 @@ async def _request(
     if run.status is Status.STUCK:
         output.say(f"At {reports.cause(run.error, 2000)}")
     if run.status in ACTIVE and unattended:
-        output.say(f"No worker serves '{run.pipeline}'. To carry it on: {reports.CARRY_ON}")
+        output.say(f"No worker serves '{run.pipeline}'. To carry it on: {reports.carry_on()}")

@@ -160,7 +160,7 @@ class _Work:
         )
         (output.warn if self._as_json else output.say)(summary)
         if self.counts.keys() - {Status.COMPLETED, Status.CANCELLED}:
-            output.warn("Questions and pages: podwall inbox")
+            output.warn(f"Questions and pages: {output.command('inbox')}")
         if not self._as_json:
             first = self._digest.first_of_note or self._ids[0]
             output.warn(f"One run's history: {output.command('show', first)}")

@@ -14,7 +14,7 @@ from podwall.core.errors import NotFoundError
 from podwall.core.values import ACTIVE, Status
 from podwall.investigate import views
 from podwall.investigate.debates import debates
-from podwall.ledger import codec, history, inbox, payloads
+from podwall.ledger import codec, history, inbox, liveness, payloads
 from podwall.ledger.runs import search
 from podwall.ledger.sql import Tx
 
@@ -105,11 +105,12 @@ def _tell(tx: Tx, past: history.History) -> None:
     if run.error:
         facts.append(("Error", reports.cause(run.error, 2000)))
     if run.status in ACTIVE and run.worker:
-        facts.append(("Worker", f"{run.worker}. If it has died: {reports.CARRY_ON}"))
-    elif run.status in ACTIVE and reports.is_unattended(tx, run):
-        facts.append(("Worker", f"none. To carry it on: {reports.CARRY_ON}"))
+        facts.append(("Worker", f"{run.worker}. If it has died: {reports.carry_on()}"))
+    elif run.status in ACTIVE and not liveness.is_attended(tx, run):
+        facts.append(("Worker", f"none. To carry it on: {reports.carry_on()}"))
     for item in inbox.open_items(tx, run_id=run.id):
-        facts.append((item.kind.title(), f"for {item.owner}. See: podwall inbox {item.id}"))
+        see = output.command("inbox", item.id)
+        facts.append((item.kind.title(), f"for {item.owner}. See: {see}"))
     output.table((), facts)
     output.say()
     versions = [

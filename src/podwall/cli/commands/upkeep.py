@@ -7,10 +7,11 @@ from typing import Annotated
 import typer
 
 from podwall.cli import output
-from podwall.cli.options import By, Json, Ledger, actor, age
+from podwall.cli.options import By, Json, Ledger, age
 from podwall.ledger.database import Database
 from podwall.ledger.prune import prune as prune_ledger
 from podwall.ledger.verify import verify as verify_ledger
+from podwall.work.requests import author_of
 
 
 def verify(
@@ -51,9 +52,9 @@ def prune(
     a pending delivery or a dead letter. A correlation's events go with its last run. The id of a
     removed run cannot run again. Workers can keep running meanwhile.
     """
-    seconds = age(older_than, "--older-than")
+    seconds, actor = age(older_than, "--older-than"), author_of(by).actor
     with closing(Database(ledger, create=False)) as database:
-        pruned = prune_ledger(database, seconds, actor(by), pipeline=pipeline, dry_run=dry_run)
+        pruned = prune_ledger(database, seconds, actor, pipeline=pipeline, dry_run=dry_run)
     if as_json:
         output.emit({"dry_run": dry_run, **asdict(pruned)})
         return
@@ -68,5 +69,5 @@ def prune(
     if pruned.kept:
         output.say(
             f"Kept {output.count(pruned.kept, 'run')} that an open page, an unfinished run or "
-            "an open correlation needs. See: podwall inbox"
+            f"an open correlation needs. See: {output.command('inbox')}"
         )

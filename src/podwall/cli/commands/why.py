@@ -26,4 +26,4 @@ def why(
     if as_json:
         output.emit(found)
     else:
-        Explanation(found, whole=whole, ledger=ledger).show()
+        Explanation(found, whole=whole).show()

@@ -52,7 +52,7 @@ async def worker(
         return
     output.say(f"{'Stopped' if left is None else 'Idle'}. Ended: {reports.tally(ended) or 'none'}.")
     if left:
-        output.say(f"Unfinished: {reports.tally(left)}. See: podwall inbox")
+        output.say(f"Unfinished: {reports.tally(left)}. See: {output.command('inbox')}")
 
 
 def _note(ended: Counter[Status], run: RunSummary) -> None:
