@@ -9,6 +9,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 from tests.cli.shell import ROOT, Shell, finish
+from tests.cli.warm import WarmShell
 
 RUNBOOK = ROOT / "docs" / "runbook.md"
 VARIABLE = re.compile(
@@ -83,15 +84,19 @@ APP = """
     def is_unpaid(history):
         print("noise")
         assert len(history) < 2
+        return True
 
     def careless(history):
         return history[0]["data"]["amount"]
+
+    def forgetful(history):
+        len(history) < 2
 """
 
 
 @pytest.fixture(scope="module")
 def podwall(tmp_path_factory):
-    shell = Shell(tmp_path_factory.mktemp("payout"))
+    shell = WarmShell(tmp_path_factory.mktemp("payout"))
     shell.write("app.py", APP)
     shell("run", "app.py", "5", "--id", "r")
     return shell
@@ -109,10 +114,11 @@ def test_json_is_all_that_is_printed_and_exit_codes_tell_ci(podwall):
     assert (forked["id"], forked["status"]) == ("r-fork-1", "completed")
 
 
-def test_a_check_that_raises_is_named_with_its_line_and_blames_no_version(podwall):
+def test_a_check_that_raises_or_gives_nothing_is_named_and_blames_no_version(podwall):
     result = podwall("bisect", "r", "--check", "app.py:careless", code=2)
-    assert "TypeError" in result.err and "app.py, line 22" in result.err
+    assert "TypeError" in result.err and "app.py, line 23" in result.err
     assert result.out == ""
+    assert "it gave None" in podwall("bisect", "r", "--check", "app.py:forgetful", code=2).err
 
 
 def test_offered_commands_name_the_ledger_and_refusals_the_mend(podwall):

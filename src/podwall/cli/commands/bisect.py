@@ -32,7 +32,7 @@ def bisect(
     """Find the first version of a run at which a check turns bad.
 
     The check gets the versions so far, the oldest first, as dicts with "version", "stage",
-    "parents" and "data". It returns False, or fails an assert, if that history is bad.
+    "parents" and "data". It returns True if that history is good. False or a failed assert is bad.
     """
     output.reserve_stdout()
     verdict = partial(_verdict, _function(check), check)
@@ -61,9 +61,9 @@ def _verdict(function: Callable[..., object], spec: str, versions: list[View]) -
             said = function(versions)
     except AssertionError:
         return False
-    if not isinstance(said, bool | None):
+    if not isinstance(said, bool):
         raise InputError(f"{failed}: it gave {said!r:.60}, which is neither True nor False.")
-    return said is not False
+    return said
 
 
 def _show(found: View) -> None:
