@@ -1,12 +1,13 @@
 """`why`, `diff` and `pods`."""
 
 import asyncio
+from datetime import date
 
-from podwall import Breaker, Claim, Ref, ask, context, pipeline, stage
+from podwall import Breaker, Claim, Ref, Runtime, ask, context, pipeline, stage, wait_for
 from podwall.investigate import wording
 from podwall.investigate.diff import changes, diff_runs
 from podwall.investigate.pods import ENOUGH, pods
-from tests.investigate.office import decide, enter, hold, loan, payout, score
+from tests.investigate.office import Office, decide, enter, hold, loan, payout, score
 from tests.pods import triage
 from tests.pods.triage import CASE, Verdict
 
@@ -89,6 +90,32 @@ async def test_a_completed_run_says_who_acted_on_what_and_who_answered(office):
         ("hold", [3], 4),
     ]
     assert [wording.request(one) for one in found["requests"]] == ["ann answered ask"]
+
+
+@pipeline(owner="desk")
+def dates(number: Ref[int]) -> Ref[date]:
+    return ask("desk", "When?", wait_for("sent", date), answer=date)
+
+
+async def test_a_value_that_only_a_worker_could_refuse_is_marked(tmp_path):
+    async def carry_on():
+        async with Runtime(tmp_path / "ledger.db", engine="local") as worker:
+            await worker.run(dates, 1, id="r")
+            return Office(worker, None).why()
+
+    await carry_on()
+    for request in ("signal", "answer"):
+        for value in ("soon", "2030-01-31"):
+            async with Runtime(tmp_path / "ledger.db", engine="local") as codeless:
+                about = ("r", "sent") if request == "signal" else [(await codeless.inbox())[0].id]
+                await getattr(codeless, request)(*about, value, by="ann")
+            found = await carry_on()
+    assert [wording.request(one) for one in found["requests"]] == [
+        "ann gave the signal sent, but the value was refused",
+        "ann gave the signal sent",
+        "ann answered ask, but the value was refused",
+        "ann answered ask",
+    ]
 
 
 def refuse(proposal, case: triage.Case):

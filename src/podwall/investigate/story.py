@@ -7,9 +7,9 @@ from podwall.core.commands import Task
 from podwall.core.decide import decide
 from podwall.core.errors import InputError, NotFoundError
 from podwall.core.events import Entry
-from podwall.core.graph import INPUT
+from podwall.core.graph import INPUT, NodeKind
 from podwall.core.state import RunState, Saga, Step
-from podwall.core.values import Value
+from podwall.core.values import ErrorKind, Value
 from podwall.ledger.history import History, Version
 
 SET = "set"  # in place of a fallback, on a version that a person gave to a fork
@@ -38,6 +38,8 @@ class Story:
         self.state = state = RunState(self.id, history.graph)
         self.tries: dict[str, list[Try]] = {}  # by step, in the order in which the steps began
         self.findings: dict[str, Entry] = {}  # an operator's last word on a step
+        self.refused: set[int] = set()  # the seq of each request whose value a worker refused
+        self._offers: dict[tuple[str | None, str | None], int] = {}  # by step or signal, and digest
         self._halts: dict[Saga, Step] = {}  # the step of the event that last halted each
         for entry in history.entries:
             event = entry.event
@@ -47,6 +49,11 @@ class Story:
                 self.tries.setdefault(event.step, []).append(begun)
             elif isinstance(event, events.Resolved):
                 self.findings[event.step] = entry
+            elif isinstance(event, events.AttemptFailed):
+                self._note_refusal(event)
+            if isinstance(event, events.Answered | events.Resolved | events.Signalled):
+                name = event.name if isinstance(event, events.Signalled) else event.step
+                self._offers[name, event.digest] = entry.seq
             step = state.steps.get(getattr(event, "step", ""))
             going = [saga for saga in step.frame.saga.lineage if not saga.halted] if step else []
             decide(state, entry)
@@ -58,9 +65,14 @@ class Story:
 
     @property
     def links(self) -> dict[str, str]:
-        started = self.history.entries[0].event
-        assert isinstance(started, events.RunStarted)
-        return started.links
+        return self.state.links
+
+    def _note_refusal(self, event: events.AttemptFailed) -> None:
+        job = self.state.jobs[event.step]
+        if job.task is Task.ACCEPT and job.subject and event.failure.kind is ErrorKind.CONTRACT:
+            node = job.step.node
+            name = node.text if node.kind is NodeKind.WAIT else event.step
+            self.refused.add(self._offers[name, job.subject.digest])
 
     def last(self, step: str, *tasks: Task) -> Try | None:
         return next((t for t in reversed(self.tries.get(step, [])) if t.task in tasks), None)

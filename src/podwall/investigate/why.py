@@ -42,7 +42,7 @@ def why(tx: Tx, history: History) -> View:
     records     the shared records that it read and wrote
     waiting     questions, signals and backoffs
     pages       those that are open
-    requests    what people asked of it
+    requests    what people asked of it, and whether a worker `refused` the value
     pods        each debate's decision, with its claims and their evidence
     steps       who acted, in which order, on which versions
     next        commands to type, each with its reason
@@ -60,9 +60,9 @@ def why(tx: Tx, history: History) -> View:
         "records": [_record(e.event) for e in history.entries if isinstance(e.event, RecordRead)],
         "waiting": _waiting(story),
         "pages": [views.inbox_entry(i) | {"cause": i.subject} for i in items if i.kind == "page"],
-        "requests": [_request(e, kind) for e in history.entries if (kind := _asked(e.event))],
+        "requests": [_request(story, e, k) for e in history.entries if (k := _asked(e.event))],
         "pods": pods,
-        "steps": steps(tx, story),
+        "steps": _steps(tx, story),
         "next": advice(
             tx,
             story,
@@ -83,7 +83,7 @@ def source(tx: Tx, story: Story, value: Value) -> View:
     return view
 
 
-def steps(tx: Tx, story: Story) -> list[View]:
+def _steps(tx: Tx, story: Story) -> list[View]:
     """The input, and then each step that began."""
     history = story.history
     first: View = {"step": "input", "stage": "input", "outcome": "sealed", "version": 0}
@@ -284,9 +284,10 @@ def _asked(event: events.Event) -> str | None:
     return event.kind if isinstance(event, _REQUESTS) else None
 
 
-def _request(entry: Entry, kind: str) -> View:
+def _request(story: Story, entry: Entry, kind: str) -> View:
     event = entry.event
     about = getattr(event, "step", None) or getattr(event, "name", None)
     finding = event.finding.value if isinstance(event, events.Resolved) else None
+    is_refused = entry.seq in story.refused
     who = {"by": entry.actor, "at": timestamp(entry.at)}
-    return {"kind": kind, "about": about, "finding": finding, **who}
+    return {"kind": kind, "about": about, "finding": finding, "refused": is_refused, **who}

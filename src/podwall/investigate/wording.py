@@ -133,7 +133,8 @@ def served(one: View) -> str:
 
 def request(one: View) -> str:
     finding = f" as {one['finding'].replace('_', ' ')}" if one["finding"] else ""
-    return f"{one['by']} {_REQUESTS[one['kind']]} {one['about'] or ''}{finding}"
+    refused = ", but the value was refused" if one["refused"] else ""
+    return f"{one['by']} {_REQUESTS[one['kind']]} {one['about'] or ''}{finding}{refused}"
 
 
 def event_fate(event: View) -> str:

@@ -84,6 +84,7 @@ def _detail(tx: Tx, item: inbox.Item) -> dict[str, Any]:
         entry.actor
         for entry in reversed(story.history.entries)
         if isinstance(entry.event, Answered) and entry.event.step == item.subject
+        if entry.seq not in story.refused
     )
     return {
         "run": story.history.summary,
