@@ -28,8 +28,8 @@ from podwall import (
     each,
     pipeline,
     stage,
-    wait_for,
 )
+from tests.cli.apps import delivery, payment  # noqa: F401  (they are served too)
 
 
 class Order(BaseModel):
@@ -91,21 +91,6 @@ def orders(order: Ref[Order]) -> Ref[Terms]:
         then=lambda: ask("manager", "On which terms?", order, shipped, answer=Terms),
         otherwise=lambda: shipped,
     )
-
-
-@stage(irreversible=True)
-def pay(amount: int) -> str:
-    raise ConnectionError("the bank did not reply")
-
-
-@pipeline(owner="treasury")
-def payment(amount: Ref[int]) -> Ref[str]:
-    return pay(amount)
-
-
-@pipeline(owner="shop")
-def delivery(amount: Ref[int]) -> Ref[int | None]:
-    return wait_for("arrived", int)
 
 
 @stage(breaker=Breaker("exchange", failures=1, cooldown=3600))

@@ -1,6 +1,7 @@
 """The real command as a server, and a client that knows its routes."""
 
 import json
+import os
 import secrets
 import shutil
 import subprocess
@@ -11,7 +12,7 @@ from urllib.parse import quote
 
 import httpx
 
-from tests.cli.shell import Shell, until
+from tests.cli.shell import ROOT, Shell, until
 
 MARKUP = "</pre></title>\"'><img id=planted src=x><script>document.title='planted'</script>"
 
@@ -82,9 +83,16 @@ class Page(HTMLParser):
         return {e["data-node"]: e["class"].split()[-1] for e in self.elements if "data-node" in e}
 
 
+def client_of(app, peer="192.0.2.1", address="http://console.test"):
+    """It calls the app in this process, as if from `peer`, and opens no connection."""
+    transport = httpx.ASGITransport(app, client=(peer, 1))
+    return httpx.AsyncClient(transport=transport, base_url=address)
+
+
 def shop_in(folder):
     shutil.copy(Path(__file__).with_name("apps.py"), folder / "app.py")
-    return Shell(folder)
+    path = [str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])]  # it imports the CLI's app
+    return Shell(folder, PYTHONPATH=os.pathsep.join(path))
 
 
 @contextmanager

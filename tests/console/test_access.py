@@ -1,15 +1,14 @@
 from contextlib import asynccontextmanager
 
-import httpx
 import pytest
 from fastapi import FastAPI, HTTPException
 from fastapi.responses import RedirectResponse
 
 from podwall import InputError, Ref, Runtime, pipeline, wait_for
 from podwall.console import create_app, guard
+from tests.cli.apps import delivery
 from tests.cli.shell import Shell
-from tests.console.apps import delivery
-from tests.console.serving import Page
+from tests.console.serving import Page, client_of
 
 TOKEN = "0123456789abcdef"
 BEARER = {"Authorization": f"Bearer {TOKEN}"}
@@ -20,12 +19,6 @@ START = "/api/pipelines/delivery/runs"
 async def runtime():
     async with Runtime(":memory:", serve=[delivery]) as opened:
         yield opened
-
-
-def client_of(app, peer="192.0.2.1", address="http://console.test"):
-    """It calls the app in this process, as if from `peer`, and opens no connection."""
-    transport = httpx.ASGITransport(app, client=(peer, 1))
-    return httpx.AsyncClient(transport=transport, base_url=address)
 
 
 @pytest.mark.parametrize(
@@ -84,6 +77,7 @@ async def test_with_a_token_only_health_and_assets_are_open(runtime):
             assert (await client.get(path, headers=headers)).status_code == 401
         assert (await client.post(START, json=1, headers=headers)).status_code == 401
     assert (await client.get("/health")).json() == {"status": "ok"}
+    assert (await client.head("/health")).status_code == 200
     assert (await client.get("/static/live.js")).status_code == 200
     assert (await client.post(START, json=1, headers=BEARER)).status_code == 202
     assert (await client.get("/openapi.json", headers=BEARER)).json()["security"] == [{"token": []}]

@@ -81,7 +81,7 @@ def test_an_oversized_body_of_unstated_length_is_refused(shop):
 @pytest.mark.parametrize(
     ("method", "path", "status", "cause"),
     [
-        ("POST", "/api/pipelines/nope/runs", 404, "There are: orders, "),
+        ("POST", "/api/pipelines/nope/runs", 404, "There are: delivery, "),
         ("POST", "/api/events/Nope", 404, "There are: Placed, "),
         ("POST", "/api/runs/nope/cancel", 404, "no run 'nope'"),
         ("POST", "/api/inbox/nope/answer", 404, "no entry 'nope'"),

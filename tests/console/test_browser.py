@@ -101,6 +101,13 @@ def test_no_other_question_slips_under_the_hand_and_a_lost_server_is_shown(tab, 
     expect(tab.get_by_text("Out of touch")).to_be_visible()
 
 
+def test_the_chosen_entry_is_in_view_in_a_long_inbox(tab, shop):
+    *_, last = (shop.run("orders", {"units": 1, "fate": "ask"}) for _ in range(15))
+    tab.goto(f"{shop.address}/inbox/{shop.entry(last)}")
+    expect(tab.locator("#entries > [aria-current]")).to_be_in_viewport(ratio=0.9)
+    assert tab.evaluate("scrollY") == 0
+
+
 def test_a_form_made_from_a_schema_gives_each_kind_of_value(tab, shop):
     id = shop.run("orders", {"units": 1, "fate": "ask", "note": MARKUP})
     tab.goto(f"{shop.address}/inbox/{shop.entry(id)}")

@@ -75,7 +75,7 @@ def test_a_version_is_compared_with_the_one_that_it_revises(shop):
     last = shop.reaches(id, "completed")["versions"][-1]
     page = shop.page(f"/runs/{id}", version=last["version"])
     assert "Changes since v2 ship" in page.text
-    assert "units 4 2" in page.text
+    assert "With version" in page.text and "units 4 2" in page.text
     assert shop.get(f"/runs/{id}?version={last['version']}&raw=1").json() == last["data"]
     assert "on call answered it" in shop.page(entry).text
 

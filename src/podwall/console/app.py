@@ -40,6 +40,7 @@ def console_app(runtime: Runtime, gate: Gate) -> FastAPI:
     app.add_middleware(Guard, gate=gate)
     app.mount("/static", StaticFiles(directory=Path(__file__).with_name("static")))
     app.add_api_route("/health", health, response_model=Health, responses={503: {"model": Health}})
+    app.add_api_route("/health", health, methods=["HEAD"], include_in_schema=False)
     for page in (runs, run, inbox, breakers, pods, traces, sign_in):
         app.include_router(page.router, include_in_schema=False)
     for kind in (PodwallError, HTTPException, RequestValidationError):

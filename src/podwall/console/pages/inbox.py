@@ -59,12 +59,15 @@ def _show(
             tx, owner=owner or None, kind=kind or None, past=last, limit=_ROWS + 1
         )
         opened = inbox.get(tx, item) if item else next(iter(items), None)
+        listed = items[:_ROWS]
+        if opened and opened.opened and opened not in listed:  # a link may lead past this page
+            listed.append(opened)
         return page(
             request,
             tx,
             "inbox",
             status,
-            items=items[:_ROWS],
+            items=listed,
             later=items[-2].id if items[_ROWS:] else None,
             chosen={"owner": owner, "kind": kind},
             past=past,

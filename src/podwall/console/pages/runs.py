@@ -17,7 +17,8 @@ from podwall.ledger.sql import Tx
 router = APIRouter()
 Name = Annotated[str, Query(pattern=r"^[^\x00]*$", max_length=500)]
 
-_ROWS, _URGENT, _NAMES = 25, 3, 200
+_ROWS, _NAMES = 25, 200
+_URGENT, _URGENT_COUNTED = 3, 100  # of each kind
 _AGES = {"1h": 3600, "24h": 86_400, "7d": 7 * 86_400, "30d": 30 * 86_400}
 
 
@@ -53,7 +54,7 @@ def list_runs(
             chosen=chosen,
             options=options,
             counts={s: runs.count_up_to(tx, s, MOST_COUNTED) for s in Status if s not in ENDED},
-            urgent=[] if is_narrowed else _urgent(tx, owner or None),
+            urgent=None if is_narrowed else _urgent(tx, owner or None),
         )
 
     return site_of(request).read(show)
@@ -90,20 +91,25 @@ def _moment(tx: Tx, given: str, name: str) -> float | None:
         ) from None
 
 
-def _urgent(tx: Tx, owner: str | None) -> list[View]:
+def _urgent(tx: Tx, owner: str | None) -> View:
     """A few of each kind, so that a flood of one hides no other. A stuck run needs no page."""
-    stuck = runs.search(tx, statuses=[Status.STUCK], limit=MOST_COUNTED if owner else _URGENT)
-    stuck = [run for run in stuck if owner in (None, run.owner)][:_URGENT]
-    questions = inbox.open_items(tx, owner=owner, kind="question", limit=_URGENT)
-    pages = inbox.open_items(tx, owner=owner, kind="page", limit=2 * _URGENT)
-    pages = [item for item in pages if item.run not in {run.id for run in stuck}][:_URGENT]
-    found: list[View] = [
+    most = _URGENT_COUNTED
+    stuck = runs.search(tx, statuses=[Status.STUCK], limit=MOST_COUNTED if owner else most)
+    stuck = [run for run in stuck if owner in (None, run.owner)]
+    questions = inbox.open_items(tx, owner=owner, kind="question", limit=most)
+    pages = inbox.open_items(tx, owner=owner, kind="page", limit=most)
+    is_capped = max(map(len, (stuck, questions, pages))) >= most
+    stuck_ids = {run.id for run in stuck}
+    pages = [item for item in pages if item.run not in stuck_ids]
+    rows: list[View] = [
         {"kind": "stuck", "item": None, "run": run.id, "owner": run.owner, "since": run.updated}
         | {"text": run.error and f"{run.error.stage}: {run.error.message}"}
-        for run in stuck
+        for run in stuck[:_URGENT]
     ]
-    return found + [
+    rows += [
         {"kind": item.kind, "item": item.id, "run": item.run, "owner": item.owner}
         | {"since": item.opened, "text": item.text}
-        for item in (*questions, *pages)
+        for item in (*questions[:_URGENT], *pages[:_URGENT])
     ]
+    more = len(stuck) + len(questions) + len(pages) - len(rows)
+    return {"rows": rows, "more": more, "is_capped": is_capped}

@@ -46,6 +46,13 @@ async function refresh() {
   patch(document.body, page.body);
 }
 
+// Not scrollIntoView, which on a narrow screen would also move the page away from the entry's form.
+const chosen = document.querySelector("#entries > [aria-current]");
+if (chosen) {
+  const list = chosen.parentNode;
+  list.scrollTop = chosen.offsetTop - list.offsetTop - (list.clientHeight - chosen.offsetHeight) / 2;
+}
+
 let pause = PAUSE;
 while (document.body.dataset.live) {
   await new Promise((resume) => setTimeout(resume, pause));
