@@ -75,3 +75,22 @@ def test_offered_commands_name_the_ledger_that_was_given(shop):
         result = shop(*words, *ledger, code=None)
         offers = [line for line in (result.out + result.err).splitlines() if "podwall " in line]
         assert offers and all(" --ledger 'my shop.db'" in line for line in offers), words
+
+
+def test_no_request_rounds_a_decimal(podwall):
+    podwall.write(
+        "app.py",
+        """
+        from decimal import Decimal
+        from podwall import Ref, ask, pipeline, wait_for
+        @pipeline(owner="desk")
+        def sale(offer: Ref[Decimal]) -> Ref[Decimal]:
+            wait_for("bid", Decimal)
+            return ask("desk", "How much?", offer, answer=Decimal)
+        """,
+    )
+    podwall("run", "app.py", "1", "--id", "x", code=3)
+    [question] = podwall("inbox", "--json").json
+    forks = [("fork", "app.py", "x", "--from", stage, "--set") for stage in ("input", "ask")]
+    for words in [("answer", question["id"]), ("signal", "x", "bid"), *forks]:
+        assert "would lose digits" in podwall(*words, "12345678901234567.89", code=2).err

@@ -48,6 +48,9 @@ def read(annotation, posted):
         (Decimal, "12345678901234567.89", "12345678901234567.89"),
         (Decimal, "1e" + "9" * 30, "1e" + "9" * 30),
         (Decimal | None, "", None),
+        (float | str, "2.5", 2.5),
+        (float | str, "about two", "about two"),
+        (str | float, "nan", "nan"),
         (Literal["a", 2], "1", 2),
         (list[str], " a\n\nb ", ["a", "b"]),
         (list[str], "", []),
@@ -78,6 +81,11 @@ def test_what_is_left_blank_is_left_to_the_contract():
 def test_a_form_that_cannot_be_read_names_the_field(posted, cause):
     with pytest.raises(InputError, match=cause):
         read(Terms, posted)
+
+
+def test_a_decimal_that_is_typed_as_json_loses_no_digits():
+    with pytest.raises(InputError, match=r"'\[0\]' would lose digits"):
+        read(list[Decimal], {"value": "[12345678901234567.89]"})
 
 
 @pytest.mark.parametrize("pipeline", [forty, orders])

@@ -8,7 +8,6 @@ import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from decimal import Context, Decimal
 from typing import Any, Literal
 
 from podwall.console.bodies import json_of
@@ -16,10 +15,11 @@ from podwall.core.errors import InputError
 from podwall.core.graph import Path
 from podwall.define.canonical import field_name
 from podwall.define.compatibility import Schema, options_of
+from podwall.investigate.digits import check_digits, fits_float, may_be_decimal
 
 _DEEPEST = 3
 _BLANK: Any = object()
-_LENIENT = Context(traps=[])  # an absurd exponent is for the contract to refuse
+_NUMBER = re.compile(r"[+-]?(\d+(\.\d*)?|\.\d+)([eE][+-]?\d+)?", re.ASCII)
 _FORMATS = {"date-time": "Such as 2030-01-31T09:30:00Z.", "date": "Such as 2030-01-31."}
 
 
@@ -28,7 +28,7 @@ class Field:
     name: str  # of its control
     path: Path
     label: str
-    kind: Literal["group", "choice", "text", "integer", "number", "decimal", "lines", "json"]
+    kind: Literal["group", "choice", "text", "integer", "number", "either", "lines", "json"]
     hint: str = ""
     required: bool = True  # its key must be there, if only with null
     nullable: bool = False
@@ -38,6 +38,7 @@ class Field:
     least: float | None = None
     most: float | None = None
     is_prose: bool = True  # or else, as around a date, blank space is a slip
+    schema: Schema | None = None  # of what is typed as JSON
 
     @property
     def needs_entry(self) -> bool:
@@ -46,10 +47,6 @@ class Field:
 
 def form_of(schema: Schema, label: str) -> Field:
     return _field(schema, schema, Field("value", (), label, "json"))
-
-
-def value_of(form: Field, posted: Mapping[str, str]) -> Any:
-    return _read(form, posted)
 
 
 def _field(schema: Schema | bool, root: Schema, field: Field) -> Field:
@@ -68,15 +65,14 @@ def _field(schema: Schema | bool, root: Schema, field: Field) -> Field:
         return replace(field, kind="group", fields=_members(only, root, field))
     if kind == "string":
         return replace(field, kind="text", initial=default or "", is_prose="format" not in only)
-    if [option.get("type") for option in others] == ["number", "string"]:  # a Decimal
-        field = replace(field, kind="decimal", initial="" if default is None else str(default))
-        return replace(field, least=others[0].get("minimum"), most=others[0].get("maximum"))
+    if may_be_decimal(others):
+        return replace(field, kind="either", initial="" if default is None else str(default))
     if kind == "array" and only.get("items") == {"type": "string"}:
         return replace(field, kind="lines", initial="\n".join(default or ()))
     field = replace(field, initial="" if default is None else json.dumps(default))
     if kind in ("integer", "number"):
         return replace(field, kind=kind, least=only.get("minimum"), most=only.get("maximum"))
-    return field
+    return replace(field, schema=schema | {"$defs": root.get("$defs", {})})
 
 
 def _members(schema: Schema, root: Schema, group: Field) -> tuple[Field, ...]:
@@ -111,7 +107,7 @@ def _label_of(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value)
 
 
-def _read(field: Field, posted: Mapping[str, str]) -> Any:
+def value_of(field: Field, posted: Mapping[str, str]) -> Any:
     if _is_untouched(field, posted):
         if not field.required:
             return None if field.nullable and field.initial else _BLANK
@@ -122,7 +118,7 @@ def _read(field: Field, posted: Mapping[str, str]) -> Any:
     typed = posted.get(field.name, "")
     match field.kind:
         case "group":
-            members = {member.path[-1]: _read(member, posted) for member in field.fields}
+            members = {member.path[-1]: value_of(member, posted) for member in field.fields}
             return {key: value for key, value in members.items() if value is not _BLANK}
         case "choice":
             values = {str(index): value for index, (_, value) in enumerate(field.choices)}
@@ -131,14 +127,16 @@ def _read(field: Field, posted: Mapping[str, str]) -> Any:
             return values[typed]
         case "text":
             return typed if field.is_prose else typed.strip()
-        case "decimal":
-            number = _number(field, typed)  # as text, if a float would round it
-            return number if Decimal(str(number)) == Decimal(typed, _LENIENT) else typed.strip()
+        case "either":  # a number, unless it is none or a float would round it
+            text = typed.strip()
+            return _number(field, text) if _NUMBER.fullmatch(text) and fits_float(text) else text
         case "lines":
             return [line.strip() for line in typed.split("\n") if line.strip()]
         case "integer" | "number":
             return _number(field, typed)
-    return json_of(typed, f"The text for {field_name(field.path)}")
+    value = json_of(typed, f"The text for {field_name(field.path)}")
+    check_digits(typed, field.schema or {}, field.path)
+    return value
 
 
 def _is_untouched(field: Field, posted: Mapping[str, str]) -> bool:

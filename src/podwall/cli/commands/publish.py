@@ -45,7 +45,7 @@ async def publish(
     if (contract := contracts.get(event)) is None:
         raise InputError(f"{app} has no event {event!r:.80}. Its events: {', '.join(contracts)}.")
     try:
-        data = contract.parse(json.dumps(read_json(value)))
+        data = contract.parse(json.dumps(read_json(value, contract.spec.schema)))
     except ContractError as error:
         raise ContractError(f"The event is no valid {contract.name}: {error}.") from None
     async with loaded.runtime(ledger=ledger, engine=engine, broker=broker, serve=[]) as runtime:
