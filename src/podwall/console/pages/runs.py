@@ -98,7 +98,7 @@ def _urgent(tx: Tx, owner: str | None) -> View:
     stuck = [run for run in stuck if owner in (None, run.owner)]
     questions = inbox.open_items(tx, owner=owner, kind="question", limit=most)
     pages = inbox.open_items(tx, owner=owner, kind="page", limit=most)
-    is_capped = max(map(len, (stuck, questions, pages))) >= most
+    is_capped = max(len(stuck), len(questions), len(pages)) >= most
     stuck_ids = {run.id for run in stuck}
     pages = [item for item in pages if item.run not in stuck_ids]
     rows: list[View] = [
