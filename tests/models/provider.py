@@ -18,7 +18,7 @@ def model_at(url, name="small", **options):
 class Says:
     text: str | None = None
     tool: tuple[str, dict] | None = None
-    usage: tuple[int, int] | None = (30, 12)
+    usage: tuple[int, ...] | None = (30, 12)  # a third number is counted only in the total
     finish: str = "stop"
     breaks_off: bool = False
 

@@ -29,6 +29,14 @@ async def test_a_reply_without_usage_costs_its_reservation(site, runtime, provid
     assert (run.output, reserved(site, run), charged(site, run)) == ("Hi", [900], 900)
 
 
+@streamed_or_not
+async def test_reasoning_that_is_only_in_the_total_is_charged(site, runtime, provide, stream):
+    provider = provide(Says("Hi", usage=(30, 12, 50), finish="length"))
+    agent = Agent(WrapperModel(provider.model()), model_settings={"max_tokens": 12})
+    run = await runtime.run(asking(agent, 900, stream=stream), "owls")
+    assert (run.output, charged(site, run)) == ("Hi", 92)
+
+
 async def test_a_run_without_a_cap_is_counted_but_not_clamped(site, runtime, provide):
     provider = provide(Says("Hi"))
     run = await runtime.run(asking(provider), "owls")

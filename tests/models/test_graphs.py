@@ -1,8 +1,12 @@
 """A real LangGraph graph as a stage and as a member, with every model call on the budget."""
 
+import gc
+import warnings
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
+from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.language_models import FakeListLLM
 from langchain_core.messages import HumanMessage
 from langgraph.checkpoint.memory import InMemorySaver
@@ -13,15 +17,15 @@ from pydantic import BaseModel
 
 from podwall import DefinitionError, Position, Retry
 from podwall.core.budget import Usage
+from podwall.core.errors import CutShort
 from podwall.integrations.langgraph import graph_member, graph_stage
+from podwall.integrations.langgraph.meter import metered
 from tests.conformance.site import until
 from tests.models.asking import Score, charged, reserved
 from tests.models.graphs import around, chat, last, node_of, opening, side_by_side
 from tests.models.provider import Hangs, Raw, Says
 from tests.pods.triage import CASE, Case, Verdict, member, pipeline_of, pod_of, position
 
-# LangChain makes the next callback's coroutine before it awaits the one that refuses a call.
-pytestmark = pytest.mark.filterwarnings("ignore:coroutine 'ahandle_event' was never awaited")
 every_way = pytest.mark.parametrize("way", ["invoke", "stream", "ainvoke", "astream", "blocking"])
 both_ways = pytest.mark.parametrize("way", ["invoke", "ainvoke"])
 
@@ -36,6 +40,27 @@ async def test_a_call_costs_its_usage_or_else_its_reservation(site, runtime, pro
     counted, uncounted = await runtime.run(ask, "owls"), await runtime.run(ask, "owls")
     assert (counted.output, len(reserved(site, counted)), charged(site, counted)) == ("Hi", 1, 42)
     assert [charged(site, uncounted)] == reserved(site, counted)
+
+
+async def test_reasoning_that_is_only_in_the_total_is_charged(site, runtime, provide):
+    ask = around(talking(provide(Says("Hi", usage=(30, 12, 50)))), 1000)
+    assert charged(site, await runtime.run(ask, "owls")) == 92
+
+
+@both_ways
+async def test_a_call_with_callbacks_of_its_own_is_metered_too(site, runtime, provide, way):
+    model = chat(provide(Says("Hi"))).with_config(callbacks=[BaseCallbackHandler()])
+    ask = around(side_by_side(node_of(model, way)), 1000)
+    assert charged(site, await runtime.run(ask, "owls")) == 42
+
+
+async def test_a_refused_call_leaves_no_coroutine_unawaited(provide):
+    model, purse = chat(provide(Says("Hi")), max_tokens=None), SimpleNamespace(is_capped=True)
+    with warnings.catch_warnings(record=True, action="always") as heard:
+        with metered(purse), pytest.raises(CutShort, match="no output limit"):
+            await model.ainvoke("owls")
+        gc.collect()
+    assert not [one for one in heard if "never awaited" in str(one.message)]
 
 
 @every_way

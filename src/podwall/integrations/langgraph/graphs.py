@@ -20,7 +20,7 @@ from podwall.define.panel import Member, member_of
 from podwall.define.policies import Retry, check_name
 from podwall.define.positions import Position, Transcript
 from podwall.define.stage import Stage, StageOptions, stage_of
-from podwall.integrations.langgraph.meter import callbacks_for, translate
+from podwall.integrations.langgraph.meter import metered, translate
 from podwall.integrations.langgraph.nodes import outside_any_graph
 from podwall.integrations.metering import purse, refuse_irreversible
 from podwall.work.starts import new_id
@@ -122,12 +122,12 @@ class _Runner:
 
     @contextmanager
     def _attempt(self, inputs: object) -> Iterator[RunnableConfig]:
-        paying = purse()
-        config = RunnableConfig(callbacks=callbacks_for(paying) if paying else [])
+        config = RunnableConfig()
         if self._durable:
             config["configurable"] = {"thread_id": _thread_of(inputs)}
         try:
-            with outside_any_graph():
+            with outside_any_graph(), metered(purse()) as callbacks:
+                config["callbacks"] = callbacks
                 yield config
         except Exception as error:
             if (ours := translate(error)) is error:

@@ -3,7 +3,10 @@
 A callback can refuse a request but not change it, so a model must bring its own output limit.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from itertools import zip_longest
 from typing import Any
 from uuid import UUID
 
@@ -11,6 +14,7 @@ from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.exceptions import ModelError
 from langchain_core.messages import BaseMessage, HumanMessage
 from langchain_core.outputs import LLMResult
+from langchain_core.tracers.context import register_configure_hook
 
 from podwall.core.errors import CutShort
 from podwall.integrations import throttling
@@ -20,16 +24,31 @@ from podwall.work.purse import Purse, Reservation
 _LIMITS = ("ls_max_tokens", "max_tokens", "max_completion_tokens", "max_output_tokens")
 _FILES = ("image", "audio", "video", "file")
 
+# A call's own callbacks replace those of its graph, but not those of a hook.
+_HOOKS = [
+    ContextVar[BaseCallbackHandler | None](f"podwall_{way}_meter", default=None)
+    for way in ("async", "sync")
+]
+for _hook in _HOOKS:
+    register_configure_hook(_hook, inheritable=True)
 
-def callbacks_for(purse: Purse) -> list[BaseCallbackHandler]:
-    """Each of the two hears of every call, and the first to hear of it acts.
+
+@contextmanager
+def metered(purse: Purse | None) -> Iterator[list[BaseCallbackHandler]]:
+    """Give a graph's callbacks. Each of the two hears of every call, and the first to hear acts.
 
     An async call tells inline handlers first, and a sync call runs coroutines last. So a call
     waits for its tokens in the way in which it was made, and neither blocks the event loop nor
     has its refusal swallowed, as LangChain does with a coroutine's error in a sync call.
     """
-    calls = _Calls(purse)
-    return [_OfSyncCalls(calls), _OfAsyncCalls(calls)]
+    handlers: list[BaseCallbackHandler] = []
+    if purse:
+        calls = _Calls(purse)
+        handlers = [_OfAsyncCalls(calls), _OfSyncCalls(calls)]
+    with ExitStack() as stack:
+        for hook, handler in zip_longest(_HOOKS, handlers):
+            stack.callback(hook.reset, hook.set(handler))
+        yield handlers
 
 
 def translate(error: Exception) -> Exception:
@@ -48,6 +67,7 @@ class _Calls:
         self._purse = purse
         self._heard: dict[UUID, tuple[str, str | None]] = {}  # each call's model and provider
         self.paid: dict[UUID, Reservation] = {}
+        self.refused: dict[UUID, Exception] = {}
 
     def begin(self, messages: list[BaseMessage], run_id: UUID, **told: Any) -> Reservation | None:
         if run_id in self._heard:
@@ -87,6 +107,8 @@ class _OfSyncCalls(_Handler):
     def on_chat_model_start(
         self, serialized: Any, messages: list[list[BaseMessage]], *, run_id: UUID, **told: Any
     ) -> None:
+        if refusal := self._calls.refused.pop(run_id, None):
+            raise refusal
         if spend := self._calls.begin(messages[0], run_id, **told):
             self._calls.paid[run_id] = spend.__enter__()
 
@@ -108,11 +130,15 @@ class _OfAsyncCalls(_Handler):
     async def on_chat_model_start(
         self, serialized: Any, messages: list[list[BaseMessage]], *, run_id: UUID, **told: Any
     ) -> None:
-        if spend := self._calls.begin(messages[0], run_id, **told):
-            self._calls.paid[run_id] = await spend.__aenter__()
+        try:
+            await self._reserve(messages[0], run_id, **told)
+        except Exception as refusal:
+            # The other handler raises it, since LangChain has made that one's coroutine already.
+            self._calls.refused[run_id] = refusal
 
     async def on_llm_start(self, serialized: Any, prompts: list[str], **told: Any) -> None:
-        await self.on_chat_model_start(serialized, [[HumanMessage(prompts[0])]], **told)
+        # Here LangChain tells only the inline handlers, so a refusal cannot be left to the other.
+        await self._reserve([HumanMessage(prompts[0])], **told)
 
     async def on_llm_end(self, response: LLMResult, *, run_id: UUID, **_: Any) -> None:
         if spend := self._calls.end(run_id, _tokens_of(response)):
@@ -121,6 +147,10 @@ class _OfAsyncCalls(_Handler):
     async def on_llm_error(self, error: BaseException, *, run_id: UUID, **_: Any) -> None:
         if spend := self._calls.end(run_id, _cost_of(error)):
             await spend.__aexit__()
+
+    async def _reserve(self, messages: list[BaseMessage], run_id: UUID, **told: Any) -> None:
+        if spend := self._calls.begin(messages, run_id, **told):
+            self._calls.paid[run_id] = await spend.__aenter__()
 
 
 def _bound(
@@ -144,7 +174,8 @@ def _tokens_of(response: LLMResult) -> tuple[int, int] | None:
     usage = getattr(getattr(first, "message", None), "usage_metadata", None)
     if not usage or usage["input_tokens"] <= 0 or usage["output_tokens"] <= 0:
         return None
-    return int(usage["input_tokens"]), int(usage["output_tokens"])
+    read = int(usage["input_tokens"])  # Some providers count their reasoning only in the total.
+    return read, int(max(usage["output_tokens"], usage["total_tokens"] - read))
 
 
 def _cost_of(error: BaseException) -> tuple[int, int] | None:

@@ -14,6 +14,7 @@ from langgraph.types import interrupt
 from podwall.core.errors import ConflictError, DefinitionError, PodwallError
 from podwall.core.values import ENDED, Status
 from podwall.define.pipeline import Pipeline, program_of
+from podwall.integrations.langgraph.meter import metered
 from podwall.runtime import Runtime
 from podwall.work.results import Run
 
@@ -74,7 +75,8 @@ def outside_any_graph() -> Iterator[None]:
     """Else a stage would inherit the calling graph's callbacks, and pass for its subgraph."""
     token = var_child_runnable_config.set(None)
     try:
-        yield
+        with metered(None):
+            yield
     finally:
         var_child_runnable_config.reset(token)
 

@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator
 from contextlib import asynccontextmanager
 from copy import copy
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from pydantic_ai import ModelRetry, RunContext
 from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering
@@ -25,6 +25,7 @@ from podwall.work.faults import Fault
 
 _LEAST_OUTPUT = 16  # providers refuse or ignore a smaller limit
 _RAW_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")  # in `extra_body`
+_COUNT_THE_TOTAL = "openai_chat_completion_tokens_omit_reasoning"
 
 
 @dataclass
@@ -46,7 +47,7 @@ class Metering(AbstractCapability[Any]):
         """A reply that was cut off is no result, unless it is text under the user's own limit."""
         is_text = request_context.model_request_parameters.output_mode == "text"
         limit = self.own_limit
-        as_asked = limit is not None and response.usage.output_tokens in (0, limit)
+        as_asked = limit is not None and not 0 < response.usage.output_tokens < limit
         if response.finish_reason == "length" and not (is_text and as_asked):
             raise ModelRetry("The reply was cut off at the token limit. Give a shorter one.")
         return response
@@ -63,6 +64,10 @@ class _Metered(WrapperModel):
         super().__init__(wrapped)
         self._chain = _metered_chain(wrapped, metering)
         self._metering = metering
+        if self._chain is None:
+            # The reply drops `total_tokens`, where alone some endpoints count their reasoning.
+            # This adds any excess to the output, and changes nothing where the counts add up.
+            cast(dict[str, Any], wrapped.profile)[_COUNT_THE_TOTAL] = True
 
     async def request(
         self,
@@ -159,9 +164,9 @@ def _extra_body(model: Model, settings: ModelSettings | None) -> dict[str, Any]:
     return body if isinstance(body, dict) else {}
 
 
-def _tokens_of(response: ModelResponse | None) -> int | None:
+def _tokens_of(response: ModelResponse) -> int | None:
     """None unless the provider gave the final count. No text is free, so 0 is no count."""
-    if response is None or response.state not in ("complete", "suspended"):
+    if response.state not in ("complete", "suspended"):
         return None
     usage = response.usage
     least = 1 if response.parts else 0
