@@ -3,6 +3,9 @@
 import threading
 import time
 from base64 import b64encode
+from datetime import date
+from decimal import Decimal
+from typing import Any
 
 import pytest
 from pydantic import BaseModel, Field
@@ -52,6 +55,27 @@ async def test_a_name_is_an_endpoint_of_the_workspace(monkeypatch, key):
     assert request.path == "/serving-endpoints/credit-model/invocations"
     assert request.headers["authorization"] == f"Bearer {TOKEN}"
     assert request.json == {"dataframe_records": [{"yearly income": 7}], "params": {"k": 1}}
+
+
+class Quote(BaseModel, strict=True):
+    price: Decimal = Field(alias="net price", max_digits=22)
+    risk: float
+    day: date
+    more: Any
+
+
+@pytest.mark.parametrize("is_chat", [False, True])
+async def test_a_decimal_keeps_its_digits_and_other_numbers_stay_floats(is_chat):
+    def answer(price):
+        text = f'{{"net price": {price}, "risk": 0.1, "day": "2025-03-01", "more": [0.50, "é"]}}'
+        return said(text) if is_chat else (200, f'{{"predictions": [{text}]}}'.encode())
+
+    with Scripted(answer("12345678901234567.8910"), answer("1." + "1" * 22)) as server:
+        step, given = (talker, "How much?") if is_chat else (scorer, 7)
+        quote, too_long = [await run(step(server.url, returns=Quote), given) for _ in range(2)]
+    assert str(quote.output.price) == "12345678901234567.8910"
+    assert (quote.output.risk, quote.output.more) == (0.1, [0.5, "é"])
+    assert too_long.error.kind == "contract" and "22 digits" in too_long.error.message
 
 
 async def test_a_name_without_a_workspace_says_what_to_set():

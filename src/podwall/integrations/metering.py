@@ -67,7 +67,11 @@ def breaker_of(model: str, url: str | None) -> Breaker:
     """A URL's credentials and query stay out of the name, which is stored and shown."""
     parts = urlsplit(url or "")
     place = f"{parts.netloc.rpartition('@')[2]}{parts.path}".rstrip("/")
-    name = f"model:{model}@{place}".removesuffix("@")
+    return breaker_named(f"model:{model}@{place}".removesuffix("@"))
+
+
+def breaker_named(name: str) -> Breaker:
+    """An endpoint's name may be longer, and have other characters, than a breaker's."""
     return Breaker(re.sub(r"[^\w.:/@+-]", "_", name)[:NAME_LENGTH])
 
 

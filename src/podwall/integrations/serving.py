@@ -12,6 +12,7 @@ from podwall.define.context import context
 from podwall.define.policies import count
 from podwall.define.stage import StageOptions
 from podwall.integrations.metering import note_usage
+from podwall.integrations.remote import digits
 from podwall.integrations.remote.stages import Contracts, Decorator, calling
 
 with needs_extra("serving", "Calling a serving endpoint"):
@@ -114,15 +115,16 @@ class _Scoring(_Endpoint):
         self._format = form
 
     async def __call__(self, request: Any, contracts: Contracts) -> str:
+        dumps = digits.dumps if digits.has_decimals(contracts.result) else json.dumps
         if self._format == "inputs":
-            return json.dumps((await self._predict(request))[1])
+            return dumps((await self._predict(request, contracts))[1])
         rows = request if isinstance(request, list) else [request]
         if not rows:
             return "[]"  # a frame without rows has no columns, which a model's signature refuses
-        reply, predictions = await self._predict(self._framed(rows))
+        reply, predictions = await self._predict(self._framed(rows), contracts)
         if not isinstance(predictions, list) or len(predictions) != len(rows):
             raise reply.unexpected(f"other than one prediction for each of {len(rows)} rows")
-        return json.dumps(predictions if rows is request else predictions[0])
+        return dumps(predictions if rows is request else predictions[0])
 
     def _framed(self, rows: list[Any]) -> Any:
         if self._format == "instances":
@@ -134,10 +136,10 @@ class _Scoring(_Endpoint):
         columns = list(dict.fromkeys(name for row in rows for name in row))
         return {"columns": columns, "data": [[row.get(name) for name in columns] for row in rows]}
 
-    async def _predict(self, data: Any) -> tuple[Reply, Any]:
+    async def _predict(self, data: Any, contracts: Contracts) -> tuple[Reply, Any]:
         params = {"params": self._params} if self._params else {}
         reply = await self._post({self._format: data} | params)
-        match reply.json():
+        match reply.json(digits.Written if digits.has_decimals(contracts.result) else None):
             case {"predictions": predictions} | {"outputs": predictions}:  # a model; a function
                 return reply, predictions
         raise reply.unexpected("neither predictions nor outputs")
@@ -181,9 +183,8 @@ class _Chat(_Endpoint):
             if 300 <= reply.status < 500 and reply.status != 408:
                 spend.used(0)
             match reply.json():
-                case {"usage": {"total_tokens": int(tokens)}} if tokens > 0:
+                case {"usage": {"total_tokens": int(tokens)} as usage} if tokens > 0:
                     spend.used(tokens)
-            match reply.json():
-                case {"usage": {"prompt_tokens": int(read), "completion_tokens": int(written)}}:
-                    note_usage(spend, self._name, None, read, written)
+                    if isinstance(read := usage.get("prompt_tokens"), int):
+                        note_usage(spend, self._name, None, read, tokens - read)
         return reply, allowed

@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -50,12 +50,12 @@ class Reply:
     retry_after: str | None
     credential: Credential
 
-    def json(self) -> Any:
+    def json(self, parse_float: Callable[[str], Any] | None = None) -> Any:
         """The data of a success. Anything else raises what steers the stage's retries."""
         if not 200 <= self.status < 300:
             raise self._error()
         try:
-            return json.loads(self.body)
+            return json.loads(self.body, parse_float=parse_float)
         except (ValueError, RecursionError):
             raise self.unexpected("no JSON") from None
 

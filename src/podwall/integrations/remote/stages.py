@@ -1,7 +1,6 @@
 """A stage in two halves: the user's function makes a request, and we send it."""
 
 import asyncio
-import re
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -9,11 +8,11 @@ from functools import wraps
 from typing import Any, Protocol, TypeVar, TypeVarTuple
 
 from podwall.core.errors import ContractError, CutShort, DefinitionError, Fatal
-from podwall.core.limits import NAME_LENGTH
 from podwall.define.contracts import Contract
 from podwall.define.functions import function_of, is_async
-from podwall.define.policies import Breaker
 from podwall.define.stage import Stage, StageOptions, stage_of
+from podwall.integrations.metering import breaker_named
+from podwall.integrations.remote import digits
 from podwall.work.faults import Fault, breach
 
 R = TypeVar("R")
@@ -44,9 +43,8 @@ class Callee(Protocol):
 def calling(callee: Callee, returns: object, options: StageOptions) -> Decorator[Any]:
     if unknown := options.keys() - StageOptions.__annotations__.keys():
         raise DefinitionError(f"{callee.who}: a stage has no option {min(unknown)!r}.")
-    breaker = Breaker(re.sub(r"[^\w.:/@+-]", "_", callee.breaker)[:NAME_LENGTH])
     guarded = options.copy()
-    guarded.setdefault("breaker", breaker)
+    guarded.setdefault("breaker", breaker_named(callee.breaker))
 
     def decorate(make_request: Callable[..., Any], /) -> Stage[Any, *tuple[Any, ...]]:
         function = function_of(make_request, options.get("name"))
@@ -61,7 +59,7 @@ def calling(callee: Callee, returns: object, options: StageOptions) -> Decorator
             with _refusals(irreversible=bool(options.get("irreversible"))):
                 answer = await callee(_as_data(request, contracts.request), contracts)
             try:
-                return contracts.result.parse(answer)
+                return digits.parse(answer, contracts.result)
             except ContractError as error:
                 raise breach(f"{callee.who} gave no valid {contracts.result.name}", error) from None
 
