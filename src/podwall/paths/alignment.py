@@ -159,12 +159,12 @@ class _Aligner:
         passes = tally(trails, lambda route: {edges[code].sender for code in set(route[1:])})
         needed = runs_of(trails) - self._tolerated
         agents = sorted(agent for agent, runs in passes.items() if runs > needed)
+        speakers = [[edges[code].sender for code in trail.route] for trail in trails]
         for agent in agents[:_WAYPOINTS_TRIED]:
             places = []
             before: Counter[str] = Counter()
             after: Counter[str] = Counter()
-            for trail in trails:
-                senders = [edges[code].sender for code in trail.route]
+            for trail, senders in zip(trails, speakers, strict=True):
                 cut = senders.index(agent) if agent in senders else len(senders)
                 before.update(dict.fromkeys(senders[:cut], trail.runs))
                 after.update(dict.fromkeys(senders[cut:], trail.runs))
