@@ -188,6 +188,16 @@ def test_a_broken_span_is_named():
         read(otlp(span("a", 1, 2), span("b", "soon", 2)))
 
 
+def test_a_flat_span_needs_its_start_only_if_it_counts():
+    def flat(operation):
+        timeless = span("b", 2, 3, "a", operation) | {"startTimeUnixNano": None}
+        return json.dumps([span("a", 1, 4), timeless])
+
+    assert runs(flat("chat")) == [chain("user", "a", "user")]
+    with pytest.raises(InputError, match="item 2: the time None"):
+        read(flat("execute_tool"))
+
+
 def test_each_autogen_dump_is_a_run_in_which_events_are_not_turns():
     messages = [
         {"source": "user", "content": "", "type": "TextMessage"},

@@ -87,9 +87,8 @@ class Connection:
         consumer = self._members[group][1].consumer
         probed = time.monotonic()
         while True:
-            if (
-                time.monotonic() > probed + _BETWEEN_PROBES
-            ):  # it would wait out an outage in silence
+            # Unasked, the consumer would wait out an outage in silence.
+            if time.monotonic() > probed + _BETWEEN_PROBES:
                 await asyncio.wait_for(consumer.end_offsets([*consumer.assignment()]), _TO_ANSWER)
                 probed = time.monotonic()
             batches = await consumer.getmany(timeout_ms=1000, max_records=_AT_ONCE)

@@ -39,7 +39,7 @@ class _Call:
 
 
 def is_span(record: dict[str, Any]) -> bool:
-    return _first(record, _SPAN_ID) is not None and _first(record, _START) is not None
+    return _first(record, _SPAN_ID) is not None and any(key in record for key in _START)
 
 
 def spans_in(record: dict[str, Any]) -> list[Any] | None:
