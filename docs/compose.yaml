@@ -1,5 +1,5 @@
 # The loans example on PostgreSQL, Temporal's development server and two workers.
-# This file was never run: see deploying.md.
+# It is untested: see deploying.md.
 name: podwall
 
 x-podwall: &podwall

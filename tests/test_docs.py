@@ -9,8 +9,10 @@ from itertools import pairwise
 from pathlib import Path
 
 import pytest
+import typer
 from markdown_it import MarkdownIt
 
+from podwall.cli import COMMANDS, _parser
 from tests.cli.shell import Shell
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -91,3 +93,23 @@ def test_every_link_leads_somewhere_and_the_readme_to_every_page():
     ]
     assert not broken
     assert {path for path, _ in links_of(PAGES[0])} >= set(PAGES[1:])
+
+
+def commands_of(page):
+    """The words after each `podwall` in the page's code spans and shell blocks."""
+    tokens = [token for block in parsed(page) for token in (block, *(block.children or ()))]
+    code = [t.content for t in tokens if t.type == "code_inline" or t.info in ("sh", "console")]
+    lines = re.findall(r"(?m)(?:^|\$ |[|&=]\S* )podwall ([a-z][^#|&\n]*)", "\n".join(code))
+    return [line.split() for line in lines]
+
+
+def test_every_command_in_the_docs_exists_with_its_flags():
+    podwall = typer.main.get_command(_parser(list(COMMANDS)))
+    typed = [words for page in PAGES for words in commands_of(page)]
+    assert {words[0] for words in typed} >= {"run", "export"}
+    for words in typed:
+        command = podwall.commands[words[0]]
+        if hasattr(command, "commands") and words[1:]:
+            command = command.commands[words[1]]
+        known = {flag for each in command.params for flag in each.opts + each.secondary_opts}
+        assert {word for word in words if word.startswith("--")} <= known, words
