@@ -18,6 +18,14 @@ from tests.servers import free_port
 ODD = "nul \0 '; -- %s %(run)s :run \\u0000 \uffff \U0001f9f1 \r\n"
 
 
+def test_a_trigger_with_a_damaged_byte_is_named_as_damage(tmp_path):
+    path = tmp_path / "ledger.db"
+    Database(path).close()
+    path.write_bytes(path.read_bytes().replace(b"NEW.graph", b"NEW.\xe7raph"))
+    with closing(Database(path)) as database, pytest.raises(LedgerError, match="is damaged"):
+        Scribe(database).complete("run", "text")
+
+
 def test_text_that_postgresql_dislikes_is_stored(database):
     scribe, run_id = Scribe(database), "run %s :run '\U0001f9f1"
     scribe.complete(run_id, ODD)

@@ -115,7 +115,7 @@ class Database:
         except BaseException as error:
             for undo in tx.on_rollback if tx else ():
                 undo()
-            if not isinstance(error, self._driver.Error):
+            if not isinstance(error, self._driver.Error | UnicodeDecodeError):
                 raise
             if (connection := line.connection) is not None:
                 with suppress(self._driver.Error):
