@@ -49,7 +49,10 @@ def is_clean(engine, seed, kills, plant):
     print("  " + ", ".join(f"{kind} {seen[kind]:,}" for kind in SHOWN))
     for kind, found in faults.items():
         print(f"  {kind}: {len(found)}", *found[:3], flush=True)
-    return not any(faults.values())
+    untried = [kind for kind in ("completed", "crashed", "compensated") if not seen[kind]]
+    if untried:
+        print(f"  It proves nothing, since nothing has {' or '.join(untried)}.")
+    return not (untried or any(faults.values()))
 
 
 def main():
