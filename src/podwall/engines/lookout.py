@@ -11,7 +11,7 @@ from podwall.ledger.sql import Tx
 from podwall.ledger.store import settle
 from podwall.work.workshop import Workshop
 
-_POLL = 0.1
+_POLL = 0.125  # an idle worker's whole cost, against how soon another process wakes a run
 _AT_ONCE = 200
 
 
