@@ -20,7 +20,8 @@ _adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
 
 def encode(value: object, kind: Any = None) -> str:
     """Fields at their default are left out, so a default can never change within a format."""
-    return _adapter(kind or type(value)).dump_json(value, exclude_defaults=True).decode()
+    serializer = _adapter(kind or type(value)).serializer
+    return serializer.to_json(value, exclude_defaults=True).decode()
 
 
 def decode(kind: type[T], text: str | bytes) -> T:

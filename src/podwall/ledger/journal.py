@@ -4,10 +4,8 @@ Under the run's lock, the state catches up with what other processes wrote, the 
 event or refuses it, and the event, its notes and the tables that follow it are written together.
 """
 
-import json
 from collections import OrderedDict, deque
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 from weakref import WeakValueDictionary
@@ -94,14 +92,13 @@ class OpenRun:
         if reason := refusal(self.state, event):
             raise ConflictError(f"Run '{self.id}' {reason}.")
         if isinstance(event, events.Sealed):
-            event = replace(event, version=self.state.versions)
+            event = events.Sealed(**vars(event) | {"version": self.state.versions})
             self._add_version(tx, event, call)
-        pending = deque([event])
-        written = []
-        while pending:
-            written.append(entry := self._write(tx, pending.popleft(), by))
-            pending += self._apply(entry)
-        if any(isinstance(entry.event, events.StatusChanged) for entry in written):
+        with_notes, written = [event], []
+        for each in with_notes:
+            written.append(entry := self._write(tx, each, by))
+            with_notes += self._apply(entry)
+        if isinstance(with_notes[-1], events.StatusChanged):  # it follows all other notes
             self._write_status(tx)
         for entry in written:
             for follow in self._journal.followers:
@@ -136,7 +133,7 @@ class OpenRun:
         step = self.state.steps[event.step]
         where = (self.id, event.version, self.state.seq + 1, tx.now)
         what = (event.step, (step.primary or step).node.stage, event.contract, event.digest)
-        tx.add(_ADD_VERSION, *where, *what, json.dumps(event.parents), event.fallback, call)
+        tx.add(_ADD_VERSION, *where, *what, str([*event.parents]), event.fallback, call)
 
     def _sum_up(self, at: float) -> RunSummary:
         state, old = self.state, self.summary

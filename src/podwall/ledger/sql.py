@@ -4,10 +4,10 @@ SQLAlchemy compiles a query once per dialect, and the driver's own cursor runs i
 fifth of the time of `Connection.execute`, which would otherwise be most of a durable step.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from importlib import import_module
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -57,12 +57,16 @@ class Append:
         self._columns = ", ".join(f'"{column.name}"' for column in table.c)
         self._width = len(table.c)
         self._ending = " ON CONFLICT DO NOTHING" if keep_first else ""
-        self.sql = cache(self._sql)
+        self.most = self._width * _ROWS_AT_ONCE[0]  # values in one statement
+        self.statement = cache(self._statement)
 
-    def _sql(self, dialect: str, rows: int) -> str:
+    def _statement(self, dialect: str, waiting: int) -> tuple[str, int]:
+        """The SQL for the first of so many values, and how many of them it takes."""
+        rows = next(rows for rows in _ROWS_AT_ONCE if rows * self._width <= waiting)
         marks = ", ".join(["?" if dialect == "sqlite" else "%s"] * self._width)
         values = ", ".join([f"({marks})"] * rows)
-        return f"INSERT INTO {self.table} ({self._columns}) VALUES {values}{self._ending}"
+        sql = f"INSERT INTO {self.table} ({self._columns}) VALUES {values}{self._ending}"
+        return sql, rows * self._width
 
 
 _ROWS_AT_ONCE = (64, 16, 4, 2, 1)  # few sizes, so that the driver keeps each one prepared
@@ -84,22 +88,22 @@ class Tx:
         self._cursor, self._dialect, self._clock = cursor, dialect, clock
         self._locked: set[str] = set()
         self._kept: dict[Query, dict[Row, Sequence[Row]]] = {}
-        self._waiting: dict[Append, list[Row]] = {}
+        self._waiting: defaultdict[Append, list[Any]] = defaultdict(list)  # row after row
         # The same object in two transactions only if nobody else wrote between them.
         self.spell: object | None = None
 
     def add(self, append: Append, *row: Any) -> None:
         """Insert a row, in the table's column order, by the next query of its table or commit."""
-        self._waiting.setdefault(append, []).append(row)
+        self._waiting[append] += row
 
     def flush(self, before: str | None = None) -> None:
-        for append in [a for a in self._waiting if before is None or a.table in before]:
-            rows = self._waiting.pop(append)
-            while rows:
-                size = next(size for size in _ROWS_AT_ONCE if size <= len(rows))
-                values = list(chain.from_iterable(rows[:size]))
-                self._cursor.execute(append.sql(self.dialect, size), values)
-                del rows[:size]
+        for append in [*self._waiting]:
+            if before is None or append.table in before:
+                values = self._waiting.pop(append)
+                while values:
+                    sql, count = append.statement(self.dialect, min(len(values), append.most))
+                    self._cursor.execute(sql, values[:count])
+                    del values[:count]
 
     def run(self, query: Query, /, **values: Any) -> int:
         """Execute, and give the number of rows changed."""

@@ -133,11 +133,12 @@ class Attempt:
         timeout = self.call.node.timeout or DEFAULT_TIMEOUT
         if self.call.task is Task.COMPENSATE:
             timeout = max(timeout, _LEAST_TO_COMPENSATE)
-        async with nullcontext() if is_async(fn) else self.workshop.gates.threads:
+        known_async = is_async(fn)
+        async with nullcontext() if known_async else self.workshop.gates.threads:
             if self.interrupted:
                 raise Stopped
             self.called = True
-            invocation = Invocation(fn, arguments, self.context())
+            invocation = Invocation(fn, arguments, self.context(), known_async=known_async)
             self.invocations.add(invocation)
             in_time = await invocation.wait(timeout)
         if not in_time:

@@ -18,12 +18,17 @@ class Invocation:
     """It begins when it is made. Once it is `done`, it has a `result` or an `error`."""
 
     def __init__(
-        self, fn: Callable[..., Any], arguments: Sequence[Any], context: Context | None = None
+        self,
+        fn: Callable[..., Any],
+        arguments: Sequence[Any],
+        context: Context | None = None,
+        *,
+        known_async: bool = False,
     ) -> None:
         self.done = self.cancelled = False
         self.result: Any = None
         self.error: BaseException | None = None
-        self.left: Future[None] = Future()  # set when the code has left, even if the loop is gone
+        self._left: Future[None] | None = None  # seldom asked for, and dear to make
         self._loop = asyncio.get_running_loop()
         self._task: asyncio.Task[None] | None = None
         self._waiter: asyncio.Future[None] | None = None
@@ -31,10 +36,19 @@ class Invocation:
         if context is not None:
             self._variables.run(CURRENT.set, context)
         call = partial(fn, *arguments)
-        if is_async(fn):
+        if known_async or is_async(fn):
             self._in_task(call)
         else:
-            THREADS.run(partial(self._in_thread, call))
+            THREADS.run(partial(self._in_thread, call, self.left))
+
+    @property
+    def left(self) -> Future[None]:
+        """Set when the code has left, even if the loop is gone."""
+        if self._left is None:
+            self._left = Future()
+            if self.done:
+                self._left.set_result(None)
+        return self._left
 
     def cancel(self) -> None:
         """Ask it to stop. A sync function cannot be asked."""
@@ -59,38 +73,45 @@ class Invocation:
                     timer.cancel()
         return self.done
 
-    def _in_thread(self, call: Callable[[], Any]) -> None:
+    def _in_thread(self, call: Callable[[], Any], left: Future[None]) -> None:
         try:
             self.result = self._variables.run(call)
         except BaseException as error:
             self.error = error
+        then: Callable[[], None] = self._finish
         if inspect.isawaitable(self.result):  # a plain function in front of an async one
             then = partial(self._in_task, lambda: self.result)
         else:
-            self.left.set_result(None)
-            then = partial(self._finish, None)
+            left.set_result(None)
         with suppress(RuntimeError):  # the loop has closed
             self._loop.call_soon_threadsafe(then)
 
     def _in_task(self, call: Callable[[], Awaitable[Any]]) -> None:
         self._task = self._loop.create_task(self._guarded(call), context=self._variables)
-        self._task.add_done_callback(self._finish)
+        self._task.add_done_callback(self._after_task)
         if self.cancelled:
             self._task.cancel()
 
     async def _guarded(self, call: Callable[[], Awaitable[Any]]) -> None:
+        if self._task is not None:  # an eager task begins before it is known
+            self._task.remove_done_callback(self._after_task)
         try:
             self.result = await call()
         except KeyboardInterrupt:
             raise
         except BaseException as error:  # a stage's sys.exit() must not end the worker
             self.error = error
+        finally:
+            self._finish()
 
-    def _finish(self, task: asyncio.Task[None] | None) -> None:
-        if task is not None:
-            self.left.set_result(None)
-            if task.cancelled():  # before its first line
-                self.error = asyncio.CancelledError()
+    def _after_task(self, _: object) -> None:
+        if not self.done:  # it was cancelled before its first line
+            self.error = asyncio.CancelledError()
+            self._finish()
+
+    def _finish(self) -> None:
+        if self._left is not None and not self._left.done():
+            self._left.set_result(None)
         self.done = True
         self._wake()
 
