@@ -19,8 +19,8 @@ import members
 import quarantine_list
 import repository
 import reruns
-from cases import Case, Checkout, History, Job, Reproduction, Suspect, Triaged, Trouble, Verdict
-from checkpoint import proven_flaky, stays_red
+from cases import Case, Checkout, History, Job, Reproduction, Suspect, Triaged, Verdict
+from checkpoint import proven_flaky
 from quarantine_list import Entry
 
 from podwall import (
@@ -142,31 +142,9 @@ def leave_red(suspect: Suspect, outcome: Outcome[Verdict]) -> Triaged:
 
 
 @stage
-def note_trouble(suspect: Suspect, failure: Failure) -> Trouble:
-    cause = Artifact(id="failure", text=f"{failure.stage} failed: {failure.message}")
-    return Trouble(test=suspect.test, cause=cause)
-
-
-# A recovered failure pages nobody, and a question would hold the build up. A rejection pages.
-alarm = Pod(
-    "triage_trouble",
-    owner=OWNER,
-    members=[members.witness],
-    verdict=Verdict,
-    budget=Budget(tokens=1, seconds=300, rounds=1),
-    checkpoint=stays_red,
-    default=Verdict.UNKNOWN,
-)
-
-
-@stage
-def report_trouble(trouble: Trouble, paged: Outcome[Verdict]) -> Triaged:
-    return Triaged(test=trouble.test, quarantined=False, reason=trouble.cause.text)
-
-
-def give_up(suspect: Ref[Suspect], failure: Ref[Failure]) -> Ref[Triaged]:
-    trouble = note_trouble(suspect, failure)
-    return report_trouble(trouble, alarm(trouble))
+def report_trouble(suspect: Suspect, failure: Failure) -> Triaged:
+    reason = f"{failure.stage} failed: {failure.message}"
+    return Triaged(test=suspect.test, quarantined=False, reason=reason)
 
 
 def judge(checkout: Ref[Checkout], suspect: Ref[Suspect]) -> Ref[Triaged]:
@@ -188,7 +166,7 @@ def triage(job: Ref[Job]) -> Ref[list[Triaged]]:
     def one_test(suspect: Ref[Suspect]) -> Ref[Triaged]:
         return recover(
             lambda: judge(checkout, suspect),
-            otherwise=lambda failure: give_up(suspect, failure),
+            otherwise=lambda failure: report_trouble(suspect, failure),
         )
 
     return each(look_up_history(job, read_report.after(checkout)(job)), one_test, concurrency=4)

@@ -138,13 +138,6 @@ class Case(BaseModel):
         )
 
 
-class Trouble(BaseModel):
-    """A stage failed for one test, before it was judged or after."""
-
-    test: str
-    cause: Artifact
-
-
 class Verdict(StrEnum):
     FLAKY = "flaky"
     BROKEN = "broken"

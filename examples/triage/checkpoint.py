@@ -1,6 +1,6 @@
 """The only way into quarantine. It reads what the spine measured, never what a member reports."""
 
-from cases import Case, Trouble, Verdict
+from cases import Case, Verdict
 
 from podwall import Proposal
 
@@ -31,7 +31,3 @@ def proven_flaky(proposal: Proposal[Verdict], case: Case) -> str | None:
     if proposal.verdict is not Verdict.FLAKY:
         return reject("undecided", "the members could not tell")
     return None
-
-
-def stays_red(proposal: Proposal[Verdict], trouble: Trouble) -> str:
-    return f"stage_failed\n{trouble.test} stays red: {trouble.cause.text}"

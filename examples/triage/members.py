@@ -7,7 +7,7 @@ the other two give way once those are cited, since a measurement outranks a gues
 import re
 from typing import Any
 
-from cases import Case, Trouble, Verdict, is_mentioned
+from cases import Case, Verdict, is_mentioned
 
 from podwall import Artifact, Claim, Position, Transcript
 
@@ -60,12 +60,6 @@ def code_reviewer(case: Case, talk: Transcript[Verdict]) -> Position[Verdict]:
 
 
 RULE_BASED = [log_reader, history_analyst, code_reviewer]
-
-
-def witness(trouble: Trouble, talk: Transcript[Verdict]) -> Position[Verdict]:
-    """The one member of the pod that reports a failed stage."""
-    claim = _claim("The triage of this test broke down.", trouble.cause, quoted=False)
-    return _position(Verdict.UNKNOWN, claim, dissent="The test may be flaky all the same.")
 
 
 def _given_the_reruns(
