@@ -4,6 +4,7 @@ from pydantic import BaseModel
 
 from podwall import Choreography, Retry, context, stage
 from podwall.investigate import traces
+from podwall.ledger import messages
 from podwall.ledger.bus import Bus
 from tests.conformance.world import world
 
@@ -73,7 +74,7 @@ def fates(site, given):
 
 
 def dead(site):
-    return site.read(traces.dead_letters)
+    return site.read(lambda tx: [traces.dead_letter(tx, each) for each in messages.dead(tx)])
 
 
 async def redeliver(runtime, delivery_id):

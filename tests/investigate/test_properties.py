@@ -77,9 +77,7 @@ def arrange(sandbox, rng):
 
 async def test_a_fork_calls_nothing_that_it_reuses_and_repeats_no_effect_unannounced():
     repeated = reused = 0
-    sandbox = Sandbox()
-    sandbox._check_names = lambda: None  # a random pipeline has only some of the stages
-    async with sandbox:
+    async with Sandbox() as sandbox:
         arrange(sandbox, rng := random.Random(0))
         for seed in range(SEEDS // 100):
             flow = pipeline_of(seed)

@@ -37,8 +37,8 @@ def prompt_bound(pieces: Iterable[object], *, tools: bool, files: int = 0) -> in
 
 
 def is_free(status: int) -> bool:
-    """Whether an HTTP error says that the request never reached a model."""
-    return 400 <= status < 500 and status != 408
+    """Whether an HTTP status says that the request never reached a model."""
+    return 300 <= status < 500 and status != 408
 
 
 def refuse_irreversible(who: str, options: StageOptions) -> None:

@@ -11,7 +11,7 @@ from podwall.core.extras import needs_extra
 from podwall.define.context import context
 from podwall.define.policies import count
 from podwall.define.stage import StageOptions
-from podwall.integrations.metering import note_usage
+from podwall.integrations.metering import is_free, note_usage, prompt_bound
 from podwall.integrations.remote import digits
 from podwall.integrations.remote.stages import Contracts, Decorator, calling
 
@@ -25,7 +25,6 @@ R = TypeVar("R")
 Format = Literal["dataframe_records", "dataframe_split", "instances", "inputs"]
 Params = Mapping[str, Any] | None
 
-_TEMPLATE_TOKENS = 128  # what a chat template may add to the messages
 _SET_BY_US = {"messages", "max_tokens", "max_completion_tokens", "n", "stream"}
 
 
@@ -170,8 +169,7 @@ class _Chat(_Endpoint):
         return json.dumps(text) if is_text else text
 
     async def _pay_for(self, body: dict[str, Any]) -> tuple[Reply, int]:
-        # A token stands for at least one byte.
-        prompt = _TEMPLATE_TOKENS + len(json.dumps(body, ensure_ascii=False).encode())
+        prompt = prompt_bound(body.values(), tools="tools" in body)
         most = prompt + self._max_tokens
         async with context().budget.reserve(most, at_least=prompt + 1) as spend:
             allowed = spend.tokens - prompt
@@ -180,7 +178,7 @@ class _Chat(_Endpoint):
             except (UnreachableError, Fatal):
                 spend.used(0)
                 raise
-            if 300 <= reply.status < 500 and reply.status != 408:
+            if is_free(reply.status):
                 spend.used(0)
             match reply.json():
                 case {"usage": {"total_tokens": int(tokens)} as usage} if tokens > 0:

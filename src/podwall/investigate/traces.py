@@ -38,12 +38,6 @@ def latest(tx: Tx, limit: int = 50) -> list[View]:
     return [_heading(each) for each in messages.latest_roots(tx, limit)]
 
 
-def dead_letters(tx: Tx, *, subscriber: str | None = None, limit: int | None = None) -> list[View]:
-    """The oldest first."""
-    found = messages.dead(tx, subscriber=subscriber, limit=limit)
-    return [dead_letter(tx, delivery) for delivery in found]
-
-
 def dead_letter(tx: Tx, delivery: Delivery) -> View:
     message = messages.get(tx, delivery.event)
     about = {"event": message.id, "contract": message.contract, "correlation": message.correlation}
