@@ -19,6 +19,7 @@ from podwall import (
     stage,
 )
 from podwall.core import traces as trace_ids
+from podwall.ledger.bus import Bus
 from tests.choreography.shop import (
     Charged,
     Order,
@@ -84,10 +85,22 @@ async def test_an_event_waits_for_its_first_subscriber_and_for_a_worker(site):
     assert fates(site, "early") == fates(site, "late") == WHOLE
 
 
-async def test_an_early_event_reaches_every_choreography_of_its_first_worker(site):
+async def test_an_early_event_reaches_every_choreography_of_its_first_worker(site, monkeypatch):
+    """Even if that worker broke down once, between two of them."""
+    both, subscribe = (chain, Choreography("b", stages=[audit])), Bus.subscribe
+
+    def break_down(bus, wiring, **options):
+        if wiring.name == "b":
+            raise RuntimeError("broke down")
+        return subscribe(bus, wiring, **options)
+
     async with site.runtime() as publisher:
         await publisher.publish(Reserved(n=1))
-    async with site.runtime(chain, Choreography("b", stages=[audit])) as runtime:
+    with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="broke down"):
+        patch.setattr(Bus, "subscribe", break_down)
+        async with site.runtime(*both):
+            pass
+    async with site.runtime(*both) as runtime:
         await runtime.idle()
     assert sorted(calls(site)) == ["audit 1", "charge 1", "ship 1"]
 

@@ -113,14 +113,14 @@ async def _join_bus(
     relay = None
     if isinstance(broker, Broker):
         relay = Relay(workshop, publisher, broker, choreographies)
-    for choreography in choreographies:
-        if await publisher.subscribe(choreography) and not is_remote:
+    if choreographies:
+        with_broker = await publisher.subscribe(*choreographies)
+        for name in () if is_remote else with_broker:
             _log.warning(
                 "'%s' has been served with a broker, and this worker has none: events for it "
                 "wait in the ledger. Give --broker URL, or --broker local to stop using one.",
-                choreography.name,
+                name,
             )
-    if choreographies:
         workshop.ledger.writer.on_news.append(wake_delivery)
         workshop.ledger.journal.on_unclaimed.append(workshop.shelf.put)
     if relay is not None:

@@ -7,7 +7,7 @@ All that happens in a correlation happens under its lock.
 """
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -74,20 +74,15 @@ class Bus:
         self._wirings[wiring.name] = wiring
         return wiring.has_broker
 
-    def deliver_early(self, name: str, found: Sequence[Message]) -> list[Message]:
-        """Give a choreography, as it subscribes, the events that have awaited a subscriber.
-
-        `found` are those that others took which subscribe along with it. Gives those it adds.
-        """
-        tx, wiring = self._tx, self._wirings[name]
-        takes = sorted({contract for each in wiring.subscribers for contract in each.takes})
-        early = [message for contract in takes for message in messages.awaiting(tx, contract)]
-        for message in (*found, *early):
-            if message.contract in takes:
+    def deliver_early(self, names: Iterable[str]) -> None:
+        """Give choreographies, as they subscribe, the events that have awaited a subscriber."""
+        tx, wirings = self._tx, [self._wirings[name] for name in names]
+        takes = {name for wiring in wirings for each in wiring.subscribers for name in each.takes}
+        for contract in sorted(takes):
+            for message in messages.awaiting(tx, contract):
                 tx.lock(f"correlation:{message.correlation}")
                 messages.set_awaiting(tx, message, False)
-                self._fan_out(message, payloads.get(tx, message.digest), [wiring], {})
-        return early
+                self._fan_out(message, payloads.get(tx, message.digest), wirings, {})
 
     def publish(self, message: Message, raw: bytes) -> bool:
         """An event from outside any delivery. False if it had been published already."""

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from podwall.core import choreography as rules
-from podwall.core.choreography import Message
+from podwall.core.choreography import Message, Wiring
 from podwall.core.errors import ContractError, InputError
 from podwall.define.choreography import Choreography
 from podwall.define.contracts import Contract
@@ -29,27 +29,35 @@ class Publisher:
         """`has_broker` is None where this worker was told nothing of one."""
         self._workshop, self._has_broker = workshop, has_broker
         self.received = 0
-        self._early: list[Message] = []  # that awaited a subscriber: all of its own get them
 
-    async def subscribe(self, choreography: Choreography, *, whole: bool = True) -> bool:
-        """Only a worker has the `whole` truth. True if the ledger's events go to a broker."""
-        graphs = [StoredGraph(each.program.graph) for each in choreography._subscriptions]
-        pairs = zip(choreography._wiring.subscribers, graphs, strict=True)
-        subscribers = tuple(replace(each, graph=stored.digest) for each, stored in pairs)
-        wiring = replace(choreography._wiring, subscribers=subscribers)
+    async def subscribe(self, *choreographies: Choreography, whole: bool = True) -> list[str]:
+        """In one commit, so that an event which awaited a subscriber reaches them all.
+
+        Only a worker has the `whole` truth. Gives the names of those that have a broker.
+        """
+        graphs: list[StoredGraph] = []
+        wirings: list[Wiring] = []
+        for choreography in choreographies:
+            own = [StoredGraph(each.program.graph) for each in choreography._subscriptions]
+            pairs = zip(choreography._wiring.subscribers, own, strict=True)
+            subscribers = tuple(replace(each, graph=stored.digest) for each, stored in pairs)
+            wirings.append(replace(choreography._wiring, subscribers=subscribers))
+            graphs += own
 
         def put_graphs(tx: Tx) -> None:
             for stored in graphs:
                 payloads.put_graph(tx, stored)
 
-        def write(bus: Bus, _: Tx) -> tuple[bool, list[Message]]:
-            has_broker = bus.subscribe(wiring, whole=whole, has_broker=self._has_broker)
-            return has_broker, bus.deliver_early(wiring.name, self._early)
+        def write(bus: Bus, _: Tx) -> list[str]:
+            with_broker = []
+            for wiring in wirings:
+                if bus.subscribe(wiring, whole=whole, has_broker=self._has_broker):
+                    with_broker.append(wiring.name)
+            bus.deliver_early(wiring.name for wiring in wirings)
+            return with_broker
 
         await self._workshop.ledger.write(put_graphs)  # the journal must not cache one too early
-        has_broker, early = await self._write(write)
-        self._early += early
-        return has_broker
+        return await self._write(write)
 
     async def publish(
         self, value: object, event_id: str | None, correlation: str | None, annotation: Any

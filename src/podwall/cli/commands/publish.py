@@ -51,8 +51,7 @@ async def publish(
     async with loaded.runtime(ledger=ledger, engine=engine, broker=broker, serve=[]) as runtime:
         worker = runtime._worker
         if worker.relay is None:  # with a broker, its subscribers may have ledgers of their own
-            for each in choreographies:
-                await worker.publisher.subscribe(each, whole=False)
+            await worker.publisher.subscribe(*choreographies, whole=False)
         own, is_new = await worker.publisher.publish(
             data, event_id, correlation, contract.annotation
         )
