@@ -3,7 +3,10 @@
 import asyncio
 import itertools
 import time
+from functools import partial
 from typing import Annotated
+
+import pytest
 
 from podwall import Breaker, Fatal, Rate, Ref, Require, Retry, each, pipeline, stage
 from podwall.core.breaker import PROBE_CLAIM
@@ -123,7 +126,15 @@ async def test_two_workers_share_a_rate(site):
     assert all(at - began >= 0.99 * index / 20 for index, at in enumerate(times))
 
 
-async def test_a_stage_keeps_its_concurrency_over_all_runs_of_a_worker(runtime):
+def pipeline_around(step, name):
+    def through(n: Ref[int]) -> Ref[int]:
+        return step(n)
+
+    return pipeline(name=name)(through)
+
+
+@pytest.mark.parametrize("is_faked", [False, True])
+async def test_a_stage_keeps_its_concurrency_over_all_pipelines_of_a_worker(site, is_faked):
     running, most = set(), []
 
     @stage(concurrency=2)
@@ -134,9 +145,21 @@ async def test_a_stage_keeps_its_concurrency_over_all_runs_of_a_worker(runtime):
         running.remove(n)
         return n
 
-    @pipeline
-    def through(n: Ref[int]) -> Ref[int]:
-        return narrow(n)
-
-    await asyncio.gather(*(runtime.run(through, n) for n in range(8)))
+    flows = [pipeline_around(narrow, name) for name in "ab"]
+    async with site.runtime(overrides={narrow: partial(narrow.fn)} if is_faked else {}) as runtime:
+        await asyncio.gather(*(runtime.run(flows[n % 2], n) for n in range(8)))
     assert (len(most), max(most) <= 2) == (8, True)
+
+
+async def test_two_stages_of_one_name_have_a_limit_each(runtime):
+    both_inside = asyncio.Barrier(2)
+
+    def namesake():
+        @stage(concurrency=1, timeout=20)
+        async def meet(n: int) -> int:
+            return await both_inside.wait()
+
+        return meet
+
+    runs = await asyncio.gather(*(runtime.run(pipeline_around(namesake(), n), 0) for n in "ab"))
+    assert {run.output for run in runs} == {0, 1}

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 
 from podwall.core.commands import Call, Task
+from podwall.define.functions import Function
 from podwall.define.policies import Rate
 from podwall.ledger import breakers
 from podwall.ledger.store import Ledger
@@ -21,7 +22,7 @@ class Gates:
     def __init__(self, ledger: Ledger, clock: Clock) -> None:
         self.threads = asyncio.Semaphore(_SYNC_CALLS)
         self._ledger, self._clock = ledger, clock
-        self._slots: dict[str, asyncio.Semaphore] = {}
+        self._slots: defaultdict[str, list[tuple[Function, asyncio.Semaphore]]] = defaultdict(list)
         self._rates: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._floor = asyncio.Lock()  # held by a call that runs alone
         self._loners = 0  # that wait or run
@@ -51,8 +52,8 @@ class Gates:
             if call.task is Task.STAGE:
                 function = code.function(call.node)
                 if function.concurrency is not None:
-                    fresh = asyncio.Semaphore(function.concurrency)
-                    await stack.enter_async_context(self._slots.setdefault(function.name, fresh))
+                    defined = code.program.functions[function.name]  # whatever overrides it
+                    await stack.enter_async_context(self._slots_of(defined, function.concurrency))
                 if function.rate is not None:
                     await self.take_turn(function.rate)
             if call.alone:
@@ -71,6 +72,15 @@ class Gates:
                 lambda tx: breakers.take_turn(tx, rate.name, 1 / rate.per_second), insistent=True
             )
             await self._clock.sleep_until(turn)
+
+    def _slots_of(self, function: Function, count: int) -> asyncio.Semaphore:
+        """Two pipelines may give one name to different stages. A callable may have no hash."""
+        namesakes = self._slots[function.name]
+        for known, slots in namesakes:
+            if known == function:
+                return slots
+        namesakes.append((function, slots := asyncio.Semaphore(count)))
+        return slots
 
     @asynccontextmanager
     async def _alone(self) -> AsyncIterator[None]:
