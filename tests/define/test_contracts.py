@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 from enum import Enum
-from typing import Annotated, Any, Generic, NamedTuple, TypeVar
+from typing import Annotated, Any, Generic, Literal, NamedTuple, TypeVar, get_args
 from uuid import UUID
 
 import pytest
@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from pydantic import BaseModel, Field, PrivateAttr, RootModel, SecretStr, computed_field
 from typing_extensions import TypedDict
 
-from podwall import ContractError, DefinitionError, Require, contract
+from podwall import ContractError, DefinitionError, Ref, Require, contract
 from podwall.core.errors import LimitError
 from podwall.core.limits import PAYLOAD_BYTES, PAYLOAD_LEVELS
 from podwall.define.contracts import Contract
@@ -322,3 +322,16 @@ def test_an_upgrade_gets_no_version_for_a_keyword_only_parameter():
         region: str
 
     assert Contract.of(Branch).read(b"{}", {}) == Branch(region="north")
+
+
+@pytest.mark.parametrize(
+    ("earlier", "annotation", "label"),
+    [
+        (int | str, str | int, "str | int"),
+        (list[int | str], list[str | int], "list[str | int]"),
+        (Literal[1, 2], Literal[2, 1], "Literal[2, 1]"),
+    ],
+)
+def test_a_label_does_not_depend_on_what_was_defined_earlier(earlier, annotation, label):
+    Contract.of(*get_args(Ref[earlier]))
+    assert Contract.of(*get_args(Ref[annotation])).label == label

@@ -13,7 +13,6 @@ from pydantic_core import to_json
 from podwall.core.errors import LimitError
 from podwall.core.graph import Path
 from podwall.core.limits import PAYLOAD_BYTES, PAYLOAD_LEVELS
-from podwall.core.values import digest_of as digest_of
 
 _ENCODER = json.JSONEncoder(
     sort_keys=True, separators=(",", ":"), ensure_ascii=False, allow_nan=False

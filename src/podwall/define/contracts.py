@@ -12,6 +12,7 @@ from pydantic_core import CoreSchema, PydanticCustomError, core_schema, to_json
 
 from podwall.core.errors import ContractError, DefinitionError, LimitError
 from podwall.core.graph import ContractSpec
+from podwall.core.values import digest_of
 from podwall.define import canonical
 from podwall.define.naming import classes_in, describe, upgraded
 
@@ -49,7 +50,7 @@ class Payload(NamedTuple):
 
     @classmethod
     def of(cls, raw: bytes) -> "Payload":
-        return cls(raw, canonical.digest_of(raw))
+        return cls(raw, digest_of(raw))
 
 
 class Contract:
@@ -73,7 +74,7 @@ class Contract:
             hash(annotation)
         except TypeError:
             return Contract(annotation)
-        return _shared_contract(annotation)
+        return _shared_contract(annotation, repr(annotation))
 
     @cached_property
     def spec(self) -> ContractSpec:
@@ -143,7 +144,10 @@ class Contract:
             raise ContractError(reason) from None
 
 
-_shared_contract = lru_cache(maxsize=4096)(Contract)
+@lru_cache(maxsize=4096)
+def _shared_contract(annotation: Any, _spelling: str) -> Contract:
+    """`A | B` equals `B | A`, but their labels and schemas differ, and so do graphs' digests."""
+    return Contract(annotation)
 
 
 def _refusal(error: Exception) -> ContractError:

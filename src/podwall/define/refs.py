@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from enum import Enum
+from types import GenericAlias, NoneType
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar, get_args, get_origin
 
 from typing_extensions import is_typeddict
@@ -69,6 +70,10 @@ class Ref(Generic[T_co]):
         self._maker = maker  # for messages, such as "stage 'credit_score'"
         self._block = block  # where it was made, and so where it may be used
         self._may_lack = False  # it was picked, and its type does not promise that it is there
+
+    def __class_getitem__(cls, item: Any) -> GenericAlias:
+        # Generic's own has a cache, which gives Ref[A | B] for a later Ref[B | A].
+        return GenericAlias(cls, NoneType if item is None else item)
 
     @staticmethod
     def of(value: T) -> "Ref[T]":
