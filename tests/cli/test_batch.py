@@ -64,10 +64,14 @@ def test_cells_take_the_types_of_their_fields(read):
 
 def test_a_float_is_rounded_and_a_decimal_keeps_its_digits(read):
     long, fitting = "12345678901234567.89", "0.30000000000000004"
-    numbers = f'"weight":{long},"price":"{long}","fees":{{"x":[{fitting}]}}'
-    [order] = read("a.json", f'{{"order_id":"a","units":1,{numbers}}}')
-    assert (order.weight, order.price) == (float(long), Decimal(long))
-    assert order.fees == {"x": [Decimal(fitting)]}
+    fees = f'{{"x":[{fitting},{long},"{long}"]}}'
+    numbers = f'"weight":{long},"price":{long},"fees":{fees}'
+    for [order] in (
+        read("a.json", f'{{"order_id":"a","units":1,{numbers}}}'),
+        read("a.csv", f"order_id;units;weight;price;fees\na;1;{long};{long};{fees}"),
+    ):
+        assert (order.weight, order.price) == (float(long), Decimal(long))
+        assert order.fees == {"x": [Decimal(fitting), Decimal(long), Decimal(long)]}
 
 
 def test_a_strict_model_can_be_read_from_csv(read):
@@ -115,8 +119,6 @@ def test_a_line_separator_inside_a_string_does_not_end_the_line(read):
         ("a.json", '{"order_id":"a","units":1,"units":2}', "field 'units' is given twice"),
         ("a.json", '{"order_id":"a","units":1,"weight":NaN}', "field 'weight'"),
         ("a.json", '{"order_id":"\\ud800","units":1}', "a.json, line 1"),
-        ("a.json", '{"order_id":"a","units":1,"price":0.10000000000000001}', "'price' would lose"),
-        ("a.csv", 'order_id;units;fees\na;1;{"x":[1,9007199254740.9931]}', "'fees.x[1]' would"),
         pytest.param("a.json", "[" * 100_000, "100 levels", id="deep"),
     ],
 )
@@ -147,10 +149,10 @@ def test_a_json_key_that_no_field_takes_is_pointed_out_but_an_alias_is_not(read,
 
 def test_a_value_is_json_text_or_a_file(tmp_path):
     (tmp_path / "a.json").write_text('{"a": 1}')
-    assert read_json(str(tmp_path / "a.json"), {}) == read_json('{"a": 1}', {}) == {"a": 1}
+    assert read_json(str(tmp_path / "a.json")) == read_json('{"a": 1}') == {"a": 1}
     with pytest.raises(InputError, match=r"b\.json cannot be read"):
-        read_json(str(tmp_path / "b.json"), {})
+        read_json(str(tmp_path / "b.json"))
     with pytest.raises(InputError, match=r"b\.xlsx cannot be read: No such file"):
-        read_json("b.xlsx", {})
+        read_json("b.xlsx")
     with pytest.raises(InputError, match="double quotes"):
-        read_json("yes", {})
+        read_json("yes")

@@ -91,6 +91,8 @@ def test_no_request_rounds_a_decimal(podwall):
     )
     podwall("run", "app.py", "1", "--id", "x", code=3)
     [question] = podwall("inbox", "--json").json
-    forks = [("fork", "app.py", "x", "--from", stage, "--set") for stage in ("input", "ask")]
-    for words in [("answer", question["id"]), ("signal", "x", "bid"), *forks]:
-        assert "would lose digits" in podwall(*words, "12345678901234567.89", code=2).err
+    long = "12345678901234567.89"
+    fork = podwall("fork", "app.py", "x", "--from", "input", "--set", long, "--id", "y", code=3)
+    assert podwall("show", "y", "--json").json["versions"][0]["data"] == long, fork.err
+    for words in [("answer", question["id"]), ("signal", "x", "bid")]:
+        assert "would lose digits" in podwall(*words, long, code=2).err

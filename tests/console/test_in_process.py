@@ -30,12 +30,14 @@ def client(runtime):
     return client_of(create_app(runtime), "127.0.0.1", "http://localhost")
 
 
-async def test_a_decimal_is_refused_as_a_long_number_and_kept_whole_as_a_string(runtime, client):
+async def test_a_long_decimal_is_kept_as_an_input_and_needs_quotes_in_a_request(runtime, client):
     long = "12345678901234567.89"
     await runtime.run(bargain, Decimal(1), id="asks")
     await runtime.run(auction, Decimal(1), id="waits")
     [question] = await runtime.inbox()
-    for path in ("pipelines/auction/runs", f"inbox/{question.id}/answer", "runs/waits/signals/bid"):
+    started = (await client.post("/api/pipelines/auction/runs", content=long)).json()["id"]
+    assert long in (await client.get(f"/runs/{started}?version=0")).text
+    for path in (f"inbox/{question.id}/answer", "runs/waits/signals/bid"):
         refused = await client.post(f"/api/{path}", content=long)
         assert refused.status_code == 422 and f'quotes: "{long}"' in refused.json()["detail"]
         assert (await client.post(f"/api/{path}", json=long)).status_code == 202

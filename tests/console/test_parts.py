@@ -10,6 +10,8 @@ from podwall import InputError
 from podwall.console.excerpts import excerpt
 from podwall.console.forms import form_of, value_of
 from podwall.console.layout import HEIGHT, lay_out
+from podwall.core.errors import ContractError
+from podwall.define import digits
 from podwall.define.pipeline import program_of
 from podwall.investigate.drawing import draw
 from tests.console.apps import Terms, forty, orders
@@ -84,8 +86,9 @@ def test_a_form_that_cannot_be_read_names_the_field(posted, cause):
 
 
 def test_a_decimal_that_is_typed_as_json_loses_no_digits():
-    with pytest.raises(InputError, match=r"'\[0\]' would lose digits"):
-        read(list[Decimal], {"value": "[12345678901234567.89]"})
+    value = read(list[Decimal], {"value": "[12345678901234567.89]"})
+    with pytest.raises(ContractError, match=r"'\[0\]' would lose digits"):
+        digits.check(value, TypeAdapter(list[Decimal]).json_schema())
 
 
 @pytest.mark.parametrize("pipeline", [forty, orders])

@@ -11,10 +11,9 @@ from typing import Any, NoReturn
 
 from podwall.cli import output, spreadsheet
 from podwall.core.errors import ContractError, InputError
-from podwall.define import canonical
-from podwall.define.compatibility import Schema, options_of
+from podwall.define import canonical, digits
+from podwall.define.compatibility import options_of
 from podwall.define.contracts import Contract, Payload
-from podwall.investigate.digits import check_digits
 
 _SHOWN_PROBLEMS = 10
 _TABLES = (".csv", ".tsv")
@@ -56,14 +55,13 @@ def read_batch(given: str, contract: Contract) -> Batch:
     return Batch(rows, numbered)
 
 
-def read_json(given: str, schema: Schema) -> Any:
+def read_json(given: str) -> Any:
     """One value, from JSON text, `-` or a file: an answer, a signal, an event."""
     name, text = _source(given)
     items = list(_documents(name, _with_line_feeds(text)))
     if len(items) != 1:
         raise InputError(f"{name} must hold one JSON value, but holds {len(items)}.")
-    check_digits(items[0][1], schema)
-    return json.loads(items[0][1])
+    return digits.loads(items[0][1])
 
 
 def refuse(headline: str, problems: list[str]) -> NoReturn:
@@ -172,7 +170,6 @@ def _checked(name: str, items: Iterable[Item], contract: Contract) -> list[Row]:
             if isinstance(text, ContractError):
                 raise text
             value = contract.parse(text)
-            check_digits(text, contract.spec.schema)
             rows.append(Row(place, value, contract.seal(value)))
         except ContractError as error:
             problems.append(f"{place}: {error}.")

@@ -2,19 +2,18 @@
 
 import csv
 import io
-import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import islice
 
 from podwall.cli import output
 from podwall.core.errors import ContractError, InputError
 from podwall.core.limits import PAYLOAD_BYTES
+from podwall.define import digits
 from podwall.define.compatibility import Schema, options_of
 from podwall.define.contracts import Contract
-from podwall.investigate.digits import check_digits
 
 _DELIMITERS = ",;\t|"
 _TITLE_ROWS = 10  # how far down the header may be
@@ -29,12 +28,8 @@ _TRUTHS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0
 @dataclass(frozen=True)
 class _Column:
     field: str
-    schema: Schema
+    options: list[Schema]
     required: bool = False
-
-    @cached_property
-    def options(self) -> list[Schema]:
-        return list(options_of(self.schema, self.schema))
 
     @property
     def kinds(self) -> set[str | None]:
@@ -58,12 +53,8 @@ class _Column:
         if kinds & {"integer", "number"}:
             return self._number(text, delimiter)
         if kinds & {"array", "object"} and text[0] in "[{":
-            try:
-                data = json.loads(text)
-            except (ValueError, RecursionError):
-                return text
-            check_digits(text, self.schema, (self.field,))
-            return data
+            with suppress(ValueError, RecursionError):
+                return digits.loads(text)
         formats = {option.get("format") for option in self.options if option.get("type") != "null"}
         if formats and formats <= {"date", "date-time"} and not _PLAIN_DATE.match(text):
             raise ContractError(f"field '{self.field}': write the date {text:.80} as YYYY-MM-DD")
@@ -101,7 +92,7 @@ def rows(name: str, text: str, contract: Contract) -> Iterator[tuple[int, str | 
     known = {
         field: _Column(
             field,
-            schema | {"$defs": root.get("$defs", {})},
+            list(options_of(schema, root)),
             all(field in other.get("required", ()) for other in shapes),
         )
         for shape in shapes
@@ -115,7 +106,7 @@ def rows(name: str, text: str, contract: Contract) -> Iterator[tuple[int, str | 
     for line, cells in _records(name, text, delimiter):
         if line > header_line and cells != header:
             try:
-                yield line, json.dumps(_fields(cells, columns, delimiter), ensure_ascii=False)
+                yield line, digits.dumps(_fields(cells, columns, delimiter)).decode()
             except ContractError as error:
                 yield line, error
 
@@ -153,7 +144,7 @@ def _find_header(name: str, text: str, known: dict[str, _Column]) -> tuple[str, 
 def _columns(place: str, header: list[str], known: dict[str, _Column]) -> list[_Column | None]:
     by_key = {_key(field): column for field, column in known.items()}
     columns = [
-        known.get(title) or by_key.get(_key(title)) or _Column(title, {}) if title else None
+        known.get(title) or by_key.get(_key(title)) or _Column(title, [{}]) if title else None
         for title in map(str.strip, header)
     ]
     fields = [column.field for column in columns if column]

@@ -19,10 +19,9 @@ from podwall.console.site import site_of, user_of
 from podwall.console.stream import events_of
 from podwall.core.errors import ContractError, InputError, NotFoundError
 from podwall.core.values import Status
-from podwall.define.compatibility import Schema
 from podwall.define.contracts import Contract
 from podwall.define.pipeline import program_of
-from podwall.investigate import digits, views
+from podwall.investigate import views
 from podwall.ledger import history, inbox, runs
 from podwall.ledger.sql import Tx
 
@@ -115,8 +114,7 @@ async def cancel_run(request: Request, run: RunId, by: By = "") -> Response:
 @router.post("/runs/{run:path}/signals/{name:path}", **_ACCEPTED)
 async def give_signal(request: Request, run: RunId, name: str, by: By = "") -> Response:
     """It may come before the run waits for it. The first wins."""
-    raw = await raw_body(request) or b"null"
-    value = await _offered(request, raw, partial(digits.schema_in_run, run_id=run, name=name))
+    value = json_of(await raw_body(request) or b"null")
     await site_of(request).runtime.signal(run, name, value, by=_actor(request, by))
     return await _accepted(request, run)
 
@@ -150,8 +148,7 @@ async def read_entry(request: Request, item: str) -> Response:
 @router.post("/inbox/{item}/answer", **_ACCEPTED)
 async def answer_question(request: Request, item: str, by: By = "") -> Response:
     """The body fits the question's `schema`. The first valid answer wins."""
-    raw = await raw_body(request)
-    value = await _offered(request, raw, partial(digits.schema_of_answer, item_id=item))
+    value = json_of(await raw_body(request))
     run = await site_of(request).runtime.answer(item, value, by=_actor(request, by))
     return await _accepted(request, run.id)
 
@@ -182,17 +179,9 @@ def _named(known: dict[str, Any], name: str, noun: str) -> Any:
 
 def _parsed(contract: Contract, raw: bytes, what: str) -> Any:
     try:
-        value = contract.parse(raw)
-        digits.check_digits(raw, contract.spec.schema)
+        return contract.parse(raw)
     except ContractError as error:
         raise ContractError(f"{what} is no valid {contract.name}: {error}.") from None
-    return value
-
-
-async def _offered(request: Request, raw: bytes, schema: Callable[[Tx], Schema]) -> Any:
-    value = json_of(raw)
-    digits.check_digits(raw, await site_of(request).read_aside(schema))
-    return value
 
 
 def _id_of(key: str | None) -> str | None:

@@ -15,7 +15,7 @@ from podwall.core.errors import InputError
 from podwall.core.graph import Path
 from podwall.define.canonical import field_name
 from podwall.define.compatibility import Schema, options_of
-from podwall.investigate.digits import check_digits, fits_float, may_be_decimal
+from podwall.define.digits import fits_float, may_be_decimal
 
 _DEEPEST = 3
 _BLANK: Any = object()
@@ -38,7 +38,6 @@ class Field:
     least: float | None = None
     most: float | None = None
     is_prose: bool = True  # or else, as around a date, blank space is a slip
-    schema: Schema | None = None  # of what is typed as JSON
 
     @property
     def needs_entry(self) -> bool:
@@ -72,7 +71,7 @@ def _field(schema: Schema | bool, root: Schema, field: Field) -> Field:
     field = replace(field, initial="" if default is None else json.dumps(default))
     if kind in ("integer", "number"):
         return replace(field, kind=kind, least=only.get("minimum"), most=only.get("maximum"))
-    return replace(field, schema=schema | {"$defs": root.get("$defs", {})})
+    return field
 
 
 def _members(schema: Schema, root: Schema, group: Field) -> tuple[Field, ...]:
@@ -134,9 +133,7 @@ def value_of(field: Field, posted: Mapping[str, str]) -> Any:
             return [line.strip() for line in typed.split("\n") if line.strip()]
         case "integer" | "number":
             return _number(field, typed)
-    value = json_of(typed, f"The text for {field_name(field.path)}")
-    check_digits(typed, field.schema or {}, field.path)
-    return value
+    return json_of(typed, f"The text for {field_name(field.path)}")
 
 
 def _is_untouched(field: Field, posted: Mapping[str, str]) -> bool:

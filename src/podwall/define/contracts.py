@@ -13,7 +13,7 @@ from pydantic_core import CoreSchema, PydanticCustomError, core_schema, to_json
 from podwall.core.errors import ContractError, DefinitionError, LimitError
 from podwall.core.graph import ContractSpec
 from podwall.core.values import digest_of
-from podwall.define import canonical
+from podwall.define import canonical, digits
 from podwall.define.naming import classes_in, describe, upgraded
 
 _ENFORCING = {"podwall_require": True}
@@ -88,6 +88,10 @@ class Contract:
     def _has_sets(self) -> bool:
         return re.search(r"'type': '(frozen)?set'", repr(self.adapter.core_schema)) is not None
 
+    @cached_property
+    def has_decimals(self) -> bool:
+        return "'type': 'decimal'" in repr(self.adapter.core_schema)
+
     def check(self, value: object, *, coerce: bool = False, require: bool = False) -> Any:
         try:
             return self.adapter.validate_python(
@@ -116,7 +120,13 @@ class Contract:
         """Read JSON that came from outside, where fields may go by their aliases."""
         canonical.check_size(len(raw))
         try:
-            return self.adapter.validate_json(raw, by_alias=True, by_name=True)
+            value = self.adapter.validate_json(raw, by_alias=True, by_name=True)
+        except Exception as error:
+            raise _refusal(error) from None
+        if not (self.has_decimals and any(digits.rounded(data := digits.loads(raw)))):
+            return value
+        try:  # again, for the digits. JSON's rules have judged what is strict in the type
+            return self.adapter.validate_python(data, strict=False, by_alias=True, by_name=True)
         except Exception as error:
             raise _refusal(error) from None
 

@@ -8,11 +8,11 @@ from typing import Any, Literal, TypeVar, Unpack, get_args, overload
 
 from podwall.core.errors import DefinitionError, Fatal
 from podwall.core.extras import needs_extra
+from podwall.define import digits
 from podwall.define.context import context
 from podwall.define.policies import count
 from podwall.define.stage import StageOptions
 from podwall.integrations.metering import is_free, note_usage, prompt_bound
-from podwall.integrations.remote import digits
 from podwall.integrations.remote.stages import Contracts, Decorator, calling
 
 with needs_extra("serving", "Calling a serving endpoint"):
@@ -114,16 +114,15 @@ class _Scoring(_Endpoint):
         self._format = form
 
     async def __call__(self, request: Any, contracts: Contracts) -> str:
-        dumps = digits.dumps if digits.has_decimals(contracts.result) else json.dumps
         if self._format == "inputs":
-            return dumps((await self._predict(request, contracts))[1])
+            return digits.dumps((await self._predict(request, contracts))[1]).decode()
         rows = request if isinstance(request, list) else [request]
         if not rows:
             return "[]"  # a frame without rows has no columns, which a model's signature refuses
         reply, predictions = await self._predict(self._framed(rows), contracts)
         if not isinstance(predictions, list) or len(predictions) != len(rows):
             raise reply.unexpected(f"other than one prediction for each of {len(rows)} rows")
-        return dumps(predictions if rows is request else predictions[0])
+        return digits.dumps(predictions if rows is request else predictions[0]).decode()
 
     def _framed(self, rows: list[Any]) -> Any:
         if self._format == "instances":
@@ -138,7 +137,7 @@ class _Scoring(_Endpoint):
     async def _predict(self, data: Any, contracts: Contracts) -> tuple[Reply, Any]:
         params = {"params": self._params} if self._params else {}
         reply = await self._post({self._format: data} | params)
-        match reply.json(digits.Written if digits.has_decimals(contracts.result) else None):
+        match reply.json(digits.loads if contracts.result.has_decimals else json.loads):
             case {"predictions": predictions} | {"outputs": predictions}:  # a model; a function
                 return reply, predictions
         raise reply.unexpected("neither predictions nor outputs")

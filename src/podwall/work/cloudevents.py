@@ -18,7 +18,7 @@ from podwall.core.errors import ContractError
 from podwall.core.limits import NAME_LENGTH
 from podwall.core.traces import TRACEPARENT, parent_of
 from podwall.core.values import digest_of
-from podwall.define import canonical
+from podwall.define import canonical, digits
 from podwall.define.contracts import Contract
 
 _NO_SOURCE = "/unknown"
@@ -144,7 +144,7 @@ def _traced(message: Message, carrier: Mapping[str, Any]) -> Message:
 def _json_of(body: bytes) -> Any:
     canonical.check_size(len(body))
     try:
-        return json.loads(body)
+        return digits.loads(body)
     except RecursionError:
         raise ContractError(canonical.TOO_DEEP) from None
     except ValueError as error:
@@ -153,7 +153,7 @@ def _json_of(body: bytes) -> Any:
 
 def _canonical(data: Any) -> bytes:
     try:
-        return canonical.dumps(data)
+        return digits.dumps(data, canonical.dumps)
     except RecursionError:
         raise ContractError(canonical.TOO_DEEP) from None
     except ValueError as error:  # NaN, or half of a surrogate pair

@@ -12,6 +12,7 @@ from podwall.core import events
 from podwall.core.errors import ConflictError, ContractError, InputError, NotFoundError
 from podwall.core.events import Event, Finding
 from podwall.core.graph import Node, NodeKind
+from podwall.define import digits
 from podwall.define.contracts import Payload
 from podwall.ledger import history, inbox, payloads, runs, workers
 from podwall.ledger.journal import Author
@@ -94,6 +95,7 @@ class Requests:
             try:
                 if node.kind is not NodeKind.WAIT:  # a program's signal may hold more than is used
                     check_spelling(spec, value)
+                digits.check(value, spec.schema)
                 if contract is not None and contract.spec == spec:
                     contract.seal(contract.parse(payload.raw))
                 check_against(spec, json.loads(payload.raw))

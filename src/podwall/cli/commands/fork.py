@@ -14,11 +14,9 @@ from podwall.cli.stopping import Stop
 from podwall.core.errors import InputError
 from podwall.core.values import Status
 from podwall.define.choreography import programs_of
-from podwall.define.compatibility import Schema
-from podwall.define.program import Program
-from podwall.investigate import digits, views, wording
+from podwall.investigate import views, wording
 from podwall.investigate.fork import Fork
-from podwall.investigate.reuse import INPUT_NAME, NOTHING
+from podwall.investigate.reuse import NOTHING
 from podwall.investigate.story import listing
 from podwall.investigate.views import View
 from podwall.ledger import inbox, runs
@@ -74,6 +72,7 @@ async def fork(
     Exit code: 0 completed; 1 failed, cancelled or stuck; 2 refused; 3 waiting.
     """
     loaded = load(app)
+    given = NOTHING if change is None else read_json(change)
     who = author_of(by).actor
     if ledger is None:
         async with loaded.settings() as settings:
@@ -81,16 +80,13 @@ async def fork(
     programs = {p.outline.name: p for each in loaded.served() for p in programs_of(each)}
     with reading(ledger) as tx:
         pipeline = runs.get(tx, run).pipeline
-    if pipeline not in programs:
-        raise InputError(f"Run '{run}' is of '{pipeline}', which {app} does not have.")
-    program = programs[pipeline]
-    given = NOTHING if change is None else read_json(change, _schema_to_set(program, names))
-    forking = Fork(run, program, names, given, new_id)
-    if dry_run:
-        with reading(ledger) as tx:
+        if pipeline not in programs:
+            raise InputError(f"Run '{run}' is of '{pipeline}', which {app} does not have.")
+        forking = Fork(run, programs[pipeline], names, given, new_id)
+        if dry_run:
             plan = forking.plan(tx)
-        output.emit(plan) if as_json else _show_plan(plan)
-        return 0
+            output.emit(plan) if as_json else _show_plan(plan)
+            return 0
     with Stop() as stop:
         async with loaded.runtime(ledger=ledger, engine=engine, serve=[]) as runtime:
             plan = await forking.start(runtime, who, despite_risks=force)
@@ -118,12 +114,6 @@ async def fork(
             output.say()
             reports.tell_one(outcome, inbox.open_items(tx, run_id=plan["id"]))
     return reports.exit_code([Status(outcome["status"])])
-
-
-def _schema_to_set(program: Program, names: list[str]) -> Schema:
-    if INPUT_NAME in names:
-        return program.inputs[0].contract.spec.schema
-    return digits.schema_at(program.graph, names[0])
 
 
 def _show_plan(plan: View) -> None:

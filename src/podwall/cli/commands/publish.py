@@ -1,6 +1,5 @@
 """`podwall publish`."""
 
-import json
 from typing import Annotated
 
 import typer
@@ -11,6 +10,7 @@ from podwall.cli.batch import read_json
 from podwall.cli.options import AppName, Broker, Engine, Json, Ledger
 from podwall.core.choreography import State
 from podwall.core.errors import ContractError, InputError
+from podwall.define import digits
 from podwall.define.choreography import Choreography
 from podwall.investigate import traces
 from podwall.investigate.views import View
@@ -45,7 +45,7 @@ async def publish(
     if (contract := contracts.get(event)) is None:
         raise InputError(f"{app} has no event {event!r:.80}. Its events: {', '.join(contracts)}.")
     try:
-        data = contract.parse(json.dumps(read_json(value, contract.spec.schema)))
+        data = contract.parse(digits.dumps(read_json(value)))
     except ContractError as error:
         raise ContractError(f"The event is no valid {contract.name}: {error}.") from None
     async with loaded.runtime(ledger=ledger, engine=engine, broker=broker, serve=[]) as runtime:

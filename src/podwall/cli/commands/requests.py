@@ -10,7 +10,7 @@ from podwall.cli.batch import read_json
 from podwall.cli.options import By, Engine, Json, Ledger, RunId, reading
 from podwall.core.errors import InputError
 from podwall.core.values import ACTIVE, Status
-from podwall.investigate import digits, views
+from podwall.investigate import views
 from podwall.ledger import liveness, runs
 from podwall.runtime import Runtime
 from podwall.work.results import Run
@@ -27,9 +27,7 @@ async def answer(
     as_json: Json = False,
 ) -> None:
     """Answer a question. The answer must fit the question's schema, and the first one wins."""
-    with reading(ledger) as tx:
-        schema = digits.schema_of_answer(tx, question)
-    data = read_json(value, schema)
+    data = read_json(value)
     await _request(
         lambda runtime: runtime.answer(question, data, by=by), "answer", ledger, engine, as_json
     )
@@ -45,7 +43,7 @@ async def signal(
     as_json: Json = False,
 ) -> None:
     """Give a run a signal. One that comes early is kept until the run waits for it."""
-    data = _value(value, ledger, run, name)
+    data = read_json(value)
     await _request(
         lambda runtime: runtime.signal(run, name, data, by=by), "signal", ledger, engine, as_json
     )
@@ -85,7 +83,7 @@ async def resolve(
         raise InputError("Say what you found, with one of --result JSON, --not-done and --undone.")
     finding: dict[str, Any] = {"not_done": not_done, "undone": undone}
     if result is not None:
-        finding["result"] = _value(result, ledger, run, stage)
+        finding["result"] = read_json(result)
     await _request(
         lambda runtime: runtime.resolve(run, stage, by=by, **finding),
         "finding",
@@ -93,12 +91,6 @@ async def resolve(
         engine,
         as_json,
     )
-
-
-def _value(given: str, ledger: str | None, run: str, name: str) -> Any:
-    with reading(ledger) as tx:
-        schema = digits.schema_in_run(tx, run, name)
-    return read_json(given, schema)
 
 
 async def _request(

@@ -50,12 +50,12 @@ class Reply:
     retry_after: str | None
     credential: Credential
 
-    def json(self, parse_float: Callable[[str], Any] | None = None) -> Any:
+    def json(self, loads: Callable[[bytes], Any] = json.loads) -> Any:
         """The data of a success. Anything else raises what steers the stage's retries."""
         if not 200 <= self.status < 300:
             raise self._error()
         try:
-            return json.loads(self.body, parse_float=parse_float)
+            return loads(self.body)
         except (ValueError, RecursionError):
             raise self.unexpected("no JSON") from None
 

@@ -12,7 +12,6 @@ from podwall.define.contracts import Contract
 from podwall.define.functions import function_of, is_async
 from podwall.define.stage import Stage, StageOptions, stage_of
 from podwall.integrations.metering import breaker_named
-from podwall.integrations.remote import digits
 from podwall.work.faults import Fault, breach
 
 R = TypeVar("R")
@@ -59,7 +58,7 @@ def calling(callee: Callee, returns: object, options: StageOptions) -> Decorator
             with _refusals(irreversible=bool(options.get("irreversible"))):
                 answer = await callee(_as_data(request, contracts.request), contracts)
             try:
-                return digits.parse(answer, contracts.result)
+                return contracts.result.parse(answer)
             except ContractError as error:
                 raise breach(f"{callee.who} gave no valid {contracts.result.name}", error) from None
 

@@ -1,0 +1,96 @@
+"""A Decimal in outside JSON loses no digits, though pydantic reads every number as a float.
+
+`loads` marks the numbers that a float would round, and `dumps` writes them as they came. With a
+type, `Contract.parse` keeps their digits. With only a schema, `check` refuses them: a Decimal has
+the schema of `float | str`, so the number cannot be put in quotes for its sender.
+"""
+
+import json
+from collections.abc import Callable, Iterable, Iterator
+from decimal import Context, Decimal
+from typing import Any, Self
+
+from podwall.core.errors import ContractError, LimitError
+from podwall.core.graph import Path
+from podwall.core.limits import PAYLOAD_LEVELS
+from podwall.define.canonical import TOO_DEEP, field_name
+from podwall.define.compatibility import Schema, options_of
+
+_LENIENT = Context(traps=[])  # an absurd exponent fits no float, and raises nothing
+
+
+class _Rounded(float):
+    """A float to any field but a Decimal, which pydantic makes from the `str` of a float."""
+
+    _text: str
+
+    def __new__(cls, text: str) -> Self:
+        number = super().__new__(cls, text)
+        number._text = text
+        return number
+
+    def __str__(self) -> str:
+        return self._text
+
+
+def fits_float(text: str) -> bool:
+    kept = repr(float(text))
+    return text == kept or Decimal(text, _LENIENT) == Decimal(kept)
+
+
+def may_be_decimal(options: Iterable[Schema]) -> bool:
+    return {option.get("type") for option in options} - {"null"} == {"number", "string"}
+
+
+def loads(text: str | bytes) -> Any:
+    return json.loads(text, parse_float=lambda n: float(n) if fits_float(n) else _Rounded(n))
+
+
+def _plain(data: Any) -> bytes:
+    return json.dumps(data, ensure_ascii=False).encode(errors="backslashreplace")
+
+
+def dumps(data: Any, write: Callable[[Any], bytes] = _plain) -> bytes:
+    """`write` is for the parts that hold no rounded number."""
+    if not any(rounded(data)):
+        return write(data)
+    if isinstance(data, dict):
+        return b"{%b}" % b",".join(write(k) + b":" + dumps(data[k], write) for k in sorted(data))
+    if isinstance(data, list):
+        return b"[%b]" % b",".join(dumps(item, write) for item in data)
+    return str(data).encode()
+
+
+def rounded(data: Any, path: Path = ()) -> Iterator[tuple[Path, str]]:
+    """The place and the text of each number that `loads` marked."""
+    if isinstance(data, _Rounded):
+        yield path, str(data)
+    elif isinstance(data, dict | list):
+        if len(path) >= PAYLOAD_LEVELS:
+            raise LimitError(TOO_DEEP)
+        for key, part in data.items() if isinstance(data, dict) else enumerate(data):
+            yield from rounded(part, (*path, key))
+
+
+def check(data: Any, root: Schema) -> None:
+    """Its error is a clause, like those of a `Contract`."""
+    for path, text in rounded(data):
+        options = list(options_of(root, root))
+        for key in path:
+            parts = [_of_part(option, key) for option in options]
+            options = [
+                o for part in parts if isinstance(part, dict) for o in options_of(part, root)
+            ]
+        if may_be_decimal(options):
+            raise ContractError(
+                f"{field_name(path)} would lose digits as a JSON number. "
+                f'Put it in quotes: "{text:.80}"'
+            )
+
+
+def _of_part(schema: Schema, key: str | int) -> object:
+    if isinstance(key, str):
+        parts, others = schema.get("properties", {}), "additionalProperties"
+    else:
+        parts, others = dict(enumerate(schema.get("prefixItems", ()))), "items"
+    return parts.get(key, schema.get(others))
