@@ -3,6 +3,7 @@
 from datetime import date
 from decimal import Decimal
 from typing import Literal
+from uuid import UUID
 
 import pytest
 from pydantic import BaseModel, create_model
@@ -39,6 +40,9 @@ def hand_over(given, wanted):
         (list[Rejected], list[Approved | Rejected]),
         (list[Rejected], list[Approved] | list[Rejected]),
         (date, str | date),
+        (str, date | str),
+        (list[str], list[bytes | str]),
+        (str, str | UUID),
     ],
 )
 def test_a_type_that_would_pass_for_another_is_refused(given, wanted):
@@ -53,7 +57,7 @@ def test_a_type_that_would_pass_for_another_is_refused(given, wanted):
         (Rejected(reason="r"), Appealed | Rejected),
         (Appealed(reason="r", court="c"), Rejected | Appealed),
         (Rejected(reason="r"), Nothing | Rejected),
-        ("2024-01-31", date | str),
+        ("2024-01-31", str | date),
         (1.5, Decimal | float),
     ],
 )

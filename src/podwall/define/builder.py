@@ -194,8 +194,10 @@ def check_distinct(ref: Ref[Any], wanted: Contract, place: str) -> None:
     if isinstance(wanted, Envelopes):  # an event carries its contract's name
         return
     for one, other in lookalikes(ref._annotation, wanted.annotation):
+        mend = "Give each a field that tells them apart, such as kind: Literal['a'] = 'a'."
+        if one is str:
+            mend = f"Take str without {describe(other)}."
         raise DefinitionError(
             f"{users_line()}: {place} takes {wanted.name}, but in JSON the {describe(one)} from "
-            f"{ref._maker} would pass for {describe(other)}. Give each a field that tells them "
-            "apart, such as kind: Literal['a'] = 'a'."
+            f"{ref._maker} would pass for {describe(other)}. {mend}"
         )

@@ -5,8 +5,12 @@ producer's has no such check, and would silently get one type for another.
 """
 
 from collections.abc import Iterator
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
 from itertools import product
+from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
+from uuid import UUID
 
 from podwall.core.errors import DefinitionError
 from podwall.define.annotations import NoneType, fields_of, fits, item_of, members
@@ -14,12 +18,19 @@ from podwall.define.compatibility import breaks
 from podwall.define.contracts import Contract
 
 _JSONS_OWN = (str, int, float, bool, list, dict, Literal)  # an exact match always wins
+_WRITTEN_AS_TEXT = (date, datetime, time, timedelta, Decimal, Path, bytes)  # these tie with str
 _LEVELS = 5  # of lists and the like, which a recursive alias has without end
 
 
 def lookalikes(given: Any, wanted: Any, levels: int = _LEVELS) -> Iterator[tuple[Any, Any]]:
     """Each type in `given`, with another in `wanted` that its values may be read as."""
     takers = [taker for taker in members(wanted) if taker is not NoneType]
+    if str in members(given) and str in takers:
+        earlier = takers[: takers.index(str)]
+        for taker in takers:
+            wins = taker is UUID or (taker in _WRITTEN_AS_TEXT and taker in earlier)
+            if wins and taker not in members(given):
+                yield str, taker
     for one, taker in product(members(given), takers):
         if not fits(one, taker):
             if one is not NoneType and _passes_for(one, taker):
