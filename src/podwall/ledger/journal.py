@@ -7,7 +7,7 @@ event or refuses it, and the event, its notes and the tables that follow it are 
 from collections import OrderedDict, deque
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 from sqlalchemy import bindparam
@@ -92,7 +92,8 @@ class OpenRun:
         if reason := refusal(self.state, event):
             raise ConflictError(f"Run '{self.id}' {reason}.")
         if isinstance(event, events.Sealed):
-            event = events.Sealed(**vars(event) | {"version": self.state.versions})
+            fields: dict[str, Any] = {**vars(event), "version": self.state.versions}
+            event = events.Sealed(**fields)  # `replace` takes twice as long
             self._add_version(tx, event, call)
         with_notes, written = [event], []
         for each in with_notes:
