@@ -39,6 +39,9 @@ def line(ts, sender, recipient, run="r"):
         ("9", "10"),
         (-1.5, 0),
         ("1.5e-05", "0.1"),
+        ("99999", "1e+05"),
+        ("1.740819599123E+12", "1.740819599124E+12"),
+        ("1.7408195991234565e+18", "1.7408195991234568e+18"),
         ("20250301T100000+0200", "20250301T090000Z"),
         (1_700_000_000_000_000_001, 1_700_000_000_000_000_002),
         ("2025-03-01T10:00:00+02:00", "2025-03-01T09:00:00Z"),
@@ -115,6 +118,18 @@ def test_a_broken_line_is_named_or_else_skipped_and_counted(broken, why):
         read(*files)
     assert runs(*files, skip_bad=True) == [chain(*"abcd")]
     assert read(*files, skip_bad=True).skipped == 1
+
+
+@pytest.mark.parametrize("cell", ["1.74082E+12", "1,74082E+12", "1.74e9", "2E+18"])
+@pytest.mark.parametrize(("row", "role"), [("r;{};a;b", "time"), ("{};1;a;b", "run id")])
+def test_a_number_that_a_spreadsheet_rounded_is_refused(row, role, cell):
+    with pytest.raises(InputError) as refusal:
+        read("run_id;ts;from;to\n" + row.format(cell))
+    assert f"line 2: the {role} {cell} may be rounded, as spreadsheets do" in str(refusal.value)
+
+
+def test_a_hexadecimal_run_id_is_not_taken_for_a_rounded_number():
+    assert runs(f"{HEADER}1e23,1,a,b\n") == [chain(*"ab")]
 
 
 def test_a_broken_first_line_is_named_too():

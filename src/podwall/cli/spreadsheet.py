@@ -11,6 +11,7 @@ from itertools import islice
 from podwall.cli import output
 from podwall.core.errors import ContractError, InputError
 from podwall.core.limits import PAYLOAD_BYTES
+from podwall.core.rounding import ROUNDED, may_be_rounded
 from podwall.define import digits
 from podwall.define.compatibility import Schema, options_of
 from podwall.define.contracts import Contract
@@ -74,11 +75,8 @@ class _Column:
             return text  # a Decimal among them, which a float would round
         if text.lstrip("+-").isdigit():
             return int(text)
-        if whole and "e" in text.lower():
-            raise ContractError(
-                f"field '{self.field}': {text} may be rounded, as spreadsheets do to long numbers. "
-                "Write out all its digits"
-            )
+        if whole and may_be_rounded(text):
+            raise ContractError(f"field '{self.field}': {text} {ROUNDED}")
         return text if whole else float(text)
 
 

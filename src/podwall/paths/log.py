@@ -11,6 +11,7 @@ from operator import itemgetter
 from typing import Any, NamedTuple
 
 from podwall.core.errors import InputError
+from podwall.core.rounding import ROUNDED, may_be_rounded
 
 MAX_EDGES = 100_000
 _MOST_NAMED = 5
@@ -59,6 +60,8 @@ class LogBuilder:
             time = moment(time)
         if type(run) is not str or not run:
             run = name(run, "the run id")
+        if (messages := self._runs.get(run)) is None and may_be_rounded(run):
+            raise BadRecord(f"the run id {run} {ROUNDED}")
         try:
             code = self._codes[sender, recipient]
         except (KeyError, TypeError):
@@ -68,7 +71,7 @@ class LogBuilder:
                     self.add(run, time, sender, one)
                 return
             code = self._code(sender, name(recipient, "the recipient"))
-        if (messages := self._runs.get(run)) is None:
+        if messages is None:
             self._runs[run] = [time, code]
         else:
             messages += time, code
@@ -148,6 +151,8 @@ def name(value: object, role: str) -> str:
 
 def moment(value: object) -> float:
     """A number as it is, or an ISO time as seconds since 1970. No offset means UTC."""
+    if type(value) is str and ("E" in value or "e" in value) and may_be_rounded(value):
+        raise BadRecord(f"the time {value} {ROUNDED}")
     try:
         if type(value) is str:
             # 2025-03-01... or 20250301T..., but not 1.5e-05.
