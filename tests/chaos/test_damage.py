@@ -6,22 +6,38 @@ from random import Random
 
 import pytest
 
-from podwall import PodwallError, Runtime
+from podwall import PodwallError, Ref, Runtime, pipeline, stage, wait_for
 from podwall.ledger import history, payloads, runs
 from podwall.ledger.database import Database
 from podwall.ledger.verify import verify
 from tests.chaos.mutations import ROUNDS
-from tests.cli.apps import delivery, payment
+from tests.cli.apps import payment
 
 IDS = ["waits", "ended", "stuck"]
+AMOUNT = 123_456_789
+
+
+@stage
+async def double(amount: int) -> int:
+    return 2 * amount
+
+
+@stage
+async def total(doubled: int, tip: int | None) -> int:
+    return doubled + tip
+
+
+@pipeline
+def delivery(amount: Ref[int]) -> Ref[int]:
+    return total(double(amount), wait_for("arrived", int))
 
 
 @pytest.fixture
 async def sound(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     async with Runtime("sound.db") as runtime:
-        await runtime.run(delivery, 1, id="waits")
-        await runtime.run(delivery, 2, id="ended")
+        await runtime.run(delivery, AMOUNT, id="waits")
+        await runtime.run(delivery, 2 * AMOUNT, id="ended")
         await runtime.signal("ended", "arrived", 5)
         await runtime.run(payment, 3, id="stuck")
         await runtime.idle()
@@ -71,11 +87,29 @@ def test_damage_that_changes_a_history_never_passes_verify(sound):
     assert found
 
 
-async def test_a_worker_on_a_damaged_ledger_finishes_the_run_or_says_why_not(sound):
+async def waits_to_its_end(path):
+    async with asyncio.timeout(60), Runtime(path, serve=[delivery], drain=0) as runtime:
+        await runtime.signal("waits", "arrived", 7)
+        return await runtime.wait("waits")
+
+
+async def test_a_worker_on_a_damaged_ledger_gives_the_right_output_or_says_why_not(sound):
     finished = 0
     for path in damaged(sound, ROUNDS // 5):
         with suppress(PodwallError):
-            async with asyncio.timeout(60), Runtime(path, serve=[delivery], drain=0) as runtime:
-                await runtime.signal("waits", "arrived", 7)
-                finished += (await runtime.wait("waits")).output == 7
+            run = await waits_to_its_end(path)
+            if run.status == "completed":
+                assert run.output == 2 * AMOUNT + 7, path.name
+                finished += 1
+            else:
+                assert run.error, path.name
     assert finished
+
+
+async def test_a_sealed_value_with_one_digit_changed_is_never_handed_on(sound):
+    """Chance seldom hits so few bytes."""
+    whole, sealed = sound.read_bytes(), b"%d" % (2 * AMOUNT)
+    assert sealed in whole
+    sound.write_bytes(whole.replace(sealed, b"%d" % (2 * AMOUNT + 1)))
+    with pytest.raises(PodwallError, match="lost or changed"):
+        await waits_to_its_end(sound)

@@ -1,9 +1,10 @@
-"""Each stated limit, at it and far past it, in a process whose memory and CPU time are capped."""
+"""Each stated limit, at it and past it. Large sizes get a process with capped memory and CPU."""
 
 import resource
 
 import pytest
 
+from podwall import DefinitionError, InputError, Records, Ref, Runtime, pipeline, stage
 from tests.cli.shell import Shell, finish
 
 MEMORY, SECONDS = 600 * 2**20, 30
@@ -115,3 +116,58 @@ def test_a_graph_at_the_limit_runs(capped, tmp_path):
 def test_a_graph_past_the_limit_is_refused_as_it_is_drawn(capped, tmp_path):
     Shell(tmp_path).write("chain.py", CHAIN.format(10**9))
     assert "10,000" in capped("run", "chain.py:long", 3, code=2).err
+
+
+def same(n: int) -> int:
+    return n
+
+
+def unchanged(n: Ref[int]) -> Ref[int]:
+    return n
+
+
+def counting(name):
+    """A pipeline whose stage, owner and records have this name, and whose input is a key."""
+    counts = Records(name, int)
+
+    @stage(name=name)
+    async def count(key: str) -> int:
+        return await counts.aupdate(key, lambda n: (n or 0) + 1)
+
+    @pipeline(name=name, owner=name)
+    def counted(key: Ref[str]) -> Ref[int]:
+        return count(key)
+
+    return counted
+
+
+async def test_names_ids_and_keys_at_the_limit_are_kept_whole():
+    counted, ids = counting("n" * 200), ["é" * 199 + last for last in "ab"]
+    async with Runtime(":memory:") as runtime:
+        ended = [await runtime.run(counted, each, id=each) for each in ids]
+    assert [(run.id, run.output) for run in ended] == [(each, 1) for each in ids]
+
+
+@pytest.mark.parametrize(
+    "define",
+    [
+        lambda name: Records(name, int),
+        lambda name: stage(name=name)(same),
+        lambda name: pipeline(name=name)(unchanged),
+        lambda name: pipeline(owner=name)(unchanged),
+    ],
+    ids=["records", "stage", "pipeline", "owner"],
+)
+def test_a_name_past_the_limit_is_refused_as_it_is_defined(define):
+    with pytest.raises(DefinitionError, match="up to 200"):
+        define("n" * 201)
+
+
+async def test_an_id_past_the_limit_starts_nothing_and_a_key_fails_its_run():
+    counted = counting("n")
+    async with Runtime(":memory:") as runtime:
+        with pytest.raises(InputError, match="id is past the limit of 200 characters"):
+            await runtime.run(counted, "key", id="i" * 201)
+        assert (await runtime.run(counted, "key")).output == 1
+        run = await runtime.run(counted, "k" * 201)
+    assert "key is past the limit of 200 characters" in run.error.message

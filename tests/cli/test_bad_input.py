@@ -1,7 +1,9 @@
 """Bad input is refused whole and by name, and a ledger that fails loses nothing."""
 
 import resource
+import shutil
 import sqlite3
+import subprocess
 from contextlib import closing, contextmanager
 
 import pytest
@@ -97,3 +99,34 @@ def test_a_ledger_that_stays_down_ends_the_command_and_keeps_what_was_sealed(sho
         assert "repeat the command with --id b" in finish(process, code=2).err
     assert [run["output"]["units"] for run in shop(*command).lines] == [1, 2, 3]
     assert sorted(calls(shop, "pack")) == ["b-1", "b-2", "b-3"]
+
+
+@pytest.fixture
+def small_disk(shop):
+    """The ledger's folder, as a file system of its own."""
+    folder = shop.folder / ".podwall"
+    folder.mkdir()
+    if not shutil.which("mount"):
+        pytest.skip("needs the mount command")
+    mount = ["mount", "-t", "tmpfs", "-o", "size=8m", "tmpfs", folder]
+    if (tried := subprocess.run(mount, capture_output=True, text=True)).returncode:
+        pytest.skip(f"mounting a tmpfs is not permitted: {tried.stderr.strip()}")
+    yield folder
+    subprocess.run(["umount", "--lazy", folder], check=True)
+
+
+@pytest.mark.servers
+def test_runs_on_a_disk_that_is_out_of_space_say_so_and_go_on_once_there_is_room(shop, small_disk):
+    _, process = halfway(shop)
+    try:
+        with pytest.raises(OSError, match="No space left"):
+            (small_disk / "ballast").write_bytes(bytes(8 * 2**20))
+        shop.write("go", "")
+        waiting = next(line for line in process.stderr if "Trying again" in line)
+        assert "database or disk is full" in waiting
+        (small_disk / "ballast").unlink()
+        assert [run["output"]["units"] for run in finish(process).lines] == [1, 2, 3]
+    finally:
+        process.kill()
+    assert sorted(calls(shop, "pack")) == sorted(calls(shop, "ship")) == ["b-1", "b-2", "b-3"]
+    assert shop("verify", "--json").json["runs"] == 3
