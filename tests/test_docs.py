@@ -1,5 +1,6 @@
 """The Python in the docs runs as it is written."""
 
+import ast
 import os
 import re
 import shlex
@@ -7,6 +8,8 @@ import subprocess
 import sys
 from itertools import pairwise
 from pathlib import Path
+from pkgutil import resolve_name
+from textwrap import indent
 
 import pytest
 import typer
@@ -31,16 +34,89 @@ def script_of(page):
 SCRIPTS = {page.name: script_of(page.read_text(encoding="utf-8")) for page in PAGES}
 
 
+def blocks_of(page, *info):
+    tokens = MarkdownIt().parse(page.read_text(encoding="utf-8"))
+    return [token for token in tokens if token.info.split()[: len(info)] == list(info)]
+
+
+def fragment(name, word):
+    """The one block marked `notest` on this page that has this word."""
+    blocks = blocks_of(ROOT / "docs" / name, "python", "notest")
+    (found,) = [block.content for block in blocks if word in block.content]
+    return found
+
+
+POD = """
+from enum import StrEnum
+from pydantic import BaseModel
+from podwall import Artifact, Position, Transcript
+Verdict = StrEnum("Verdict", ["FLAKY", "BROKEN"])
+class Case(BaseModel):
+    log: Artifact
+"""
+# These run after their page's script, and give its fragments what the page leaves to the reader.
+SEQUELS = {
+    "langgraph.md": f"""{POD}
+from langgraph.graph import MessagesState
+from podwall.integrations.langgraph import graph_member
+review_graph = writer
+{fragment("langgraph.md", "graph_member")}
+""",
+    "models.md": f"""{POD}
+from podwall import agent_member
+{fragment("models.md", "agent_member").replace('"openai:MODEL"', "TestModel()")}
+""",
+    "pods.md": f"""
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+from podwall import context, stage
+sys.modules["checks"] = sys.modules[__name__]
+Path("triage.yaml").write_text({blocks_of(ROOT / "docs/pods.md", "yaml")[0].content!r})
+{fragment("pods.md", "from_yaml")}
+client = SimpleNamespace(complete=lambda prompt, max_tokens: SimpleNamespace(total_tokens=9))
+@stage
+def complete(prompt: str) -> None:
+{indent(fragment("pods.md", "reserve"), "    ")}
+@pipeline(tokens=1000)
+def completed(prompt: Ref[str]) -> Ref[None]:
+    return complete(prompt)
+with Runtime(":memory:") as runtime:
+    assert runtime.run_sync(completed, "Why?").status == "completed"
+""",
+}
+
+
 @pytest.mark.parametrize("name", [name for name, script in SCRIPTS.items() if script])
 def test_the_blocks_of_a_page_run_in_order(name, tmp_path):
     script, folder = tmp_path / "page.py", tmp_path / "empty"
-    script.write_text(SCRIPTS[name], encoding="utf-8")
+    script.write_text(SCRIPTS[name] + SEQUELS.get(name, ""), encoding="utf-8")
     folder.mkdir()
     env = {key: value for key, value in os.environ.items() if not key.startswith("PODWALL_")}
     done = subprocess.run(
         [sys.executable, script], cwd=folder, env=env, capture_output=True, text=True, timeout=150
     )
     assert done.returncode == 0, f"{name} failed; the line numbers are the page's.\n{done.stderr}"
+
+
+def imports_of(tree):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_blocks_marked_notest_compile_and_import_only_what_podwall_has():
+    imported = set()
+    for page in PAGES:
+        for block in blocks_of(page, "python", "notest"):
+            tree = ast.parse("\n" * (block.map[0] + 1) + block.content, page.name)
+            compile(tree, page.name, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
+            imported |= {name for name in imports_of(tree) if name.startswith("podwall.")}
+    assert imported
+    for name in imported:
+        resolve_name(name)
 
 
 def test_only_runnable_python_is_taken_from_a_page():
