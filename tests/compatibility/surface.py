@@ -1,17 +1,24 @@
 """What users' programs can depend on, as lines of text: one for each thing that must stay."""
 
+import asyncio
 import dataclasses
 import inspect
 import json
 import shlex
+import shutil
+import sqlite3
 import tomllib
+from contextlib import closing
 from enum import Enum
+from functools import partial
 from importlib import import_module
+from itertools import pairwise
 
 import typer
 from pydantic import BaseModel
 
 from tests.cli.shell import ROOT
+from tests.integrations.scripted import Scripted
 
 MODULES = [
     "podwall",
@@ -38,10 +45,12 @@ COMMANDS = [
     "why asks",
     "why forked",
     "diff paid declined",
+    "diff declined paid",
     "replay app.py paid",
     "bisect paid --check app.py:never_holds",
     "drill app.py:sale",
     "pods",
+    "trace",
     "trace dead",
     "dead-letters",
     "check app.py",
@@ -51,6 +60,7 @@ COMMANDS = [
     "export delta tables",
     "new loans copy",
     "fork app.py paid --from pay --force",
+    "fork app.py declined --from pay --force",
     """run app.py:sale '{"fate": "declined", "items": []}'""",
     """publish app.py:books Receipt '{"total": 1}'""",
     "answer QUESTION 1",
@@ -60,7 +70,35 @@ COMMANDS = [
     "worker app.py --until-idle",
     "prune --older-than 1s",
 ]
-_USERS_DATA = {"data", "output", "schema", "about", "contracts", "nodes"}
+# Then these, on the ledger that troubles.py records.
+TROUBLES = [
+    "why hazardous",
+    "why debated-0",
+    "show debated-0",
+    "pods",
+    "trace closed",
+    "bisect hazardous --check troubles.py:clashes --every",
+    "replay troubles.py hazardous debated-1",
+    "drill troubles.py:hazardous",
+    "check troubles.py",
+    "paths branching.csv",
+    "retry closed:desk:undo",
+    "dead-letters --discard --all",
+    "verify",
+]
+_GOVERNED = """
+    from app import Receipt, Ref, pipeline
+    from podwall.integrations.unity import function_stage
+
+    @function_stage("a.b.band", returns=str, run_source=True)
+    def band(receipt: Receipt) -> Receipt:
+        return receipt
+
+    @pipeline
+    def banded(receipt: Ref[Receipt]) -> Ref[str]:
+        return band(receipt)
+"""
+_USERS_DATA = {"data", "output", "schema", "about", "arms"}
 
 
 def python():
@@ -137,7 +175,7 @@ def flags():
     for name, command in pending:
         pending += [(f"{name} {sub}", c) for sub, c in getattr(command, "commands", {}).items()]
         for place, parameter in enumerate(command.params):
-            for word in parameter.opts:
+            for word in parameter.opts + parameter.secondary_opts:
                 what = word if word.startswith("-") else f"argument {place + 1}"
                 yield f"{name} {what}{' (required)' if parameter.required else ''}"
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
@@ -159,21 +197,66 @@ def routes():
         yield from (f"{name}.{key}" for key in schema.get("properties", ()))
 
 
-def json_keys(podwall):
+def json_places(podwall):
     question = podwall("inbox", "--owner=sales", "--json").json[0]["id"]
     for line in COMMANDS:
-        words = shlex.split(line.replace("QUESTION", question))
-        result = podwall(*words, "--json", code=None)
-        assert result.out, f"{line}: {result.err}"
-        yield from _keys(f"{words[0]} ", json.loads(result.out))
+        yield from _printed(podwall, line.replace("QUESTION", question))
+    _make_trouble(podwall)
+    for line in TROUBLES:
+        yield from _printed(podwall, line, env={"PODWALL_LEDGER": "troubles.db"})
 
 
-def _keys(path, data):
+def _make_trouble(podwall):
+    from tests.compatibility import troubles
+
+    asyncio.run(troubles.record(podwall.folder / "troubles.db"))
+    with closing(sqlite3.connect(podwall.folder / "troubles.db")) as ledger:
+        (name,) = ledger.execute("SELECT name FROM sqlite_master WHERE type = 'trigger'").fetchone()
+        ledger.execute(f"DROP TRIGGER {name}")
+    shutil.copy(troubles.__file__, podwall.folder)
+    podwall.write("later", "")
+    routes = [f"a{middle}de" for middle in "bc" * 20]
+    rows = [f"{n},0,{a},{b}" for n, route in enumerate(routes) for a, b in pairwise(route)]
+    podwall.write("branching.csv", "\n".join(["run_id,ts,from,to", *rows]))
+
+
+def json_places_with_servers(podwall):
+    for words in (["console"], ["serve", "app.py"]):
+        with podwall.start(*words, "--port=0", "--json") as process:
+            try:
+                yield from _places(f"{words[0]} ", json.loads(process.stdout.readline()))
+            finally:
+                process.kill()
+    podwall.write("governed.py", _GOVERNED)
+    with Scripted(partial(_catalog, [])) as catalog:
+        for line in ("push governed.py a.b", "check governed.py a.b", "pull a.b schemas"):
+            env = {"UNITY_CATALOG_URL": catalog.url}
+            yield from _printed(podwall, f"contracts {line}", env, named_by=2)
+
+
+def _catalog(functions, request):
+    if request.method == "POST":
+        functions.append(request.json["function_info"])
+        return 200, functions[-1]
+    if "?" in request.path:
+        return 200, {"functions": functions}
+    return 404, {"error_code": "NOT_FOUND", "message": "There is no such function."}
+
+
+def _printed(podwall, line, env=None, named_by=1):
+    words = shlex.split(line)
+    result = podwall(*words, "--json", code=None, env=env)
+    assert result.out, f"{line}: {result.err}"
+    return _places(" ".join(words[:named_by]) + " ", result.json)
+
+
+def _places(path, data):
+    """Each key's path, with its value."""
     if isinstance(data, list):
         for item in data:
-            yield from _keys(f"{path}[]", item)
+            yield from _places(f"{path}[]", item)
     elif isinstance(data, dict):
         for key, value in data.items():
-            yield f"{path}.{key}"
+            yield f"{path}.{key}", value
             if key not in _USERS_DATA:
-                yield from _keys(f"{path}.{key}", value)
+                yield from _places(f"{path}.{key}", value)

@@ -8,6 +8,16 @@ import pytest
 
 from tests.cli.shell import ROOT
 from tests.compatibility import surface
+from tests.integrations.calls import no_real_accounts  # noqa: F401
+
+LISTS_WITHOUT_KEYS = {
+    "bisect .first.inputs[].path",
+    "bisect .together.inputs[].path",
+    "check .warnings",
+    "show .parents",
+    "why .causes[].inputs[].path",
+    "why .pods[].changes[].new_evidence",
+}
 
 
 def hold_to(name, lines):
@@ -26,7 +36,17 @@ def test_names_signatures_flags_and_routes_stay(part):
 
 
 def test_json_keys_stay(podwall):
-    hold_to("json", surface.json_keys(podwall))
+    places = list(surface.json_places(podwall))
+    hold_to("json", (path for path, _ in places))
+    empty = {path for path, value in places if value == []}
+    never_filled = empty - {path for path, value in places if value}
+    assert never_filled <= LISTS_WITHOUT_KEYS, "Fill these in troubles.py, to pin what they hold."
+
+
+@pytest.mark.servers
+@pytest.mark.usefixtures("no_real_accounts")
+def test_json_keys_of_commands_that_are_or_need_a_server_stay(podwall):
+    hold_to("json-servers", (path for path, _ in surface.json_places_with_servers(podwall)))
 
 
 def test_the_reference_lists_every_public_name():
