@@ -1,6 +1,7 @@
 """A ledger file with some of its bytes changed, or its end cut off."""
 
 import asyncio
+import sqlite3
 from contextlib import closing, suppress
 from random import Random
 
@@ -102,7 +103,7 @@ async def test_a_worker_on_a_damaged_ledger_gives_the_right_output_or_says_why_n
                 assert run.output == 2 * AMOUNT + 7, path.name
                 finished += 1
             else:
-                assert run.error or not passes_verify(path), path.name
+                assert run.error, path.name
     assert finished
 
 
@@ -112,4 +113,15 @@ async def test_a_sealed_value_with_one_digit_changed_is_never_handed_on(sound):
     assert sealed in whole
     sound.write_bytes(whole.replace(sealed, b"%d" % (2 * AMOUNT + 1)))
     with pytest.raises(PodwallError, match="lost or changed"):
+        await waits_to_its_end(sound)
+
+
+@pytest.mark.parametrize("kept", [0, 2])
+async def test_nothing_is_appended_to_a_run_that_has_lost_its_last_events(sound, kept):
+    with closing(sqlite3.connect(sound, isolation_level=None)) as ledger:
+        guards = "SELECT name FROM sqlite_master WHERE type = 'trigger' AND tbl_name = 'events'"
+        for (name,) in ledger.execute(guards).fetchall():
+            ledger.execute(f"DROP TRIGGER {name}")
+        ledger.execute("DELETE FROM events WHERE run = 'waits' AND seq >= ?", [kept])
+    with pytest.raises(PodwallError, match="has lost events"):
         await waits_to_its_end(sound)

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from sqlalchemy import bindparam, select
+from sqlalchemy import bindparam, func, select
 
 from podwall.core.decide import fold
 from podwall.core.events import Entry, RunStarted
 from podwall.core.graph import Graph
 from podwall.core.state import RunState
 from podwall.core.values import Value
-from podwall.ledger import codec, payloads, runs
+from podwall.ledger import codec, payloads, runs, schema
 from podwall.ledger.runs import RunSummary
 from podwall.ledger.schema import events, versions
 from podwall.ledger.sql import Query, Row, Tx
@@ -59,6 +59,20 @@ _FIRST = Query(
 )
 VERSIONS = select(*(versions.c[name] for name in Version.__slots__))
 _VERSIONS = Query(VERSIONS.where(versions.c.run == bindparam("run")).order_by(versions.c.version))
+_MENTIONED = Query(
+    select(
+        schema.runs.c.seq,
+        select(func.max(versions.c.seq))
+        .where(versions.c.run == bindparam("run"))
+        .scalar_subquery(),
+    ).where(schema.runs.c.id == bindparam("run"))
+)
+
+
+def least_length(tx: Tx, run_id: str) -> int:
+    """How many events a run has had at least, by the other tables. No hash shows a lost end."""
+    with codec.reading(f"row of run {run_id!r}"):
+        return 1 + max(0, *(int(seq or 0) for seq in tx.one(_MENTIONED, run=run_id) or [0]))
 
 
 def linked_entries(

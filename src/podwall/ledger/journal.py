@@ -64,6 +64,7 @@ class OpenRun:
     def catch_up(self, tx: Tx) -> None:
         if tx.spell is not None and tx.spell is self.spell:
             return
+        due = history.least_length(tx, self.id) if self.state.seq < 0 else 0
         for entry, link in history.linked_entries(tx, self.id, self.state.seq):
             event = entry.event
             if isinstance(event, events.RunStarted) and (
@@ -71,11 +72,13 @@ class OpenRun:
             ):
                 raise LedgerError(f"Run '{self.id}' is from a newer podwall. Upgrade podwall.")
             if entry.seq != self.state.seq + 1:
-                raise LedgerError(f"Run '{self.id}' has lost events. See: podwall verify")
+                raise self._lost_events()
             self._head = link
             self._apply(entry)
             if isinstance(event, events.StatusChanged):
                 self._sum_up(entry.at)
+        if self.state.seq + 1 < due:  # going on from here could call a sealed stage again
+            raise self._lost_events()
         self.spell = tx.spell
 
     def take_commands(self) -> list[Call | Interrupt]:
@@ -112,6 +115,9 @@ class OpenRun:
     def wake_at(self, tx: Tx, due: float | None) -> None:
         if not self.state.ended:
             tx.run(_SET_DUE, run=self.id, due=due)
+
+    def _lost_events(self) -> LedgerError:
+        return LedgerError(f"Run '{self.id}' has lost events. See: podwall verify")
 
     def _apply(self, entry: Entry) -> list[Event]:
         notes = []
