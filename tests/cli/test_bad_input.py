@@ -81,6 +81,7 @@ def halfway(shop):
 
 
 @pytest.mark.parametrize("fault", [locked, full])
+@pytest.mark.servers
 def test_a_ledger_that_fails_for_a_while_is_waited_for_and_no_stage_runs_twice(shop, fault):
     _, process = halfway(shop)
     with fault(shop, process):

@@ -81,6 +81,7 @@ def chain(n: Ref[int]) -> Ref[int]:
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.servers
 async def test_a_kill_at_any_write_changes_no_output_and_repeats_no_sealed_stage(site):
     def sealed_in(run_id):
         found = site.read(lambda tx: runs.find(tx, run_id))
@@ -121,6 +122,7 @@ def risky(n: Ref[int]) -> Ref[int]:
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.servers
 async def test_an_input_that_kills_its_worker_fails_alone(site, runtime):
     worker = site.spawn(risky, start={f"r{n}": n for n in range(200)})
     await site.noted("worker ready")

@@ -50,6 +50,7 @@ def half_asked(n: Ref[int]) -> Ref[int]:
     return total(a(n), ask("desk", "How much?", answer=int))
 
 
+@pytest.mark.servers
 async def test_effects_between_questions_happen_once_each_across_restarts(site, runtime):
     for number in range(3):
         worker = site.spawn(thrice, start={"r": 0})

@@ -57,6 +57,7 @@ async def test_without_a_token_another_machine_is_refused(runtime):
     assert (await client.get("/")).status_code == 403
 
 
+@pytest.mark.servers
 def test_another_address_needs_a_token_and_a_busy_port_is_named(shop, tmp_path):
     shell = Shell(tmp_path)
     assert "needs a token" in shell("console", "--host", "0.0.0.0", code=2).err

@@ -170,6 +170,7 @@ def test_openapi_is_made_from_the_contracts(shop):
     assert "Terms" in body("/api/inbox/{item}/answer")["$ref"]
 
 
+@pytest.mark.servers
 def test_an_accepted_run_survives_a_kill_and_a_stream_does_not_hold_up_a_stop(tmp_path):
     shell = shop_in(tmp_path)
     with serving(shell, "serve", "app.py:delivery") as first:

@@ -12,6 +12,7 @@ def act(shop, path, action, status=303, **fields):
     return Page(reply.text)
 
 
+@pytest.mark.servers
 def test_a_console_needs_no_code_and_a_worker_carries_out_what_it_was_told(tmp_path):
     shell = shop_in(tmp_path)
     with serving(shell, "console") as console:
