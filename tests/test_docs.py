@@ -34,9 +34,12 @@ def script_of(page):
 SCRIPTS = {page.name: script_of(page.read_text(encoding="utf-8")) for page in PAGES}
 
 
+def parsed(page):
+    return MarkdownIt().enable("table").parse(page.read_text(encoding="utf-8"))
+
+
 def blocks_of(page, *info):
-    tokens = MarkdownIt().parse(page.read_text(encoding="utf-8"))
-    return [token for token in tokens if token.info.split()[: len(info)] == list(info)]
+    return [token for token in parsed(page) if token.info.split()[: len(info)] == list(info)]
 
 
 def fragment(name, word):
@@ -140,10 +143,6 @@ def test_the_tutorials_commands_do_what_it_says(tmp_path):
     assert shell("show", "third", "--json").json["output"] == "charged 1800"
     reserved = {path.read_text() for path in (tmp_path / "reserved").iterdir()}
     assert reserved == {"2 x lamp", "50 x chair"}
-
-
-def parsed(page):
-    return MarkdownIt().enable("table").parse(page.read_text(encoding="utf-8"))
 
 
 def anchors_of(page):

@@ -1,7 +1,6 @@
 """A ledger file with some of its bytes changed, or its end cut off."""
 
 import asyncio
-import sqlite3
 from contextlib import closing, suppress
 from random import Random
 
@@ -13,6 +12,7 @@ from podwall.ledger.database import Database
 from podwall.ledger.verify import verify
 from tests.chaos.mutations import ROUNDS
 from tests.cli.apps import payment
+from tests.ledger.direct import past_the_triggers
 
 IDS = ["waits", "ended", "stuck"]
 AMOUNT = 123_456_789
@@ -118,10 +118,6 @@ async def test_a_sealed_value_with_one_digit_changed_is_never_handed_on(sound):
 
 @pytest.mark.parametrize("kept", [0, 2])
 async def test_nothing_is_appended_to_a_run_that_has_lost_its_last_events(sound, kept):
-    with closing(sqlite3.connect(sound, isolation_level=None)) as ledger:
-        guards = "SELECT name FROM sqlite_master WHERE type = 'trigger' AND tbl_name = 'events'"
-        for (name,) in ledger.execute(guards).fetchall():
-            ledger.execute(f"DROP TRIGGER {name}")
-        ledger.execute("DELETE FROM events WHERE run = 'waits' AND seq >= ?", [kept])
+    past_the_triggers(str(sound), f"DELETE FROM events WHERE run = 'waits' AND seq >= {kept}")
     with pytest.raises(PodwallError, match="has lost events"):
         await waits_to_its_end(sound)

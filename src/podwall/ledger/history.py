@@ -71,8 +71,10 @@ _MENTIONED = Query(
 
 def least_length(tx: Tx, run_id: str) -> int:
     """How many events a run has had at least, by the other tables. No hash shows a lost end."""
+    mentioned = tx.one(_MENTIONED, run=run_id) or ()
     with codec.reading(f"row of run {run_id!r}"):
-        return 1 + max(0, *(int(seq or 0) for seq in tx.one(_MENTIONED, run=run_id) or [0]))
+        last = max([0, *(int(seq) for seq in mentioned if seq)])  # every run has event 0
+    return last + 1
 
 
 def linked_entries(

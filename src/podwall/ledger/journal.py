@@ -64,7 +64,7 @@ class OpenRun:
     def catch_up(self, tx: Tx) -> None:
         if tx.spell is not None and tx.spell is self.spell:
             return
-        due = history.least_length(tx, self.id) if self.state.seq < 0 else 0
+        length = history.least_length(tx, self.id) if self.state.seq < 0 else 0
         for entry, link in history.linked_entries(tx, self.id, self.state.seq):
             event = entry.event
             if isinstance(event, events.RunStarted) and (
@@ -77,7 +77,7 @@ class OpenRun:
             self._apply(entry)
             if isinstance(event, events.StatusChanged):
                 self._sum_up(entry.at)
-        if self.state.seq + 1 < due:  # going on from here could call a sealed stage again
+        if self.state.seq + 1 < length:  # going on from here could call a sealed stage again
             raise self._lost_events()
         self.spell = tx.spell
 
@@ -140,7 +140,8 @@ class OpenRun:
         step = self.state.steps[event.step]
         where = (self.id, event.version, self.state.seq + 1, tx.now)
         what = (event.step, (step.primary or step).node.stage, event.contract, event.digest)
-        tx.add(_ADD_VERSION, *where, *what, str([*event.parents]), event.fallback, call)
+        parents = str([*event.parents])  # for integers, the same as json.dumps, and quicker
+        tx.add(_ADD_VERSION, *where, *what, parents, event.fallback, call)
 
     def _sum_up(self, at: float) -> RunSummary:
         state, old = self.state, self.summary

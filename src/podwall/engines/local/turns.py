@@ -64,8 +64,7 @@ class Turns:
 
     def _advance(self, tx: Tx, run: OpenRun, code: Code) -> Plan:
         state, plan = run.state, Plan(run, run.summary)
-        if state.timers:
-            run.fire_timers(tx, self._workshop.author(code))
+        run.fire_timers(tx, self._workshop.author(code))
         while commands := run.take_commands():
             for command in commands:
                 if isinstance(command, Interrupt):
