@@ -19,7 +19,7 @@ from podwall.define.pipeline import AnyPipeline, Pipeline, program_of
 from podwall.define.policies import Duration, seconds
 from podwall.engines.worker import Worker, open_worker
 from podwall.ledger import inbox, runs
-from podwall.ledger.database import Location
+from podwall.ledger.location import Location
 from podwall.ledger.runs import RunSummary
 from podwall.ledger.sql import Tx
 from podwall.work import results
@@ -116,6 +116,8 @@ class Runtime:
         return self
 
     async def __aexit__(self, *_: object) -> None:
+        if self._is_inherited():
+            return
         try:
             await self._stack.aclose()
         finally:
@@ -131,6 +133,8 @@ class Runtime:
             raise
 
     def __exit__(self, *raised: object) -> None:
+        if self._is_inherited():
+            return
         loop = self._worker.ledger.loop
         try:
             asyncio.run_coroutine_threadsafe(self.__aexit__(*raised), loop).result()
@@ -268,7 +272,12 @@ class Runtime:
     def _worker(self) -> Worker:
         if self._opened is None:
             raise PodwallError("This Runtime is not open. Use it in `async with` or `with`.")
+        self._opened.ledger.database.check_process()
         return self._opened
+
+    def _is_inherited(self) -> bool:
+        """A forked child may leave the block too, but only the parent closes the worker."""
+        return self._opened is not None and self._opened.ledger.database.is_inherited
 
     def _start_of(self, pipeline: object, value: object, run_id: str | None) -> Start:
         start = Start.of(self._catalog.add(program_of(pipeline)), value, run_id)

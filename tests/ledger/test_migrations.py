@@ -15,7 +15,12 @@ from podwall.ledger.database import Database
 from tests.ledger.direct import execute
 
 CATALOGUE = {
-    "sqlite": ["SELECT type, name, sql FROM sqlite_master WHERE tbl_name != 'podwall_version'"],
+    "sqlite": [
+        "SELECT name, iif(type = 'table', sql LIKE '%WITHOUT ROWID%', sql) FROM sqlite_master "
+        "WHERE tbl_name != 'podwall_version'",
+        "SELECT t.name, c.* FROM sqlite_master t, pragma_table_info(t.name) c "
+        "WHERE t.name != 'podwall_version'",
+    ],
     "postgresql": [
         "SELECT table_name, ordinal_position, column_name, data_type, is_nullable, column_default "
         "FROM information_schema.columns WHERE table_schema = 'public'",

@@ -11,7 +11,8 @@ from typing import Any
 from podwall.define.choreography import Choreography
 from podwall.define.context import Resource
 from podwall.engines import Engine, engine_for
-from podwall.ledger.database import Database, Location
+from podwall.ledger.database import Database
+from podwall.ledger.location import Location
 from podwall.ledger.runs import RunSummary
 from podwall.ledger.store import Ledger
 from podwall.work.brokers import Broker, broker_of

@@ -16,7 +16,8 @@ from podwall.define.context import Resource
 from podwall.define.contracts import Contract, Payload
 from podwall.investigate.story import Try
 from podwall.ledger import evidence, payloads
-from podwall.ledger.database import MEMORY, Database
+from podwall.ledger.database import Database
+from podwall.ledger.location import MEMORY
 from podwall.ledger.payloads import StoredGraph
 from podwall.ledger.sql import Tx
 from podwall.ledger.store import Ledger

@@ -1,8 +1,9 @@
-"""Finding, opening and connecting to the database behind a ledger."""
+"""Opening the database behind a ledger, and beginning and ending its transactions."""
 
 import os
 import tempfile
 import time
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
@@ -11,15 +12,16 @@ from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
-from sqlalchemy import URL, Engine, PoolProxiedConnection, create_engine, event, exc, make_url
+from sqlalchemy import URL, Connection, Engine, PoolProxiedConnection, create_engine, event, exc
 
-from podwall.core.errors import InputError, LedgerError, NotFoundError
-from podwall.ledger import migrations, postgres
+from podwall.core.errors import LedgerError, NotFoundError
+from podwall.ledger import files, liveness, migrations, postgres
+from podwall.ledger.location import DEFAULT_LOCATION, MEMORY, Location, parse
 from podwall.ledger.sql import Tx
 
-DEFAULT_LOCATION = ".podwall/ledger.db"
-MEMORY = ":memory:"
-Location = str | os.PathLike[str] | None
+# A long read keeps SQLite from reusing its write-ahead log, which then grows. The writes that
+# follow cut it back to this size, which is twice what it reaches between checkpoints.
+_WAL_BYTES = 8 * 1024 * 1024
 
 
 class UnavailableError(LedgerError):
@@ -41,7 +43,11 @@ class Line:
 
 
 class Database:
-    """`path` is None on PostgreSQL. `name` is for messages, and holds no password."""
+    """`path` is None on PostgreSQL. `name` is for messages, and holds no password.
+
+    With `create`, a ledger is made or migrated at once. Without it, the ledger must exist, and
+    is left in its format until the first write.
+    """
 
     def __init__(
         self,
@@ -52,31 +58,31 @@ class Database:
     ) -> None:
         given = os.fspath(location or os.environ.get("PODWALL_LEDGER") or DEFAULT_LOCATION)
         # A throwaway file and not SQLite's memory mode, so that tests take the same code paths.
-        self._scratch = tempfile.TemporaryDirectory(prefix="podwall-") if given == MEMORY else None
-        url = _url_of(f"{self._scratch.name}/ledger.db" if self._scratch else given)
+        self._scratch = files.ScratchFolder() if given == MEMORY else None
+        url, name = parse(f"{self._scratch.path}/ledger.db" if self._scratch else given)
         self.path = Path(url.database or "") if url.drivername == "sqlite" else None
-        self.name = url.set(query={}).render_as_string() if "://" in given else given
+        self.name = MEMORY if self._scratch else name
         self._create = create or self._scratch is not None
         if self.path and not (self._create or self.path.exists()):
             raise self._absent()
+        if self.path:
+            files.refuse_inherited(self.path)
+        self.is_inherited = False  # by a forked child, which must leave it alone
+        self._is_behind = False
+        self._files: files.OpenFiles | None = None
+        self._anchor: PoolProxiedConnection | None = None
+        self._replaced: files.ReplacedError | None = None
         self._clock = None if self.path or now is not time.time else postgres.ServerClock()
         self.now: Callable[[], float] = self._clock or now  # the time that all workers agree on
         self._engine = self._sqlite(url) if self.path else postgres.engine(url)
         self._driver: Any = self._engine.dialect.loaded_dbapi
         try:
-            if self._scratch and self.path:
-                self.path.write_bytes(_blank_ledger())
-            self._prepare()
-        except (OSError, exc.DBAPIError, UnicodeDecodeError) as error:
-            self.close()
-            cause = _cause(getattr(error, "orig", error))
-            advice = "" if self.path else " Check the URL, and that PostgreSQL is running."
-            raise LedgerError(
-                f"The ledger {self.name} cannot be opened: {cause}.{advice}"
-            ) from None
+            with self._opening():
+                self._open()
         except BaseException:
             self.close()
             raise
+        _OPEN.add(self)
 
     @cached_property
     def locks(self) -> Path:
@@ -88,21 +94,37 @@ class Database:
         return self._transaction("BEGIN" if self.path else postgres.BEGIN_READ)
 
     def write(self, line: Line | None = None) -> AbstractContextManager[Tx]:
-        if self.path:
-            return self._transaction("BEGIN IMMEDIATE", line)
-        return self._transaction(postgres.BEGIN_WRITE)
+        if self._is_behind:
+            with self._opening():
+                self._create_or_migrate()
+        return self._transaction("BEGIN IMMEDIATE" if self.path else postgres.BEGIN_WRITE, line)
+
+    def check_process(self) -> None:
+        if self.is_inherited:
+            raise LedgerError(
+                "This Runtime was opened before this process was forked, and only the parent can "
+                "use it. Fork first, and then open a Runtime in each process."
+            )
 
     def close(self) -> None:
+        if self.is_inherited:
+            return
+        _OPEN.discard(self)
+        if self._anchor is not None:
+            self._anchor.close()
+        self._anchor = self._files = None
         self._engine.dispose()
         if self._scratch:
-            self._scratch.cleanup()
+            self._scratch.remove()
 
     @contextmanager
     def _transaction(self, begin: str, kept: Line | None = None) -> Iterator[Tx]:
+        self.check_process()
+        self._check_files()
         line, tx, committed = kept or Line(), None, False
         try:
             cursor = self._begin(begin, line)
-            tx = Tx(cursor, self._engine.dialect, self.now, self.locks if self.path else None)
+            tx = self._tx_on(cursor)
             if kept:
                 [(data_version,)] = cursor.execute("PRAGMA data_version").fetchall()
                 if data_version != kept.data_version:
@@ -111,6 +133,7 @@ class Database:
             yield tx
             tx.flush()
             cursor.execute("COMMIT")
+            self._check_files()  # nobody may act on a commit that went to a deleted file
             committed = True
         except BaseException as error:
             for undo in tx.on_rollback if tx else ():
@@ -130,6 +153,25 @@ class Database:
         finally:
             if not (kept and committed):
                 line.hang_up()
+
+    def _tx_on(self, cursor: Any) -> Tx:
+        tx = Tx(cursor, self._engine.dialect, self.now, self.locks if self.path else None)
+        tx.on_format_1 = self._is_behind
+        return tx
+
+    def _check_files(self) -> None:
+        if self._replaced is None and self._files and (changed := self._files.changed()):
+            self._replaced = files.ReplacedError(
+                f"{changed[0]} was deleted, moved or replaced while this process had the ledger "
+                "open, so nothing more is written. Stop every worker before you move or restore a "
+                "ledger, and start them again afterwards."
+            )
+            if changed == [str(self.path)] and self._anchor is not None:
+                # The log belongs to the old file. Left behind, it would be applied to the new one.
+                with suppress(self._driver.Error):
+                    self._anchor.cursor().execute("PRAGMA wal_checkpoint(TRUNCATE)")
+        if self._replaced is not None:
+            raise files.ReplacedError(*self._replaced.args)
 
     def _begin(self, begin: str, line: Line, *, again: bool = True) -> Any:
         connection = line.connection = line.connection or self._engine.raw_connection()
@@ -163,18 +205,41 @@ class Database:
         def configure(connection: Any, _: object) -> None:
             connection.execute(f"PRAGMA synchronous={'OFF' if self._scratch else 'FULL'}")
             connection.execute("PRAGMA fullfsync=ON")  # macOS does not flush without it
+            connection.execute(f"PRAGMA journal_size_limit={_WAL_BYTES}")
 
         return engine
 
-    def _prepare(self) -> None:
+    @contextmanager
+    def _opening(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, exc.DBAPIError, self._driver.Error, UnicodeDecodeError) as error:
+            cause = _cause(getattr(error, "orig", error))
+            advice = "" if self.path else " Check the URL, and that PostgreSQL is running."
+            raise LedgerError(
+                f"The ledger {self.name} cannot be opened: {cause}.{advice}"
+            ) from None
+
+    def _open(self) -> None:
         if self.path:
             self.path.parent.mkdir(parents=True, exist_ok=True)
+            if self._scratch:
+                self.path.write_bytes(_blank_ledger())
         with self._engine.connect() as connection:
             revision = migrations.revision_of(connection)
-        if revision == migrations.REVISIONS[-1]:
-            return
         if revision is None and not self._create:
             raise self._absent()
+        self._is_behind = revision is None or migrations.is_behind(revision, self.name)
+        if self._is_behind and self._create:
+            self._create_or_migrate()
+        if self.path:
+            # SQLite deletes its log with the last connection, so one stays open until `close`.
+            self._anchor = self._engine.raw_connection()
+            self._anchor.cursor().execute("PRAGMA schema_version").fetchall()
+            self._files = files.OpenFiles(self.path)
+
+    def _create_or_migrate(self) -> None:
+        """In one transaction, so that a kill leaves the ledger in one format or the other."""
         # SQLite's switch to WAL does not wait for a rival, so creators take turns on a file.
         turn = FileLock(self.locks / "setup") if self.path else nullcontext()
         with turn, self._engine.connect() as connection:
@@ -182,10 +247,46 @@ class Database:
             run("BEGIN IMMEDIATE" if self.path else "BEGIN; SELECT pg_advisory_xact_lock(0)")
             if not self.path:
                 postgres.check_encoding(connection, self.name)
-            migrations.bring_up_to_date(connection, self.name)
+            revision = migrations.revision_of(connection)  # a rival may have come first
+            if revision is None:
+                migrations.create(connection, self.name)
+            elif migrations.is_behind(revision, self.name):
+                self._refuse_older_workers(connection)
+                migrations.upgrade(connection)
             run("COMMIT")
             if self.path:
                 run("PRAGMA journal_mode=WAL")
+        self._is_behind = False
+
+    def _refuse_older_workers(self, connection: Connection) -> None:
+        if living := sorted(liveness.living(self._tx_on(connection.connection.cursor()))):
+            raise LedgerError(
+                f"The ledger {self.name} must be migrated before this podwall can write to it, but "
+                f"workers of an older podwall still use it: {', '.join(living)}. Stop them first. "
+                "Commands that only read work meanwhile."
+            )
+
+    def _disown(self) -> None:
+        """In a forked child. Closing its copy of a connection could delete the parent's log."""
+        import ctypes
+
+        self.is_inherited = True
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))  # not even the exit may free it
+        if self._files is not None:
+            self._files.mark_inherited()
+
+
+_OPEN: weakref.WeakSet[Database] = weakref.WeakSet()
+
+
+def _disown_all() -> None:
+    for database in list(_OPEN):
+        database._disown()
+    _OPEN.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown_all)
 
 
 @cache
@@ -194,24 +295,6 @@ def _blank_ledger() -> bytes:
     with tempfile.TemporaryDirectory(prefix="podwall-") as folder:
         Database(path := Path(folder, "ledger.db")).close()
         return path.read_bytes()
-
-
-def _url_of(location: str) -> URL:
-    if "://" in location:
-        try:
-            url = make_url(location)
-        except (exc.ArgumentError, ValueError):
-            raise InputError("The ledger's URL cannot be parsed.") from None
-        if url.get_backend_name() in ("postgresql", "postgres"):
-            return url.set(drivername="postgresql+psycopg")
-        if url.get_backend_name() != "sqlite" or url.database in (None, "", MEMORY):
-            raise InputError(
-                f"A ledger is a path, {MEMORY}, sqlite:///PATH or postgresql://..., "
-                f"not this {url.drivername} URL."
-            )
-        location = url.database or ""
-    # Resolved, so that workers which spell the path differently find the same lock files.
-    return URL.create("sqlite", database=str(Path(location).expanduser().resolve()))
 
 
 def _may_pass(error: BaseException) -> bool:

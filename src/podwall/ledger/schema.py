@@ -19,6 +19,11 @@ def required(name: str, kind: Any = Text) -> Column[Any]:
     return Column(name, kind, nullable=False)
 
 
+def added(name: str, kind: Any = Text) -> Column[Any]:
+    """A column that format 1 lacks. A reader of such a ledger finds it empty."""
+    return Column(name, kind, info={"added": True})
+
+
 def sparse_index(name: str, column: str, *more: str) -> Index:
     """An index of only the rows in which `column` is set."""
     where = text(f"{column} IS NOT NULL")
@@ -29,6 +34,7 @@ payloads = Table("payloads", metadata, key("digest"), required("data", LargeBina
 
 graphs = Table("graphs", metadata, key("digest"), required("data", LargeBinary))
 
+_IS_DUE = text("due IS NOT NULL")
 runs = Table(
     "runs",
     metadata,
@@ -52,6 +58,9 @@ runs = Table(
     Index("runs_by_pipeline", "pipeline", "created"),
     Index("runs_by_owner", "owner", "created"),
     sparse_index("runs_due", "due"),
+    Index(
+        "runs_due_by_pipeline", "pipeline", "due", sqlite_where=_IS_DUE, postgresql_where=_IS_DUE
+    ),
     sparse_index("runs_held", "worker"),
     sqlite_with_rowid=False,
 )
@@ -116,6 +125,8 @@ inbox = Table(
     Column("until", Double),
     Column("send_at", Double),  # the outbox: None once it has been sent
     required("sendings", BigInteger),
+    added("sent_to"),  # the hashes of the targets that have it, as a JSON list
+    added("closed_by"),  # who dismissed it
     Index("inbox_by_run", "run"),
     Index("inbox_by_kind", "kind", "opened"),
     Index("inbox_by_owner", "owner", "opened"),
@@ -123,7 +134,8 @@ inbox = Table(
     sparse_index("inbox_unsent", "send_at"),
 )
 
-workers = Table("workers", metadata, key("id"), required("serves"))
+# `engine` is set once the worker runs stages, and not while it only reads and makes requests.
+workers = Table("workers", metadata, key("id"), required("serves"), added("engine"))
 
 declines = Table("declines", metadata, key("run"), key("worker"))
 
@@ -216,6 +228,7 @@ deliveries = Table(
     required("state"),
     Column("failure", Text),
     Column("died", Double),  # set while it is a dead letter
+    added("discarded_by"),
     Index("deliveries_by_correlation", "correlation", "choreography", "state"),
     Index("deliveries_by_run", "run"),
     sparse_index("deliveries_dead", "died"),

@@ -11,7 +11,8 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import ClauseElement, Dialect, Table, bindparam, func, select
+from sqlalchemy import ClauseElement, Column, Dialect, Table, bindparam, cast, func, null, select
+from sqlalchemy.sql import visitors
 
 Row = tuple[Any, ...]
 
@@ -19,17 +20,25 @@ Row = tuple[Any, ...]
 class Query:
     def __init__(self, statement: ClauseElement | Callable[[Dialect], ClauseElement]) -> None:
         self._statement = statement
-        self._compiled: dict[str, tuple[str, dict[str, Any]]] = {}
+        self._compiled: dict[tuple[str, bool], tuple[str, dict[str, Any]]] = {}
 
-    def compiled(self, dialect: Dialect) -> tuple[str, dict[str, Any]]:
+    def compiled(self, dialect: Dialect, on_format_1: bool) -> tuple[str, dict[str, Any]]:
         """The SQL, and the values that the statement itself binds."""
-        if dialect.name not in self._compiled:
+        key = (dialect.name, on_format_1)
+        if key not in self._compiled:
             given = self._statement
-            statement = given if isinstance(given, ClauseElement) else given(dialect)
-            compiled: Any = statement.compile(dialect=dialect)
+            statement: Any = given if isinstance(given, ClauseElement) else given(dialect)
+            if on_format_1:
+                statement = visitors.replacement_traverse(statement, {}, _null_if_added)
+            compiled = statement.compile(dialect=dialect)
             expanded = compiled.construct_expanded_state(compiled.params)
-            self._compiled[dialect.name] = expanded.statement, dict(expanded.parameters)
-        return self._compiled[dialect.name]
+            self._compiled[key] = expanded.statement, dict(expanded.parameters)
+        return self._compiled[key]
+
+
+def _null_if_added(element: Any, **_: Any) -> Any:
+    is_added = isinstance(element, Column) and element.info.get("added")
+    return cast(null(), element.type).label(element.name) if is_added else None
 
 
 def upsert(table: Table, *, overwrite: bool = True) -> Query:
@@ -82,6 +91,7 @@ class Tx:
         self.now = clock()
         self.locks = locks  # the folder of the workers' lock files, on SQLite
         self.dialect = dialect.name
+        self.on_format_1 = False  # the ledger has not been migrated, and is only read
         self.on_rollback: list[Callable[[], None]] = []
         self.on_commit: list[Callable[[], None]] = []  # these must not raise
         self.news: dict[str, Any] = {}  # by run: its new summary, announced after the commit
@@ -107,7 +117,7 @@ class Tx:
 
     def run(self, query: Query, /, **values: Any) -> int:
         """Execute, and give the number of rows changed."""
-        sql, bound = query.compiled(self._dialect)
+        sql, bound = query.compiled(self._dialect, self.on_format_1)
         self.flush(before=sql)
         self._cursor.execute(sql, bound | values)
         changed: int = self._cursor.rowcount
@@ -130,7 +140,7 @@ class Tx:
 
     def stream(self, query: Query, /, **values: Any) -> Iterator[Row]:
         """For more rows than fit in memory. No other query may run until they have been read."""
-        sql, bound = query.compiled(self._dialect)
+        sql, bound = query.compiled(self._dialect, self.on_format_1)
         self.flush(before=sql)
         read = self._cursor.execute if self.dialect == "sqlite" else self._cursor.stream
         yield from read(sql, bound | values)

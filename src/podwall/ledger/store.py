@@ -27,6 +27,7 @@ class Ledger:
 
     async def read(self, read: Callable[[Tx], T], *, insistent: bool = False) -> T:
         """An insistent read or write, a worker's own, waits for as long as the ledger is down."""
+        self.database.check_process()
         while True:
             try:
                 return await self.loop.run_in_executor(self._readers, self.read_blocking, read)
@@ -36,6 +37,7 @@ class Ledger:
                 await asyncio.sleep(0.2)
 
     def is_on_loop(self) -> bool:
+        self.database.check_process()  # a forked child would wait for a loop that it lacks
         return threading.get_ident() == self._thread
 
     def read_blocking(self, read: Callable[[Tx], T]) -> T:

@@ -48,6 +48,7 @@ class Writer:
         self._thread.start()
 
     def submit(self, job: Job) -> None:
+        self._database.check_process()
         if self._closing.is_set():
             job.done(None, LedgerError("The Runtime is closed."))
         else:

@@ -14,7 +14,7 @@ from podwall.define.context import Resource
 from podwall.define.pipeline import AnyPipeline, Pipeline
 from podwall.define.policies import Duration, count, seconds
 from podwall.ledger import history, inbox
-from podwall.ledger.database import MEMORY
+from podwall.ledger.location import MEMORY
 from podwall.runtime import Runtime
 from podwall.testing.clock import SkippingClock
 from podwall.testing.faults import Call, FaultyCatalog, Injection

@@ -1,6 +1,7 @@
 """Reaching Temporal. TLS and API keys come from its own environment settings and profiles."""
 
 import asyncio
+import os
 from datetime import timedelta
 from functools import cache
 from urllib.parse import unquote, urlsplit
@@ -37,8 +38,9 @@ async def connect(address: str, namespace: str, identity: str) -> Client:
     try:
         options = ClientConfig.load_client_connect_config()
         options |= {"target_host": address, "namespace": namespace}
+        runtime = _runtime(os.getpid())
         async with asyncio.timeout(_PATIENCE.total_seconds()):
-            client = await Client.connect(**options, identity=identity, runtime=_runtime())
+            client = await Client.connect(**options, identity=identity, runtime=runtime)
             request = DescribeNamespaceRequest(namespace=namespace)
             await client.workflow_service.describe_namespace(request, timeout=_PATIENCE)
     except (RPCError, RuntimeError, OSError, ValueError) as error:
@@ -55,7 +57,8 @@ async def connect(address: str, namespace: str, identity: str) -> Client:
 
 
 @cache
-def _runtime() -> Runtime:
-    """The SDK warns of every activity that outlives its workflow, which here is routine."""
+def _runtime(process: int) -> Runtime:
+    """One for each process, since its threads do not survive a fork."""
+    # The SDK warns of every activity that outlives its workflow, which here is routine.
     logging = LoggingConfig(TelemetryFilter(core_level="ERROR", other_level="ERROR"))
     return Runtime(telemetry=TelemetryConfig(logging=logging))

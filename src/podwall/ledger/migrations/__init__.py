@@ -8,7 +8,7 @@ from podwall.core.errors import LedgerError
 from podwall.ledger import triggers
 from podwall.ledger.schema import metadata
 
-REVISIONS = ("0001",)
+REVISIONS = ("0001", "0002")
 VERSION_TABLE = Table(
     "podwall_version", MetaData(), Column("version_num", String(32), primary_key=True)
 )
@@ -21,14 +21,10 @@ def revision_of(connection: Connection) -> str | None:
     return revision
 
 
-def bring_up_to_date(connection: Connection, name: str) -> None:
-    revision = revision_of(connection)
-    if revision is None:
-        _create(connection, name)
-    elif revision not in REVISIONS:
+def is_behind(revision: str, name: str) -> bool:
+    if revision not in REVISIONS:
         raise LedgerError(f"The ledger {name} is from a newer podwall. Upgrade podwall to open it.")
-    elif revision != REVISIONS[-1]:
-        upgrade(connection)
+    return revision != REVISIONS[-1]
 
 
 def upgrade(connection: Connection) -> None:
@@ -42,7 +38,7 @@ def upgrade(connection: Connection) -> None:
     triggers.install(connection)
 
 
-def _create(connection: Connection, name: str) -> None:
+def create(connection: Connection, name: str) -> None:
     foreign = set(inspect(connection).get_table_names())
     if connection.dialect.name != "sqlite":  # a server's database may be shared
         foreign &= metadata.tables.keys()

@@ -5,6 +5,7 @@ from contextlib import closing
 from podwall.core.errors import InputError, NotFoundError
 from podwall.ledger import handoffs
 from podwall.ledger.database import Database
+from podwall.ledger.location import is_connection_string
 from podwall.paths.log import LogBuilder
 
 
@@ -29,6 +30,6 @@ def _open(location: str) -> Database:
     try:
         return Database(location, create=False)
     except NotFoundError:
-        if "://" in location:
+        if is_connection_string(location):
             raise InputError("There is no podwall ledger at that URL.") from None
         raise InputError(f"{location} is a database, but not a podwall ledger.") from None

@@ -10,6 +10,7 @@ from itertools import chain
 from typing import Any
 
 from podwall.core.errors import InputError
+from podwall.ledger.location import is_connection_string
 from podwall.paths.log import BadRecord, Log, LogBuilder
 from podwall.paths.readers import autogen, rows, spans
 from podwall.paths.readers.rows import Fields
@@ -56,7 +57,7 @@ class _Reader:
 
     def read(self, source: str) -> str:
         """Gives the name that messages know the source by."""
-        if "://" in source:
+        if is_connection_string(source):
             return self._read_ledger(source)
         is_piped = source == STDIN
         origin = "standard input" if is_piped else source
