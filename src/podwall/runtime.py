@@ -296,8 +296,7 @@ class Runtime:
     async def _run_of(self, summary: RunSummary) -> Run[Any]:
         output = None
         if (value := summary.output) is not None:
-            shelf = self._worker.workshop.shelf
-            raw = shelf.part((await shelf.wholes([value]))[0], value)
+            raw = (await self._worker.workshop.shelf.parts([value]))(value)
             code = self._catalog.find(summary.pipeline, summary.graph)
             output = code.output(raw, value) if code else json.loads(raw)
         return Run(summary.id, summary.pipeline, summary.status, output, summary.error)

@@ -73,7 +73,7 @@ def webhook():
     class Hook(BaseHTTPRequestHandler):
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            up = server.up
+            up = server.up or self.path == "/always"
             (server.taken if up else server.refused).append((self.path, body))
             self.send_response(200 if up else 503)
             self.end_headers()
@@ -108,3 +108,17 @@ async def test_a_page_reaches_a_webhook_that_was_down_at_first(site, webhook):
     assert path == "/oncall"
     assert "'refuse'" in page["message"]
     assert "podwall why r" in page["message"]
+
+
+async def test_a_target_gets_a_page_once_although_another_is_broken(site, webhook):
+    @pipeline(owner="oncall")
+    def failing(n: Ref[int]) -> Ref[int]:
+        return refuse(n)
+
+    hook = f"json://127.0.0.1:{webhook.server_port}"
+    for tries in (1, 2):  # each in another worker
+        async with site.runtime(notify={"*": [f"{hook}/always", f"{hook}/broken"]}) as runtime:
+            await runtime.run(failing, 0, id="r")
+            await until(lambda tries=tries: len(webhook.refused) >= tries)
+        site.clock.skip(600)
+    assert [path for path, _ in webhook.taken] == ["/always"]

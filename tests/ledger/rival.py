@@ -7,7 +7,7 @@ from functools import partial
 from podwall import ConflictError
 from podwall.core import breaker, events
 from podwall.core.values import digest_of
-from podwall.ledger import breakers, records
+from podwall.ledger import breakers, rates, records
 from podwall.ledger.database import Database, UnavailableError
 from tests.ledger.scribe import BY, GRAPH, Scribe
 
@@ -55,10 +55,11 @@ def main(location, me):
             return False
         return True
 
-    won = {"probes": [], "turns": [], "starts": []}
+    won = {"probes": [], "slots": [], "starts": []}
     for number in range(ROUNDS):
         won["probes"] += [number] * write(partial(probes, f"breaker-{number}"))
-        won["turns"].append(write(partial(breakers.take_turn, name="api", interval=1000)))
+        slot = write(partial(rates.take, name=f"rate-{number}", interval=1000))
+        won["slots"] += [number] * slot.is_granted
         won["starts"] += [number] * write(partial(starts, f"run-{number}"))
         add_one(f"{me} {number}")
     print(json.dumps(won))

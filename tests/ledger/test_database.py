@@ -7,8 +7,8 @@ from contextlib import closing
 
 import pytest
 
-from podwall import InputError, LedgerError, NotFoundError
-from podwall.ledger import breakers, history, inbox, payloads, records, runs
+from podwall import InputError, LedgerError, NotFoundError, PodwallError
+from podwall.ledger import breakers, history, inbox, payloads, rates, records, runs
 from podwall.ledger.database import Database, UnavailableError
 from podwall.ledger.verify import verify
 from tests.ledger.direct import execute
@@ -66,6 +66,33 @@ def test_a_server_that_is_down_is_named_without_its_password():
     assert "hunter2" not in str(refusal.value)
 
 
+@pytest.mark.parametrize(
+    "form",
+    [
+        "host=127.0.0.1 port={down} password=hunter2",
+        "host=127.0.0.1 port={down} password=my hunter2",
+        "sslmod=require host=127.0.0.1 password=hunter2",
+        "host=127.0.0.1 port=1,2 password=hunter2",
+        "postgresql:/me:hunter2@127.0.0.1:{down}/db",
+        "postgresql://me:hunter2@127.0.0.1:{down},127.0.0.1:{down}/db",
+        "postgresql://me:hunter2/x@127.0.0.1:{down},127.0.0.1:{down}/db",
+    ],
+)
+def test_no_file_is_named_after_a_servers_settings(form, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(PodwallError, match="PostgreSQL") as refusal:
+        Database(form.format(down=free_port()))
+    assert "hunter2" not in str(refusal.value)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("path", ["user=7/ledger.db", "./host=db", "day=1.db"])
+def test_a_path_may_have_an_equals_sign(path, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Database(path).close()
+    assert (tmp_path / path).is_file()
+
+
 def test_another_kind_of_database_is_refused():
     with pytest.raises(InputError, match="not this mysql URL"):
         Database("mysql://127.0.0.1/db")
@@ -110,14 +137,33 @@ class TestOnAServer:
             assert breakers.circuits(tx) == {}
         with pytest.raises(UnavailableError), database.write() as tx:
             execute(postgres_url, hang_up)
-            breakers.take_turn(tx, "api", 1)
+            rates.take(tx, "api", 1)
 
     def test_a_key_too_long_for_an_index_is_not_tried_for_ever(self, database):
         name = "".join(str(hash(str(number))) for number in range(1000))
         with pytest.raises(LedgerError) as refusal, database.write() as tx:
-            breakers.take_turn(tx, name, 1)
+            rates.take(tx, name, 1)
         assert not isinstance(refusal.value, UnavailableError)
 
     def test_a_database_that_cannot_hold_all_text_is_refused(self, postgres):
         with pytest.raises(LedgerError, match="UTF8"):
             Database(postgres.new_database("ENCODING 'LATIN1' TEMPLATE template0"))
+
+    @pytest.mark.parametrize(
+        "form",
+        [
+            "host=127.0.0.1 port={port} user=podwall password='hunter2 x' dbname={name}",
+            "dbname = {name} host=127.0.0.1,127.0.0.1 port={port} user=podwall password=hunter2",
+            "postgresql://podwall:hunter2@127.0.0.1:{down},127.0.0.1:{port}/{name}",
+            "postgres://podwall@127.0.0.1:{down},127.0.0.1:{port}/{name}?password=hunter2",
+            "postgresql:///{name}?host=127.0.0.1&port={port}&user=podwall&password=hunter2",
+            "postgresql://podwall:hunter2/,x@127.0.0.1:{port}/{name}",
+        ],
+    )
+    def test_what_psql_takes_works(self, form, postgres, postgres_url):
+        name = postgres_url.rpartition("/")[2]
+        location = form.format(port=postgres.port, down=free_port(), name=name)
+        with closing(Database(location)) as database:
+            Scribe(database).complete("run", "text")
+            assert "hunter2" not in database.name
+        assert execute(postgres_url, "SELECT id FROM runs") == [("run",)]

@@ -4,10 +4,7 @@ import json
 import subprocess
 import sys
 from contextlib import closing
-from itertools import pairwise
 from pathlib import Path
-
-import pytest
 
 from podwall.ledger import records
 from podwall.ledger.database import Database
@@ -36,8 +33,7 @@ def test_processes_that_race_from_the_ledgers_creation_on(ledger_location):
 
     assert won["probes"] == list(range(ROUNDS)), "each half-open breaker has one prober"
     assert won["starts"] == list(range(ROUNDS)), "each call is started once"
-    gaps = [later - earlier for earlier, later in pairwise(won["turns"])]
-    assert gaps == pytest.approx([1000] * (RIVALS * ROUNDS - 1))
+    assert won["slots"] == list(range(ROUNDS)), "each slot of a rate is taken once"
     with closing(Database(ledger_location)) as database:
         with database.read() as tx:
             assert int(records.latest(tx, "score", "ann").raw) == RIVALS * ROUNDS

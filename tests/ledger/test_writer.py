@@ -9,7 +9,7 @@ from sqlalchemy import text
 
 from podwall import ConflictError, LedgerError
 from podwall.core.values import digest_of
-from podwall.ledger import breakers, payloads, writer
+from podwall.ledger import payloads, rates, writer
 from podwall.ledger.database import Database, UnavailableError
 from podwall.ledger.sql import Query
 from podwall.ledger.store import Ledger
@@ -25,7 +25,7 @@ async def ledger(ledger_location):
 
 def job(name, then=lambda tx: None):
     def write(tx):
-        breakers.take_turn(tx, name, 1)
+        rates.take(tx, name, 1)
         then(tx)
         return name
 

@@ -26,16 +26,17 @@ class Stop:
         for number, handler in self._before.items():
             signal.signal(number, handler)
 
-    async def cuts_short(self, work: Awaitable[object]) -> bool:
-        """Wait for the work, unless a signal comes first. Then it is cancelled."""
-        task, asked = asyncio.ensure_future(work), asyncio.ensure_future(self._asked.wait())
-        await asyncio.wait([task, asked], return_when=asyncio.FIRST_COMPLETED)
-        asked.cancel()
-        if task.done():
-            task.result()
+    async def cuts_short(self, *work: Awaitable[object]) -> bool:
+        """Wait for the first of the work to end, or for a signal. The rest is cancelled."""
+        tasks = [asyncio.ensure_future(each) for each in (*work, self._asked.wait())]
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        first = next(task for task in tasks if task.done())
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        if first is not tasks[-1]:
+            first.result()
             return False
-        task.cancel()
-        await asyncio.gather(task, return_exceptions=True)
         output.warn("Stopping once the running stages end. Press Ctrl-C again to stop at once.")
         return True
 

@@ -5,6 +5,7 @@ from enum import StrEnum
 
 from podwall.core.events import Event
 from podwall.core.graph import Node
+from podwall.core.limits import CRASHES_TO_FAIL, CRASHES_TO_SUSPECT
 from podwall.core.values import Failure, Value
 
 
@@ -32,11 +33,21 @@ class Call:
     inputs: tuple[Value, ...]
     attempt: int
     iteration: int
-    alone: bool  # it has crashed before, so nothing may run beside it
+    crashes: int  # how often a worker has died under this job
     subject: Value | None  # the result to undo, or the value to accept
     failure: Failure | None  # the one to describe
     stands_in_for: Node | None  # set on a fallback
     origin: tuple[str, str] | None = None  # another run and step, whose keys it must use
+
+    @property
+    def is_suspect(self) -> bool:
+        """Whether it may be what kills its workers."""
+        return self.crashes >= CRASHES_TO_SUSPECT
+
+    @property
+    def must_run_alone(self) -> bool:
+        """One more crash fails it, so that crash must be its own."""
+        return self.crashes + 1 >= CRASHES_TO_FAIL
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,7 +6,6 @@ from functools import partial
 from podwall.core.commands import Call, Interrupt, Task
 from podwall.core.events import RetryScheduled
 from podwall.core.graph import Backoff
-from podwall.core.limits import CRASHES_TO_RUN_ALONE
 from podwall.core.state import Job, RunState
 
 _ONCE = Backoff()
@@ -31,7 +30,7 @@ def issue(state: RunState, job: Job) -> None:
         job.inputs,
         job.attempt,
         step.frame.iteration,
-        job.crashes >= CRASHES_TO_RUN_ALONE,
+        job.crashes,
         job.subject,
         job.failure,
         step.primary.node if step.primary else None,

@@ -1,37 +1,61 @@
 """Looking in the ledger for runs that are due, and for workers that are gone."""
 
 import asyncio
+import logging
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
+from typing import Protocol
 
-from podwall.core.errors import LedgerError
+from podwall.core.errors import ConflictError, LedgerError
 from podwall.ledger import workers
+from podwall.ledger.files import ReplacedError
 from podwall.ledger.sql import Tx
 from podwall.ledger.store import settle
 from podwall.work.workshop import Workshop
 
 _POLL = 0.125  # an idle worker's whole cost, against how soon another process wakes a run
-_AT_ONCE = 200
+
+# Runs of one pipeline that a worker keeps in memory. Past this, it takes up no more of them than
+# its own callers start. Each pipeline has its own bound, so that no backlog shuts the others out.
+MOST_HELD = 1000
+
+_log = logging.getLogger("podwall")
+
+
+class Peers(Protocol):
+    def gone(self, tx: Tx) -> list[str]: ...
+
+    def is_unsure(self) -> bool: ...
+
+    def forget(self, worker: str) -> None: ...
 
 
 class Lookout:
     def __init__(
         self,
         workshop: Workshop,
-        gone: Callable[[Tx], list[str]],
+        engine: str,
+        peers: Peers,
         take_up: Callable[[str], Awaitable[None]],
-        room: Callable[[], int],
+        held: Callable[[str], int],
+        at_once: int,
     ) -> None:
+        """`held` counts a pipeline's runs in memory. One look takes up about `at_once` runs."""
         self._workshop, self._ledger, self._me = workshop, workshop.ledger, workshop.name
-        self._gone, self._take_up, self._room = gone, take_up, room
+        self._engine, self._peers, self._take_up = engine, peers, take_up
+        self._held, self._at_once = held, at_once
         self._offers = workers.Offers(workshop.name, workshop.serves)
         self._ignored: set[str] = set()
+        self._is_working = False  # the ledger lists this worker as one that runs stages
         self._nap: asyncio.Future[None] = self._ledger.loop.create_future()
         self._task: asyncio.Task[None] | None = None
 
     async def open(self) -> None:
-        await self._ledger.write(self._register)
+        try:
+            await self._ledger.write(self._register)
+        except ConflictError as refusal:
+            _log.warning("%s", refusal)
         self._task = asyncio.create_task(self._keep_looking())
 
     def close(self) -> None:
@@ -44,11 +68,27 @@ class Lookout:
     def ignore(self, run_id: str) -> None:
         self._ignored.add(run_id)
 
+    def begin_working(self, tx: Tx) -> None:
+        """Call it before taking a run. It raises while workers of another engine are alive."""
+        if self._is_working:
+            return
+        self._refuse_other_engines(tx)
+        workers.register(tx, self._me, self._workshop.serves)
+        workers.set_engine(tx, self._me, self._engine)
+        for name in self._workshop.serves:
+            if code := self._workshop.catalog.named(name):
+                workers.wake_doubtful(tx, name, code.stored.digest)
+        self._is_working = True
+        tx.on_rollback.append(self._stop_working)
+
     async def idle(self) -> None:
         def has_work(tx: Tx) -> bool:
+            if self._workshop.serves and not self._is_working:
+                self._refuse_other_engines(tx)
             runs = self._offers.unsettled(tx, len(self._ignored) + 1)
             runs += workers.held_and_due(tx, self._me)
-            return bool(self._gone(tx)) or not self._ignored.issuperset(runs)
+            may_inherit = bool(self._peers.gone(tx)) or self._peers.is_unsure()
+            return may_inherit or not self._ignored.issuperset(runs)
 
         stalls: list[LedgerError] = []
         self._ledger.writer.on_stall.append(stalls.append)
@@ -61,35 +101,67 @@ class Lookout:
             self._ledger.writer.on_stall.remove(stalls.append)
 
     def _register(self, tx: Tx) -> None:
-        for worker in self._gone(tx):
-            workers.remove(tx, worker)
-        workers.register(tx, self._me, self._workshop.serves)
-        for name in self._workshop.serves:
-            if code := self._workshop.catalog.named(name):
-                workers.wake_doubtful(tx, name, code.stored.digest)
+        for worker in self._peers.gone(tx):
+            self._remove(tx, worker)
+        workers.register(tx, self._me, ())
+        was_working, self._is_working = self._is_working, False
+        if was_working or self._workshop.serves:
+            self.begin_working(tx)
+
+    def _stop_working(self) -> None:
+        self._is_working = False
+
+    def _refuse_other_engines(self, tx: Tx) -> None:
+        """Each engine would take the other's attempts for crashed, and run them again."""
+        others = {w: e for w, e in workers.engines(tx).items() if e != self._engine}
+        for worker in sorted(others.keys() - self._peers.gone(tx)) if others else ():
+            raise ConflictError(
+                f"This worker runs no stage while {worker} works on the same ledger with the "
+                f"{others[worker]} engine. It can read and make requests. Give both the same "
+                "engine, or stop the other."
+            )
+
+    def _remove(self, tx: Tx, worker: str) -> None:
+        workers.remove(tx, worker)
+        tx.on_commit.append(partial(self._peers.forget, worker))
 
     async def _keep_looking(self) -> None:
         loop = self._ledger.loop
         while True:
             self._nap = loop.create_future()
             found = False
-            with suppress(LedgerError, OSError):  # it may pass, and the writer tells of it
+            try:
                 found = await self._look()
+            except ReplacedError as error:
+                _log.error("%s", error)
+                self._ledger.give_up(error)
+                return
+            except (LedgerError, OSError):  # it may pass, and the writer tells of it
+                pass
             if not found:
                 alarm = loop.call_later(_POLL, self.look_now)
                 await self._nap
                 alarm.cancel()
 
     async def _look(self) -> bool:
-        most = min(self._room(), _AT_ONCE) + len(self._ignored)
+        names = self._workshop.catalog.names()
+        room = {name: max(0, MOST_HELD - self._held(name)) for name in names}
 
-        def look(tx: Tx) -> tuple[list[str], list[str]]:
-            return self._gone(tx), workers.held_and_due(tx, self._me) + self._offers.due(tx, most)
+        def look(tx: Tx) -> tuple[list[str], list[str], bool]:
+            due = workers.held_and_due(tx, self._me)
+            due += self._offers.due_in_turn(tx, room, self._at_once, self._ignored)
+            return self._peers.gone(tx), due, workers.is_registered(tx, self._me)
 
-        gone, due = await self._ledger.read(look)
+        gone, due, is_registered = await self._ledger.read(look)
         for worker in gone:
-            await self._ledger.write(partial(workers.remove, worker=worker), insistent=True)
+            await self._ledger.write(partial(self._remove, worker=worker), insistent=True)
         due = [run_id for run_id in due if run_id not in self._ignored]
-        if due:
-            await asyncio.gather(*map(self._take_up, due))
-        return bool(gone or due)
+        with suppress(ConflictError):  # another engine is at work
+            if not is_registered:  # the others took it for dead
+                await self._ledger.write(self._register, insistent=True)
+            if not self._is_working and (due or self._workshop.serves):
+                await self._ledger.write(self.begin_working, insistent=True)
+            if due:
+                await asyncio.gather(*map(self._take_up, due))
+                return True
+        return bool(gone)

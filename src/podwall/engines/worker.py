@@ -52,6 +52,10 @@ class Worker:
     publisher: Publisher
     relay: Relay | None
 
+    async def serve(self) -> None:
+        """Wait for ever, or raise once the ledger has been deleted or replaced."""
+        raise await asyncio.shield(self.ledger.lost)
+
     async def idle(self) -> None:
         await self.engine.idle()
         # A delivery may come in after the runs have come to rest, and publish in its turn.

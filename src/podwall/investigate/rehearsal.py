@@ -73,7 +73,7 @@ async def rehearse(source: Database, workshop: Workshop, code: Code, past: Past)
     call = replace(call, origin=(past.run, past.step.id), iteration=past.step.frame.iteration)
     attempt = Attempt(workshop, code, run_id, call)
     attempt.other_records = _PastRecords(source, past)
-    async with workshop.gates.passage(call, code):
+    async with workshop.gates.passage(attempt):
         await workshop.ledger.write(lambda tx: attempt.begin(tx, journal.open(tx, run_id)))
         return await perform(attempt)
 

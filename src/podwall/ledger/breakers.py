@@ -1,4 +1,4 @@
-"""Breakers and rates, shared by name between every worker on the ledger."""
+"""Breakers, shared by name between every worker on the ledger."""
 
 import math
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from sqlalchemy import bindparam, select
 from podwall.core import breaker
 from podwall.core.breaker import Circuit, Position
 from podwall.core.errors import NotFoundError
-from podwall.ledger.schema import breaker_changes, breakers, rates
+from podwall.ledger.schema import breaker_changes, breakers
 from podwall.ledger.sql import Query, Row, Tx, upsert
 
 
@@ -33,8 +33,6 @@ _CHANGES = Query(
     .order_by(breaker_changes.c.generation.desc())
     .limit(bindparam("most"))
 )
-_FREE_AT = Query(select(rates.c.free_at).where(rates.c.name == bindparam("name")))
-_PUT_RATE = upsert(rates)
 
 
 def change(
@@ -72,15 +70,6 @@ def changes(tx: Tx, name: str, most: int, until: float = math.inf) -> list[Chang
     """The latest first."""
     rows = tx.all(_CHANGES, name=name, most=most, until=until)
     return [Change(name, Position(position), at, by, run) for _, position, at, by, run in rows]
-
-
-def take_turn(tx: Tx, name: str, interval: float) -> float:
-    """Reserve the next free moment of a rate."""
-    tx.lock(f"rate:{name}")
-    row = tx.one(_FREE_AT, name=name)
-    turn: float = max(row[0], tx.now) if row else tx.now
-    tx.run(_PUT_RATE, name=name, free_at=turn + interval)
-    return turn
 
 
 def _circuit_of(row: Row) -> Circuit:

@@ -97,7 +97,9 @@ class Database:
         if self._is_behind:
             with self._opening():
                 self._create_or_migrate()
-        return self._transaction("BEGIN IMMEDIATE" if self.path else postgres.BEGIN_WRITE, line)
+        if self.path:
+            return self._transaction("BEGIN IMMEDIATE", line)
+        return self._transaction(postgres.BEGIN_WRITE)
 
     def check_process(self) -> None:
         if self.is_inherited:

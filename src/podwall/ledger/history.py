@@ -8,6 +8,7 @@ from functools import cached_property
 from sqlalchemy import bindparam, func, select
 
 from podwall.core.decide import fold
+from podwall.core.errors import LedgerError
 from podwall.core.events import Entry, RunStarted
 from podwall.core.graph import Graph
 from podwall.core.state import RunState
@@ -78,12 +79,20 @@ def least_length(tx: Tx, run_id: str) -> int:
 
 
 def linked_entries(
-    tx: Tx, run_id: str, after: int = -1, last: int = _END
+    tx: Tx, run_id: str, after: int = -1, last: int = _END, *, head: bytes = b""
 ) -> list[tuple[Entry, bytes]]:
-    """The entries past a seq, each with its hash. Nobody may act on one that has changed."""
+    """The entries past a seq, each with its hash. Nobody may act on one that has changed.
+
+    `head` is the hash that the caller knows for the entry `after`.
+    """
     rows = tx.all(_EVENTS, run=run_id, after=after, last=last)
     if not rows and after >= 0:  # not even the last one that the caller saw
         runs.get(tx, run_id)  # raises if it has been pruned since
+    if head and (not rows or rows[0][-1] != head):
+        raise LedgerError(
+            f"Run '{run_id}' has lost events since this worker read it. If a backup has been "
+            "restored, restart the worker. See: podwall verify"
+        )
     found, previous = [], b""
     for seq, at, kind, body, actor, revision, link in rows:
         with codec.reading(f"event of run '{run_id}'"):

@@ -1,6 +1,7 @@
 """Questions and pages: what waits for a person, and the outbox by which they are told."""
 
 import hashlib
+import json
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Literal
@@ -28,6 +29,7 @@ class Item:
     opened: float | None
     until: float | None
     sendings: int
+    sent_to: str | None  # see `targets_reached`
     text: str
     about: tuple[Value, ...]
 
@@ -46,6 +48,13 @@ _SEND_AT = Query(
     inbox.update()
     .where(_THIS, inbox.c.opened == bindparam("since"))
     .values(send_at=bindparam("send_at"), sendings=bindparam("sendings"))
+)
+
+
+_SENT_TO = Query(
+    inbox.update()
+    .where(_THIS, inbox.c.opened == bindparam("since"))
+    .values(sent_to=bindparam("sent_to"))
 )
 
 
@@ -120,11 +129,23 @@ def dismiss(tx: Tx, item_id: str) -> Item:
     return item
 
 
-def unsent(tx: Tx, owners: Collection[str] | None, limit: int) -> list[Item]:
+def unsent(tx: Tx, limit: int, *, of: str | None, but: Collection[str] = ()) -> list[Item]:
+    """Those of one owner, or with None, of every owner `but` some."""
     query = _ITEMS.where(inbox.c.send_at <= tx.now).order_by(inbox.c.send_at).limit(limit)
-    if owners is not None:
-        query = query.where(inbox.c.owner.in_(list(owners)))
+    query = query.where(inbox.c.owner.not_in(list(but)) if of is None else inbox.c.owner == of)
     return [_item_of(row) for row in tx.all(Query(query))]
+
+
+def targets_reached(item: Item) -> list[str]:
+    reached: list[str] = json.loads(item.sent_to or "[]")
+    return reached
+
+
+def add_target_reached(tx: Tx, item: Item, target: str) -> None:
+    tx.lock("outbox")
+    if row := tx.one(_GET, item=item.id):
+        reached = json.dumps([*targets_reached(_item_of(row)), target])
+        tx.run(_SENT_TO, item=item.id, since=item.opened, sent_to=reached)
 
 
 def send_again_at(tx: Tx, item: Item, at: float | None) -> None:

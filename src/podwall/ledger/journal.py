@@ -20,7 +20,7 @@ from podwall.core.errors import ConflictError, LedgerError
 from podwall.core.events import Entry, Event
 from podwall.core.graph import INPUT
 from podwall.core.state import RunState
-from podwall.core.values import Status
+from podwall.core.values import ACTIVE, Status
 from podwall.ledger import codec, history, inbox, payloads, runs, schema
 from podwall.ledger.payloads import StoredGraph
 from podwall.ledger.runs import RunSummary
@@ -52,6 +52,7 @@ class OpenRun:
     def __init__(self, summary: RunSummary, stored: StoredGraph, journal: "Journal") -> None:
         self.id, self.summary, self.stored = summary.id, summary, stored
         self._journal = journal
+        self.parsed: OrderedDict[str, Any] = OrderedDict()  # payloads by digest: see `Shelf`
         self.forget()
 
     def forget(self) -> None:
@@ -65,7 +66,7 @@ class OpenRun:
         if tx.spell is not None and tx.spell is self.spell:
             return
         length = history.least_length(tx, self.id) if self.state.seq < 0 else 0
-        for entry, link in history.linked_entries(tx, self.id, self.state.seq):
+        for entry, link in history.linked_entries(tx, self.id, self.state.seq, head=self._head):
             event = entry.event
             if isinstance(event, events.RunStarted) and (
                 event.format > events.FORMAT or event.rules > events.RULES
@@ -145,6 +146,8 @@ class OpenRun:
 
     def _sum_up(self, at: float) -> RunSummary:
         state, old = self.state, self.summary
+        if state.status not in ACTIVE:
+            self.parsed = OrderedDict()
         identity = (old.id, old.pipeline, old.owner, old.graph)
         self.summary = RunSummary(
             *identity, state.status, old.created, at, state.output, state.error
@@ -178,7 +181,8 @@ class Journal:
         self._recent: deque[OpenRun] = deque(maxlen=_RECENT_RUNS)
         # Begun here and held by nobody, such as deliveries. This worker is the likeliest taker.
         self._unclaimed: OrderedDict[str, OpenRun] = OrderedDict()
-        self._graphs: dict[str, StoredGraph] = {}  # those known to be in the ledger
+        self._graphs: dict[str, StoredGraph] = {}
+        self._graphs_seen: dict[str, object] = {}  # the spell in which each was in the ledger
 
     def open(self, tx: Tx, run_id: str) -> OpenRun:
         """Lock a run until the commit, and bring its state up to date."""
@@ -194,6 +198,10 @@ class Journal:
         tx.on_rollback.append(run.forget)
         run.catch_up(tx)
         return run
+
+    def in_memory(self, run_id: str) -> OpenRun | None:
+        """For any thread, which must leave its state alone."""
+        return self._runs.get(run_id)
 
     def graph(self, tx: Tx, digest: str) -> StoredGraph:
         if digest not in self._graphs:
@@ -221,10 +229,7 @@ class Journal:
         if runs.find(tx, run_id):
             return None
         runs.refuse_pruned(tx, run_id)
-        if stored.digest not in self._graphs:
-            payloads.put_graph(tx, stored)
-            self._graphs[stored.digest] = stored
-            tx.on_rollback.append(partial(self._forget_graph, stored.digest))
+        self._put_graph(tx, stored)
         graph = stored.graph
         spec = graph.contracts[graph.input or ""]
         summary = RunSummary(
@@ -265,6 +270,16 @@ class Journal:
                 listener(digest, raw)
         return run
 
+    def _put_graph(self, tx: Tx, stored: StoredGraph) -> None:
+        """It looks again whenever others have written: they may have restored a backup."""
+        digest = stored.digest
+        if tx.spell is None or self._graphs_seen.get(digest) is not tx.spell:
+            if not payloads.has_graph(tx, digest):
+                payloads.put_graph(tx, stored)
+            self._graphs.setdefault(digest, stored)
+            self._graphs_seen[digest] = tx.spell
+            tx.on_rollback.append(self._graphs_seen.clear)
+
     def _remember(self, run: OpenRun) -> OpenRun:
         self._runs[run.id] = run
         self._recent.append(run)
@@ -274,6 +289,3 @@ class Journal:
         """Its start was rolled back, so another process may use the id for another graph."""
         self._runs.pop(run_id, None)
         self._unclaimed.pop(run_id, None)
-
-    def _forget_graph(self, digest: str) -> None:
-        del self._graphs[digest]

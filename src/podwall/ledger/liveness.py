@@ -9,10 +9,11 @@ from podwall.ledger.runs import RunSummary
 from podwall.ledger.sql import Tx
 
 
-def holds_its_lock(folder: Path, worker: str) -> bool:
+def holds_its_lock(folder: Path, worker: str) -> bool | None:
+    """None if its lock file is missing."""
     path = folder / Path(worker).name
     if not path.exists():
-        return False
+        return None
     try:
         with FileLock(path, blocking=False):
             return False

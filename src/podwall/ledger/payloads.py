@@ -1,7 +1,6 @@
 """Payloads and graphs, each kept once under its SHA-256."""
 
 import json
-from collections.abc import Callable
 from typing import Any
 
 from sqlalchemy import bindparam, select
@@ -16,6 +15,7 @@ from podwall.ledger.sql import Append, Query, Tx, upsert
 _PUT = Append(payloads, keep_first=True)
 _GET = Query(select(payloads.c.data).where(payloads.c.digest == bindparam("digest")))
 _PUT_GRAPH = upsert(graphs, overwrite=False)
+_HAS_GRAPH = Query(select(graphs.c.digest).where(graphs.c.digest == bindparam("digest")))
 _GET_GRAPH = Query(select(graphs.c.data).where(graphs.c.digest == bindparam("digest")))
 
 
@@ -38,6 +38,10 @@ def put_graph(tx: Tx, stored: StoredGraph) -> None:
     tx.run(_PUT_GRAPH, digest=stored.digest, data=stored.raw)
 
 
+def has_graph(tx: Tx, digest: str) -> bool:
+    return tx.one(_HAS_GRAPH, digest=digest) is not None
+
+
 def get_graph(tx: Tx, digest: str) -> StoredGraph:
     raw = _checked(tx, _GET_GRAPH, digest)
     return StoredGraph(codec.decode(Graph, raw), raw)
@@ -57,10 +61,11 @@ def shown(tx: Tx, value: Value) -> Any:
         return None
 
 
-def part_of(raw: bytes, path: Path, parse: Callable[[bytes], Any] = json.loads) -> bytes:
-    if not path:
-        return raw
-    data = parse(raw)
+def part_of(raw: bytes, path: Path) -> bytes:
+    return pick(json.loads(raw), path) if path else raw
+
+
+def pick(data: Any, path: Path) -> bytes:
     for key in path:
         try:
             data = data[key]

@@ -125,7 +125,7 @@ inbox = Table(
     Column("until", Double),
     Column("send_at", Double),  # the outbox: None once it has been sent
     required("sendings", BigInteger),
-    added("sent_to"),  # the hashes of the targets that have it, as a JSON list
+    added("sent_to"),  # the names of the targets that have it, as a JSON list
     added("closed_by"),  # who dismissed it
     Index("inbox_by_run", "run"),
     Index("inbox_by_kind", "kind", "opened"),

@@ -41,14 +41,15 @@ def _null_if_added(element: Any, **_: Any) -> Any:
     return cast(null(), element.type).label(element.name) if is_added else None
 
 
-def upsert(table: Table, *, overwrite: bool = True) -> Query:
-    """An insert that, where the key exists, overwrites the row or leaves it."""
+def upsert(table: Table, *, overwrite: bool = True, keep: str | None = None) -> Query:
+    """An insert that, where the key exists, leaves the row, or overwrites all of it but `keep`."""
 
     def build(dialect: Dialect) -> Any:
         insert = import_module(f"sqlalchemy.dialects.{dialect.name}").insert(table)
         if not overwrite:
             return insert.on_conflict_do_nothing()
         others = {c.name: insert.excluded[c.name] for c in table.c if not c.primary_key}
+        others.pop(keep or "", None)
         return insert.on_conflict_do_update(index_elements=table.primary_key, set_=others)
 
     return Query(build)

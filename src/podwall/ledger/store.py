@@ -7,6 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any, TypeVar
 
+from podwall.core.errors import LedgerError
 from podwall.ledger.bus import new_journal
 from podwall.ledger.database import Database, UnavailableError
 from podwall.ledger.sql import Tx
@@ -22,6 +23,7 @@ class Ledger:
         self.loop = asyncio.get_running_loop()
         self._thread = threading.get_ident()
         self.writer = Writer(database, self.loop)
+        self.lost: asyncio.Future[LedgerError] = self.loop.create_future()  # see `give_up`
         # Not the loop's own executor, which users' code may fill.
         self._readers = ThreadPoolExecutor(4, "podwall-reader")
 
@@ -54,6 +56,12 @@ class Ledger:
         future: Future[T] = Future()
         self.writer.submit(Job(write, partial(settle, future), insistent, on_loop=False))
         return future.result()
+
+    def give_up(self, error: LedgerError) -> None:
+        """Tell everyone who waits on this ledger that it will never be usable again."""
+        settle(self.lost, error, None)
+        for listener in self.writer.on_stall:
+            listener(error)
 
     async def close(self) -> None:
         await self.loop.run_in_executor(self._readers, self.writer.close)

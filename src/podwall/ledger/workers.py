@@ -1,9 +1,9 @@
 """Which workers there are, which runs each holds or has declined, and which runs are due."""
 
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
-from sqlalchemy import ColumnElement, Text, bindparam, exists, or_, select
+from sqlalchemy import ColumnElement, Text, bindparam, exists, func, or_, select
 
 from podwall.core.values import ACTIVE, ENDED, Status
 from podwall.ledger.schema import declines, pulses, runs, workers
@@ -12,7 +12,11 @@ from podwall.ledger.sql import Query, Tx, upsert
 _ME, _RUN = bindparam("me", type_=Text), bindparam("run_id", type_=Text)
 _ACTIVE = runs.c.status.in_([status.value for status in ACTIVE])
 _UNFINISHED = runs.c.status.in_([status.value for status in Status if status not in ENDED])
-_REGISTER = upsert(workers)
+_REGISTER = upsert(workers, keep="engine")
+_IS_REGISTERED = Query(select(workers.c.id).where(workers.c.id == _ME))
+_SET_ENGINE = Query(workers.update().where(workers.c.id == _ME).values(engine=bindparam("engine")))
+_ENGINES = Query(select(workers.c.id, workers.c.engine).where(workers.c.engine.is_not(None)))
+_NEXT_HOLDER = Query(select(func.min(runs.c.worker)).where(runs.c.worker > bindparam("last")))
 _ALL = Query(select(workers.c.id, workers.c.serves))
 _REMOVE = Query(workers.delete().where(workers.c.id == _ME))
 _HOLD = Query(
@@ -26,6 +30,7 @@ _PARK = Query(
     .values(worker=None, due=bindparam("due"))
 )
 _ASSIGN = Query(runs.update().where(runs.c.id == _RUN).values(worker=_ME, due=bindparam("due")))
+_HAND_TO = Query(runs.update().where(runs.c.id == _RUN).values(worker=_ME))
 _WAKE_BY = Query(
     runs.update()
     .where(runs.c.id == _RUN, or_(runs.c.due.is_(None), runs.c.due > bindparam("due")))
@@ -61,6 +66,27 @@ def registered(tx: Tx) -> dict[str, list[str]]:
     return {worker: json.loads(serves) for worker, serves in tx.all(_ALL)}
 
 
+def is_registered(tx: Tx, worker: str) -> bool:
+    return tx.one(_IS_REGISTERED, me=worker) is not None
+
+
+def set_engine(tx: Tx, worker: str, engine: str) -> None:
+    tx.run(_SET_ENGINE, me=worker, engine=engine)
+
+
+def engines(tx: Tx) -> dict[str, str]:
+    """The engine of each worker that runs stages."""
+    return dict(tx.all(_ENGINES))
+
+
+def holders(tx: Tx) -> list[str]:
+    """Every worker that holds a run, registered or not. It hops through the index."""
+    found = [""]
+    while worker := tx.all(_NEXT_HOLDER, last=found[-1])[0][0]:
+        found.append(worker)
+    return found[1:]
+
+
 def remove(tx: Tx, worker: str) -> None:
     """Hand its runs back. Declined runs are offered anew: it may have been their last hope."""
     tx.run(_FORGET_PULSE, me=worker)
@@ -78,6 +104,11 @@ def step_back(tx: Tx, worker: str) -> None:
 def assign(tx: Tx, run_id: str, worker: str | None, due: float | None) -> None:
     """Whoever held it before. The caller has the run's lock."""
     tx.run(_ASSIGN, run_id=run_id, me=worker, due=due)
+
+
+def hand_to(tx: Tx, run_id: str, worker: str) -> None:
+    """Like `assign`, but its wake-up stays."""
+    tx.run(_HAND_TO, run_id=run_id, me=worker)
 
 
 def wake_by(tx: Tx, run_id: str, due: float) -> None:
@@ -139,7 +170,9 @@ class Offers:
         free = runs.c.worker.is_(None) & wanted & ~declined
         due = runs.c.due <= bindparam("now")
         some = select(runs.c.id).limit(bindparam("most"))
-        self._due = Query(some.where(free, due).order_by(runs.c.due))
+        oldest = some.add_columns(runs.c.pipeline).where(free, due).order_by(runs.c.due)
+        self._due = Query(oldest)
+        self._due_of = Query(oldest.where(runs.c.pipeline == bindparam("name")))
         self._active = Query(some.where(_ACTIVE, free | (runs.c.worker == worker)))
         self._anywhere = Query(some.where(_ACTIVE, wanted, ~declined))
 
@@ -149,6 +182,26 @@ class Offers:
 
     def due(self, tx: Tx, most: int) -> list[str]:
         return [row[0] for row in tx.all(self._due, now=tx.now, most=most)]
+
+    def due_in_turn(
+        self, tx: Tx, room: Mapping[str, int], most: int, ignored: Collection[str]
+    ) -> list[str]:
+        """About `most`, shared among the pipelines, and of none more than its `room`."""
+        rows = tx.all(self._due, now=tx.now, most=most + len(ignored))
+        if len(rows) == most + len(ignored):  # a backlog, behind which others may be hidden
+            share = max(1, most // len({name for _, name in rows}))
+            limits = {name: min(free, share) + len(ignored) for name, free in room.items() if free}
+            rows = [
+                row
+                for name, limit in limits.items()
+                for row in tx.all(self._due_of, now=tx.now, name=name, most=limit)
+            ]
+        left, found = dict(room), []
+        for run_id, name in rows:
+            if run_id not in ignored and left.setdefault(name, most) > 0:
+                left[name] -= 1
+                found.append(run_id)
+        return found
 
     def unsettled(self, tx: Tx, most: int) -> list[str]:
         """Some that it holds or may take, and that move without an answer, a signal or a timer."""

@@ -134,7 +134,8 @@ class Attempt:
         if self.call.task is Task.COMPENSATE:
             timeout = max(timeout, _LEAST_TO_COMPENSATE)
         known_async = is_async(fn)
-        async with nullcontext() if known_async else self.workshop.gates.threads:
+        threads, stage = self.workshop.gates.threads, (self.code.graph.name, self.call.node.stage)
+        async with nullcontext() if known_async else threads.place(stage):
             if self.interrupted:
                 raise Stopped
             self.called = True

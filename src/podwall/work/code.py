@@ -51,6 +51,8 @@ class Code:
 
     def misfit(self, tx: Tx, state: RunState, since: int = 0) -> Failure | None:
         """Why this code cannot carry the run on. It did fit at the versions before `since`."""
+        if since == state.versions:
+            return None
         for node in () if self._own or since else self.graph.nodes.values():
             if lack := self._lack(node):
                 return _incompatible(state, node.stage, lack)
@@ -138,6 +140,9 @@ class Catalog:
             code = self._own[program] = Code(program, stored, functions, own=True)
         self._by_name[code.graph.name] = self._by_graph[code.stored.digest] = code
         return code
+
+    def names(self) -> list[str]:
+        return list(self._by_name)
 
     def named(self, pipeline: str) -> Code | None:
         return self._by_name.get(pipeline)

@@ -15,11 +15,12 @@ from podwall.work.faults import breach
 
 
 async def raw_inputs(attempt: Attempt, values: Sequence[Value]) -> list[bytes]:
-    shelf = attempt.workshop.shelf
+    is_in_a_loop = "[" in attempt.call.step
+    part = await attempt.workshop.shelf.parts(values, attempt.run_id if is_in_a_loop else None)
     parts = []
-    for value, whole in zip(values, await shelf.wholes(values), strict=True):
+    for value in values:
         try:
-            parts.append(shelf.part(whole, value))
+            parts.append(part(value))
         except ContractError as error:
             raise refused(attempt, value, error) from None
     return parts

@@ -56,7 +56,7 @@ class Publisher:
             bus.deliver_early(wiring.name for wiring in wirings)
             return with_broker
 
-        await self._workshop.ledger.write(put_graphs)  # the journal must not cache one too early
+        await self._workshop.ledger.write(put_graphs)
         return await self._write(write)
 
     async def publish(

@@ -3,14 +3,14 @@
 import json
 import threading
 from collections import OrderedDict
-from collections.abc import Sequence
-from functools import lru_cache
+from collections.abc import Callable, Iterable, Sequence
 
 from podwall.core.values import Value
 from podwall.ledger import payloads
 from podwall.ledger.store import Ledger
 
 _BYTES = 32 * 1024 * 1024
+_PARSED_PER_RUN = 32
 _OVERHEAD = 256  # of an entry, so that tiny payloads cannot pile up
 
 
@@ -20,8 +20,6 @@ class Shelf:
         self._raw: OrderedDict[str, bytes] = OrderedDict()
         self._size = 0
         self._lock = threading.Lock()  # the ledger's thread puts the inputs of deliveries
-        # Every item of an `each` is a part of one list, which must not be parsed once per item.
-        self._parse = lru_cache(maxsize=8)(json.loads)
 
     def put(self, digest: str, raw: bytes) -> None:
         with self._lock:
@@ -32,16 +30,43 @@ class Shelf:
             while self._size > _BYTES:
                 self._size -= len(self._raw.popitem(last=False)[1]) + _OVERHEAD
 
-    async def wholes(self, values: Sequence[Value]) -> list[bytes]:
-        """The payload or constant behind each value, before its path is followed."""
-        found = {v.digest: self._raw.get(v.digest, b"") for v in values if v.digest}
+    async def parts(
+        self, values: Sequence[Value], run_id: str | None = None
+    ) -> Callable[[Value], bytes]:
+        """Load some values, and give a function from each to its canonical JSON.
+
+        Every item of an `each` is a part of one list, which must not be parsed once per item. So
+        a run that is named here keeps what was parsed for it, and other runs cannot push that out.
+        """
+        run = self._ledger.journal.in_memory(run_id) if run_id else None
+        kept = run.parsed if run else OrderedDict()
+        parsed = {v.digest: kept[v.digest] for v in values if v.digest and v.digest in kept}
+        raws = await self._load(
+            {v.digest for v in values if v.digest and not (v.path and v.digest in parsed)}
+        )
+
+        def part(value: Value) -> bytes:
+            digest = value.digest
+            if digest is None:
+                return payloads.part_of((value.literal or "null").encode(), value.path)
+            if not value.path:
+                return raws[digest]
+            if digest not in parsed:  # a sibling may have parsed it during the read
+                parsed[digest] = kept[digest] if digest in kept else json.loads(raws[digest])
+            kept[digest] = parsed[digest]
+            kept.move_to_end(digest)
+            if len(kept) > _PARSED_PER_RUN:
+                kept.popitem(last=False)
+            return payloads.pick(parsed[digest], value.path)
+
+        return part
+
+    async def _load(self, digests: Iterable[str]) -> dict[str, bytes]:
+        found = {digest: self._raw.get(digest, b"") for digest in digests}
         if missing := [digest for digest, raw in found.items() if not raw]:
             found |= await self._ledger.read(
                 lambda tx: {digest: payloads.get(tx, digest) for digest in missing}, insistent=True
             )
         for digest, raw in found.items():
             self.put(digest, raw)
-        return [found[v.digest] if v.digest else (v.literal or "null").encode() for v in values]
-
-    def part(self, whole: bytes, value: Value) -> bytes:
-        return payloads.part_of(whole, value.path, self._parse)
+        return found

@@ -50,7 +50,7 @@ async def console(
                 "There was no ledger there, so this one is new. Name another with --ledger."
             )
         async with Runtime(ledger, engine=engine) as runtime:
-            await _serve(console_app(runtime, gate), listener, stop, as_json)
+            await _serve(runtime, console_app(runtime, gate), listener, stop, as_json)
 
 
 async def serve(
@@ -71,7 +71,7 @@ async def serve(
     options = {"ledger": ledger, "engine": engine, "broker": broker, "drain": drain}
     with Stop() as stop, closing(server.listen(host, port, Gate(_token()))) as listener:
         async with loaded.runtime(serve=loaded.served(), **options) as runtime:
-            await _serve(create_app(runtime, token=_token()), listener, stop, as_json)
+            await _serve(runtime, create_app(runtime, token=_token()), listener, stop, as_json)
 
 
 def _token() -> str | None:
@@ -79,10 +79,12 @@ def _token() -> str | None:
     return os.environ.get("PODWALL_TOKEN", "").strip() or None
 
 
-async def _serve(app: "FastAPI", listener: socket.socket, stop: Stop, as_json: bool) -> None:
+async def _serve(
+    runtime: Runtime, app: "FastAPI", listener: socket.socket, stop: Stop, as_json: bool
+) -> None:
     address, ledger = server.address_of(listener), app.state.site.ledger_name
     if as_json:
         output.emit({"url": address, "ledger": ledger})
     else:
         output.say(f"The console for {ledger} is at {address}")
-    await stop.cuts_short(server.serve(app, listener))
+    await stop.cuts_short(server.serve(app, listener), runtime._worker.serve())

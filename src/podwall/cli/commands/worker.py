@@ -1,6 +1,5 @@
 """`podwall worker`."""
 
-import asyncio
 import time
 from collections import Counter
 from functools import partial
@@ -44,7 +43,7 @@ async def worker(
             store, names = runtime._worker.ledger, sorted(runtime._worker.workshop.serves)
             store.writer.on_news.append(partial(_note, ended))
             _log(f"Serving {', '.join(names)} on {store.database.name}.")
-            if not await stop.cuts_short(runtime.idle() if until_idle else asyncio.Future()):
+            if not await stop.cuts_short(runtime.idle() if until_idle else runtime._worker.serve()):
                 unfinished = set(Status) - ENDED
                 left = await store.read(partial(runs.tally, pipelines=names, statuses=unfinished))
     if as_json:

@@ -2,17 +2,19 @@
 
 import asyncio
 import logging
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
-from podwall.core.errors import InputError, LedgerError
+from podwall.core.errors import InputError
 from podwall.core.values import ACTIVE
 from podwall.engines.local.turns import Plan, Turns
 from podwall.engines.lookout import Lookout
 from podwall.engines.presence import Presence
 from podwall.ledger import workers
+from podwall.ledger.files import ReplacedError
 from podwall.ledger.journal import OpenRun
 from podwall.ledger.runs import RunSummary
 from podwall.ledger.sql import Tx
@@ -24,7 +26,7 @@ from podwall.work.tasks import perform
 from podwall.work.watch import Watch
 from podwall.work.workshop import Workshop
 
-_MOST_HELD = 1000  # past this, it takes up no more runs than its own callers start
+_AT_ONCE = 200  # due runs in one look
 _TO_STOP = 1.0  # seconds for an attempt that is interrupted as the worker leaves
 
 _log = logging.getLogger("podwall")
@@ -57,20 +59,23 @@ class LocalEngine:
         self._workshop, self._ledger, self._watch = workshop, workshop.ledger, watch
         self._presence = Presence(database.locks, workshop.name)
         self._turns = Turns(workshop)
-        self._lookout = Lookout(workshop, self._presence.gone, self._take_up, self._room)
+        self._counts: Counter[str] = Counter()  # of the held runs, by pipeline
+        self._lookout = Lookout(
+            workshop, "local", self._presence, self._take_up, self._counts.__getitem__, _AT_ONCE
+        )
         self._held: dict[str, _Held] = {}
         self._closed = False
 
     async def open(self) -> None:
-        try:
-            self._presence.arrive()
-        except OSError as error:
-            raise LedgerError(f"The worker's lock file cannot be made: {error}") from None
+        self._presence.arrive()
         await self._lookout.open()
 
     async def start(self, start: Start) -> RunSummary:
-        plan = await self._turn(partial(self._turns.start, start=start), insistent=False)
-        return plan.summary
+        def write(tx: Tx) -> Plan:
+            self._lookout.begin_working(tx)
+            return self._turns.start(tx, start)
+
+        return (await self._turn(write, insistent=False)).summary
 
     def wake(self, run_id: str) -> None:
         self._lookout.look_now()
@@ -130,6 +135,7 @@ class LocalEngine:
                 held.timer.cancel()
             held.wake_at = wake_at
             held.timer = None if wake_at is None else asyncio.create_task(self._ring(held, wake_at))
+        self._counts[plan.summary.pipeline] += plan.held - (run_id in self._held)
         if plan.held:
             self._held[run_id] = held
         else:
@@ -151,12 +157,11 @@ class LocalEngine:
         running.task.add_done_callback(partial(self._after, attempt, begun))
 
     async def _begin(self, running: _Running) -> None:
-        attempt, journal = running.attempt, self._ledger.journal
-        async with self._workshop.gates.passage(attempt.call, attempt.code):
+        attempt = running.attempt
+        async with self._workshop.gates.passage(attempt):
             running.at_gates = False
-            if await self._ledger.write(
-                lambda tx: attempt.begin(tx, journal.open(tx, attempt.run_id)), insistent=True
-            ):
+            begin = partial(self._turns.begin, attempt=attempt)
+            if await self._ledger.write(begin, insistent=True):
                 await self._carry_out(attempt)
                 return
         self._forget(attempt)
@@ -198,14 +203,12 @@ class LocalEngine:
     def _set_aside(self, run_id: str, error: BaseException) -> None:
         """One damaged run must not stop the others. It is tried again by the next worker."""
         if not self._closed:
-            _log.error("Run %r cannot go on in this worker: %s", run_id, error)
+            if not isinstance(error, ReplacedError):  # that is said once, for all runs
+                _log.error("Run %r cannot go on in this worker: %s", run_id, error)
             self._watch.fail(run_id, error)
             self._lookout.ignore(run_id)
             if held := self._held.get(run_id):
                 held.active = False
-
-    def _room(self) -> int:
-        return max(0, _MOST_HELD - len(self._held))
 
     def _running(self, *, only_active: bool = False) -> list[_Running]:
         held = (each for each in self._held.values() if each.active or not only_active)
@@ -229,6 +232,7 @@ class LocalEngine:
         def hand_back(tx: Tx) -> None:
             if not kept:
                 workers.remove(tx, me)
+                tx.on_commit.append(partial(self._presence.forget, me))
                 return
             workers.register(tx, me, ())
             for run_id in free:

@@ -56,6 +56,11 @@ class Turns:
         workers.hold(tx, run_id, me)
         return self._advance(tx, run, code)
 
+    def begin(self, tx: Tx, attempt: Attempt) -> bool:
+        """The run may have changed hands while the call waited, if this worker seemed dead."""
+        is_ours = workers.holder(tx, attempt.run_id) == self._workshop.name
+        return is_ours and attempt.begin(tx, self._journal.open(tx, attempt.run_id))
+
     def finish(self, tx: Tx, attempt: Attempt, ending: Ending) -> Plan:
         run = self._journal.open(tx, attempt.run_id)
         if attempt.finish(tx, run, ending):
@@ -97,7 +102,7 @@ class Turns:
     def begin_at_once(self, tx: Tx, plan: Plan) -> Plan:
         """A result and the next stage's start share a commit, where no gate stands between."""
         gates = self._workshop.gates
-        if self.may_begin and not any(attempt.call.alone for attempt, _ in plan.attempts):
+        if self.may_begin and not any(attempt.call.must_run_alone for attempt, _ in plan.attempts):
             for index, (attempt, begun) in enumerate(plan.attempts):
                 if not begun and gates.are_open(attempt.call, attempt.code):
                     plan.attempts[index] = (attempt, attempt.begin(tx, plan.run))

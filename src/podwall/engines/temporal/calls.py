@@ -2,14 +2,19 @@
 
 A call's work is a task of its own. If Temporal gives the activity up, the attempt goes on, and the
 activity that replaces it waits for that attempt, in this worker or from another.
+
+A worker has only so many activities at once. So when many calls wait here for their stage's limits,
+the later ones are *detached*: their activities end, they wait on in this worker's memory, and each
+wakes its run when it is over.
 """
 
 import asyncio
-from collections import defaultdict
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AsyncExitStack, contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
 from temporalio import activity
 from temporalio.common import RawValue
@@ -20,12 +25,14 @@ from podwall.engines.temporal.turns import Claim, Turns
 from podwall.engines.temporal.workflow import HEARTBEAT, Plan
 from podwall.ledger import pulses, workers
 from podwall.ledger.sql import Tx
+from podwall.ledger.writer import Job
 from podwall.work.attempt import Attempt
 from podwall.work.tasks import perform
 from podwall.work.workshop import Workshop, worker_of
 
 BEAT = HEARTBEAT / 5
 _POLL = 0.1
+_MOST_WAITING = 50  # calls that keep their activities while they wait at the gates
 
 
 @dataclass(eq=False, slots=True)
@@ -36,6 +43,7 @@ class _Call:
     claim: Claim | None = None
     seen: int = -1  # the run's last event that has been looked at for this call
     at_gates: bool = False
+    detached: asyncio.Future[str] = field(default_factory=asyncio.Future)  # gives its pipeline
     look_again: asyncio.Event = field(default_factory=asyncio.Event)
 
 
@@ -51,29 +59,44 @@ class Calls:
         turns: Turns,
         is_stale: Callable[[], bool],
         set_aside: Callable[[str, BaseException], None],
+        wake: Callable[[str], None],
     ) -> None:
         self._workshop, self._ledger, self._turns = workshop, workshop.ledger, turns
-        self._is_stale, self._set_aside = is_stale, set_aside
+        self._is_stale, self._set_aside, self._wake = is_stale, set_aside, wake
         self._calls: dict[tuple[str, str], _Call] = {}
         self._follower: asyncio.Task[None] | None = None
+        self._waiting = 0  # at the gates, and not detached
+        self.detached: Counter[str] = Counter()  # how many, by pipeline
         self.last_ended = float("-inf")  # in the loop's time
 
     @activity.defn(dynamic=True)
     async def activity(self, arguments: Sequence[RawValue]) -> Plan:
         run_id, call_id = activity.payload_converter().from_payloads([a.payload for a in arguments])
-        task = (self._calls.get((run_id, call_id)) or self._add(run_id, call_id)).task
+        call = self._calls.get((run_id, call_id)) or self._add(run_id, call_id)
+        task = call.task
+        either: list[asyncio.Future[Any]] = [task, call.detached]
+        endings = partial(asyncio.wait, either, return_when=asyncio.FIRST_COMPLETED)
         try:
-            while not (await asyncio.wait([task], timeout=BEAT.total_seconds()))[0]:
+            while not (await endings(timeout=BEAT.total_seconds()))[0]:
                 activity.heartbeat()
         except asyncio.CancelledError:
             raise _routine("Temporal has given this activity up. Its attempt goes on.") from None
+        if not task.done():
+            return Plan(run_id, seq=-1)  # older than any other plan, so the workflow ignores it
         if not task.cancelled() and task.exception():  # its text may quote a payload
             raise ApplicationError(
                 "The run cannot go on. See this worker's log.", non_retryable=True
             )
         if task.cancelled() or (plan := task.result()) is None:
             raise _routine("This worker is leaving.")
-        return plan
+        return self.without_detached(plan)
+
+    def without_detached(self, plan: Plan) -> Plan:
+        def is_detached(call_id: str) -> bool:
+            call = self._calls.get((plan.run, call_id))
+            return call is not None and call.detached.done()
+
+        return replace(plan, calls=[call for call in plan.calls if not is_detached(call[0])])
 
     def attempts(self) -> list[Attempt]:
         return [c.claim.attempt for c in self._calls.values() if c.claim and c.claim.attempt]
@@ -102,6 +125,9 @@ class Calls:
     def _remove(self, call: _Call, task: asyncio.Task[Plan | None]) -> None:
         del self._calls[call.run_id, call.id]
         self.last_ended = self._ledger.loop.time()
+        if call.detached.done():
+            self.detached[call.detached.result()] -= 1
+            self._wake(call.run_id)
         if not task.cancelled() and (error := task.exception()):
             self._set_aside(call.run_id, error)
 
@@ -136,10 +162,10 @@ class Calls:
 
     async def _pass_gates(self, call: _Call, attempt: Attempt) -> Plan | None:
         journal = self._ledger.journal
-        call.at_gates = True
         try:
-            async with self._workshop.gates.passage(attempt.call, attempt.code):
-                call.at_gates = False
+            async with AsyncExitStack() as stack:
+                with self._at_gates(call, attempt.code.graph.name):
+                    await stack.enter_async_context(self._workshop.gates.passage(attempt))
                 if await self._ledger.write(
                     lambda tx: attempt.begin(tx, journal.open(tx, call.run_id)), insistent=True
                 ):
@@ -147,9 +173,23 @@ class Calls:
         except asyncio.CancelledError:
             if not call.look_again.is_set() or call.task.uncancel():
                 raise
+        return None
+
+    @contextmanager
+    def _at_gates(self, call: _Call, pipeline: str) -> Iterator[None]:
+        if self._waiting >= _MOST_WAITING and not call.detached.done():
+            adopt = partial(self._turns.adopt, run_id=call.run_id)
+            self._ledger.writer.submit(Job(adopt, lambda *_: None, insistent=True))
+            self.detached[pipeline] += 1
+            call.detached.set_result(pipeline)
+        has_activity = not call.detached.done()
+        call.at_gates = True
+        self._waiting += has_activity
+        try:
+            yield
         finally:
             call.at_gates = False
-        return None
+            self._waiting -= has_activity
 
     async def _carry_out(self, attempt: Attempt) -> Plan:
         finish = partial(self._turns.finish, attempt=attempt, ending=await perform(attempt))

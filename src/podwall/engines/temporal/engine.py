@@ -49,8 +49,9 @@ class TemporalEngine:
         )
         self._turns = Turns(workshop)
         is_stale = self._presence.is_stale if isinstance(self._presence, Pulse) else lambda: False
-        self._calls = Calls(workshop, self._turns, is_stale, self._set_aside)
-        self._lookout = Lookout(workshop, self._presence.gone, self._take_up, lambda: _AT_ONCE)
+        self._calls = Calls(workshop, self._turns, is_stale, self._set_aside, self._make_due)
+        held = self._calls.detached.__getitem__
+        self._lookout = Lookout(workshop, "Temporal", self._presence, self._take_up, held, _AT_ONCE)
         served = [code for name in workshop.serves if (code := workshop.catalog.named(name))]
         self._served = {code.program: code for code in served}
         self._shared: Queue | None = None
@@ -69,8 +70,12 @@ class TemporalEngine:
         await self._lookout.open()
 
     async def start(self, start: Start) -> RunSummary:
+        def write(tx: Tx) -> tuple[RunSummary, Handover | None]:
+            self._lookout.begin_working(tx)
+            return self._turns.start(tx, start)
+
         async def start_and_hand_over() -> RunSummary:
-            summary, handover = await self._ledger.write(partial(self._turns.start, start=start))
+            summary, handover = await self._ledger.write(write)
             self._hand_over(handover)
             return summary
 
@@ -128,12 +133,20 @@ class TemporalEngine:
     def _hand_over(self, handover: Handover | None) -> None:
         if handover is None or not self._turns.may_begin:
             return
+        plan = self._calls.without_detached(handover.plan)
+        if plan.is_empty and not handover.plan.is_empty:
+            return
         queue = self._shared if handover.code.program in self._served else None
         if queue is None:
             queue = self._own = self._own or OwnQueue(
                 self._client, self._prefix, self._workshop.name, self._calls.activity
             )
-        queue.hand_over(handover.plan, is_new=handover.is_new)
+        queue.hand_over(plan, is_new=handover.is_new)
+
+    def _make_due(self, run_id: str) -> None:
+        """Have the run's holder give its workflow a new plan."""
+        wake = partial(self._turns.make_due, run_id=run_id)
+        self._ledger.writer.submit(Job(wake, lambda *_: self._lookout.look_now(), insistent=True))
 
     def _hear(self, summary: RunSummary) -> None:
         if self._own is not None and summary.status in ENDED:
@@ -179,8 +192,15 @@ class TemporalEngine:
             queue.stop()
         with suppress(OSError):
             self._presence.leave(after=live)
-        leave = workers.step_back if live else workers.remove
-        self._submit(partial(leave, worker=self._workshop.name))
+        self._submit(partial(self._leave, is_busy=bool(live)))
+
+    def _leave(self, tx: Tx, is_busy: bool) -> None:
+        me = self._workshop.name
+        if is_busy:
+            workers.step_back(tx, me)
+        else:
+            workers.remove(tx, me)
+            tx.on_commit.append(partial(self._presence.forget, me))
 
     def _submit(self, write: Callable[[Tx], None]) -> None:
         # Nobody awaits it, since the ledger may be down. Then the others find this worker gone.

@@ -49,6 +49,12 @@ class Pulse:
             return []
         return [worker for worker in pulses.silent(tx) if worker != self._name]
 
+    def is_unsure(self) -> bool:
+        return False  # a lease has either ended or not
+
+    def forget(self, worker: str) -> None:
+        pass  # its lease is deleted together with its row
+
     def _keep_beating(self) -> None:
         while not self._leaving.wait(_BEAT):
             self._beat(self._serves)

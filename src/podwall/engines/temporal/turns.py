@@ -4,6 +4,8 @@ Everything here runs in the ledger's thread and may be run again, so it changes 
 ledger.
 """
 
+import time
+from collections import OrderedDict
 from collections.abc import Collection
 from dataclasses import dataclass
 from itertools import chain, islice
@@ -13,6 +15,7 @@ from podwall.core import events
 from podwall.core.commands import Call, Task
 from podwall.core.limits import NAME_LENGTH
 from podwall.core.state import Job
+from podwall.core.values import ACTIVE
 from podwall.engines.temporal.workflow import TIMER, Plan
 from podwall.ledger import workers
 from podwall.ledger.journal import OpenRun
@@ -53,6 +56,9 @@ class Turns:
         self._workshop, self._journal = workshop, workshop.ledger.journal
         # How many of a run's versions this code is known to read. Other workers add to them.
         self._checked: WeakKeyDictionary[OpenRun, int] = WeakKeyDictionary()
+        # Nothing else refers to a run between two activities, and folding it anew for each would
+        # make a long run quadratic. So it is kept, with the time of its last plan, while it moves.
+        self._moving: OrderedDict[str, tuple[OpenRun, float]] = OrderedDict()
 
     def start(self, tx: Tx, start: Start) -> tuple[RunSummary, Handover | None]:
         run, is_new = start.write(tx, self._workshop, hold=True)
@@ -97,8 +103,20 @@ class Turns:
 
     def finish(self, tx: Tx, attempt: Attempt, ending: Ending) -> Plan:
         run = self._journal.open(tx, attempt.run_id)
-        attempt.finish(tx, run, ending)
+        was_checked = self._checked.get(run) == run.state.versions
+        if attempt.finish(tx, run, ending) and was_checked:
+            self._checked[run] = run.state.versions  # this code can read what it has written
         return self._plan(tx, run, attempt.code)
+
+    def adopt(self, tx: Tx, run_id: str) -> None:
+        """Hold a run whose call only this worker knows of, so that it is woken if this one dies."""
+        run = self._journal.open(tx, run_id)
+        if not run.state.ended:
+            workers.hand_to(tx, run_id, self._workshop.name)
+            workers.wake_by(tx, run_id, tx.now + RECHECK)
+
+    def make_due(self, tx: Tx, run_id: str) -> None:
+        self._journal.open(tx, run_id).wake_at(tx, tx.now)
 
     def review(self, tx: Tx, run_id: str, calls: Collection[str]) -> dict[str, tuple[str, bool]]:
         """Of those that are still wanted: the token if any, and whether it is interrupted."""
@@ -114,6 +132,14 @@ class Turns:
             self._checked[run] = run.state.versions
         return code
 
+    def _keep_while_moving(self, run: OpenRun) -> None:
+        now, moving = time.monotonic(), self._moving
+        moving.pop(run.id, None)
+        while moving and now - next(iter(moving.values()))[1] > 2 * RECHECK:
+            moving.popitem(last=False)  # another worker has carried it on
+        if run.state.status in ACTIVE:
+            moving[run.id] = run, now
+
     def _report_crash(self, tx: Tx, run: OpenRun, job: Job, code: Code) -> None:
         assert job.token is not None
         run.append(tx, events.Crashed(job.step.id, job.token), self._workshop.author(code))
@@ -121,6 +147,7 @@ class Turns:
     def _plan(self, tx: Tx, run: OpenRun, code: Code, *, whole: bool = False) -> Plan:
         """Calls that have begun have their activities, unless the workflow may be a new one."""
         state = run.state
+        self._keep_while_moving(run)
         if state.stranded:
             return Plan(run.id, state.seq)
         run.fire_timers(tx, self._workshop.author(code))

@@ -35,7 +35,7 @@ class Contents:
                 self._whole(value.digest) if value.digest else (value.literal or "null").encode()
             )
             try:
-                raws.append(payloads.part_of(whole, value.path, self._parse))
+                raws.append(payloads.pick(self._parse(whole), value.path) if value.path else whole)
             except ContractError:  # a pick that found nothing, which failed the stage
                 raws.append(b"null")
             if (size := size + len(raws[-1])) > _LONGEST:
