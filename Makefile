@@ -1,11 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python -c constraints.txt
+PIN := $(BIN)/uv pip compile --quiet --python $(BIN)/python --no-header --no-annotate \
+	--all-extras pyproject.toml
+QUICK := -q -n logical --maxprocesses 8 -m "not servers"
 
 # The tests start hundreds of processes, each of which would compile its imports anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-servers lint bench chaos
+.PHONY: demo test test-floors pin-floors test-servers lint bench chaos
 
 demo: .venv/has-base
 	@mkdir -p .podwall
@@ -15,7 +18,15 @@ demo: .venv/has-base
 	../../$(BIN)/podwall show demo-1
 
 test: .venv/has-dev
-	$(BIN)/pytest -q -n logical --maxprocesses 8 -m "not servers"
+	$(BIN)/pytest $(QUICK)
+
+test-floors: .venv-floors/has-dev
+	.venv-floors/bin/pytest $(QUICK)
+
+# First the oldest versions that pyproject.toml allows, then test tools that go with them.
+pin-floors: | $(BIN)/uv
+	$(PIN) --resolution lowest-direct >.venv/floors.txt
+	$(PIN) --group dev -c .venv/floors.txt -o constraints-floors.txt
 
 test-servers: .venv/has-servers
 	$(BIN)/pytest -q -rsf -n 3 --dist loadfile -m servers
@@ -48,4 +59,10 @@ $(BIN)/uv:
 
 .venv/has-servers .venv/has-bench: .venv/has-%: .venv/has-dev
 	$(INSTALL) -e ".[all]" --group $*
+	@touch $@
+
+.venv-floors/has-dev: pyproject.toml constraints-floors.txt | $(BIN)/uv
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv-floors
+	$(BIN)/uv pip install --quiet --python .venv-floors/bin/python -c constraints-floors.txt \
+		-e ".[all]" --group dev
 	@touch $@
