@@ -10,11 +10,12 @@ from dataclasses import replace
 from functools import partial, wraps
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
-from podwall.core.errors import InputError, PodwallError
+from podwall.core.errors import InputError, LedgerError, PodwallError
 from podwall.core.events import Finding
+from podwall.core.shell import on_ledger
 from podwall.core.values import ENDED
 from podwall.define.choreography import Choreography, choreographies_in, programs_of
-from podwall.define.context import Resource
+from podwall.define.context import CURRENT, Resource
 from podwall.define.pipeline import AnyPipeline, Pipeline, program_of
 from podwall.define.policies import Duration, seconds
 from podwall.engines.worker import Worker, open_worker
@@ -27,6 +28,7 @@ from podwall.work.clock import Clock
 from podwall.work.code import Catalog, Overrides
 from podwall.work.pager import Notify
 from podwall.work.records import Record, Records
+from podwall.work.requests import author_of
 from podwall.work.results import InboxItem, Run, RunEvent
 from podwall.work.seat import keep_members_out
 from podwall.work.starts import Start
@@ -51,11 +53,16 @@ def _on_own_loop(method: Method[P, T]) -> Method[P, T]:
     @wraps(method)
     async def call(self: "Runtime", /, *args: P.args, **kwargs: P.kwargs) -> T:
         keep_members_out()
-        loop = self._worker.ledger.loop
+        ledger = self._worker.ledger
         work = method(self, *args, **kwargs)
-        if loop is asyncio.get_running_loop():
-            return await work
-        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, loop))
+        try:
+            if ledger.loop is asyncio.get_running_loop():
+                return await work
+            return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, ledger.loop))
+        except (InputError, LedgerError) as error:
+            if CURRENT.get(None) is None:  # a stage's error is stored, and must name no location
+                error.args = (on_ledger(str(error), ledger.database.location),)
+            raise
 
     return call
 
@@ -213,9 +220,9 @@ class Runtime:
         return await self._read(partial(results.inbox_items, owner=owner))
 
     @_on_own_loop
-    async def dismiss(self, id: str) -> None:
-        """Take a page out of the inbox."""
-        await self._worker.ledger.write(partial(inbox.dismiss, item_id=id))
+    async def dismiss(self, id: str, *, by: str | None = None) -> None:
+        """Take a page out of the inbox. The ledger keeps `by`, which is by default your login."""
+        await self._worker.ledger.write(partial(inbox.dismiss, item_id=id, by=author_of(by).actor))
 
     @_on_own_loop
     async def answer(self, id: str, value: object, *, by: str | None = None) -> Run[Any]:

@@ -11,6 +11,8 @@ from tests.compatibility import surface
 from tests.integrations.calls import no_real_accounts  # noqa: F401
 
 LISTS_WITHOUT_KEYS = {
+    "fork .tools",
+    "why .causes[].refused",
     "bisect .first.inputs[].path",
     "bisect .together.inputs[].path",
     "check .warnings",

@@ -83,7 +83,8 @@ class Simulation(Driver):
         if state.next_timer():
             yield self.fire_timer
         yield from (partial(self.satisfy, step) for step in state.waits.values())
-        yield from (partial(self.operate, step) for step in state.blockers)
+        needy = (step for step in state.blockers if step not in state.overrun)
+        yield from (partial(self.operate, step) for step in needy)
         if state.stranded:
             yield partial(self.append, self.rng.choice([events.Adopted(), events.RetryRequested()]))
 

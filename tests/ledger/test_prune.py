@@ -54,7 +54,7 @@ def test_what_something_open_needs_is_kept(database):
 
     scribe.seal("open", "second", "end")
     with database.write() as tx:
-        inbox.dismiss(tx, inbox.open_items(tx)[0].id)
+        inbox.dismiss(tx, inbox.open_items(tx)[0].id, "test")
     prune(database, 0, "me")
     assert left(database) == set()
 

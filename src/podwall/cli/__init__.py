@@ -22,7 +22,7 @@ def main() -> int:
     try:
         _parser(sys.argv[1:2])([_as_value(word) for word in sys.argv[1:]], prog_name="podwall")
     except PodwallError as error:
-        output.warn(f"podwall: {error}")
+        output.warn(f"podwall: {output.on_ledger(str(error))}")
         return _REFUSED
     return 0
 

@@ -1,11 +1,10 @@
 """What `why` found, on one screen: the verdict first, and what to type last."""
 
-import shlex
 from collections.abc import Callable, Sequence
 from datetime import datetime
 
 from podwall.cli.findings import WIDTH, show_inputs, show_rest, when
-from podwall.cli.output import brief, count, line, on_ledger, say, table
+from podwall.cli.output import brief, command, count, line, on_ledger, say, table
 from podwall.core.text import duration
 from podwall.investigate import wording
 from podwall.investigate.views import View
@@ -79,15 +78,17 @@ class Explanation:
             say(line("; ".join(pairs).replace("forked", "Forked", 1), 3 * WIDTH))
 
     def _cause(self, cause: View, title: str) -> None:
-        what = wording.CAUSE_TITLES[cause["kind"]].format(step=cause["step"])
-        say(f"\n{title}: {line(what)}")
-        message = cause["message"].splitlines()
+        say(f"\n{title}: {line(wording.cause_title(cause))}")
+        message = on_ledger(cause["message"]).splitlines()
         for text in message if self._whole else message[:_ROWS]:
             say(f"  {line(text, None if self._whole else 6 * WIDTH)}")
         if cause["traceback"]:
             self._traceback(cause["traceback"])
         for one in cause["fallbacks"]:
-            say(line(f"  Its fallback {one['step']} failed too: {one['message']}", 3 * WIDTH))
+            failed = f"  Its fallback {one['step']} failed too: {on_ledger(one['message'])}"
+            say(line(failed, 3 * WIDTH))
+        for reason in self._some(cause["refused"][::-1], _CAUSES):
+            say(line(f"  A value that was given is refused: {reason}", 3 * WIDTH))
         if cause["inputs"]:
             say("  Inputs")
             show_inputs(cause["inputs"], "    ", None if self._whole else _ROWS)
@@ -153,14 +154,14 @@ class Explanation:
     def _next(self) -> None:
         offers = list(self._found["next"])
         if self._is_cut:
-            command = shlex.join(["podwall", "why", self._found["id"], "--all"])
-            offers.append(
-                {"command": command, "reason": "to see every step, and nothing cut short"}
-            )
+            whole = command("why", self._found["id"], options=["--all"])
+            offers.append({"command": whole, "reason": "to see every step, and nothing cut short"})
         if offers:
             say("\nNext")
         for offer in offers:
             say(f"  {line(on_ledger(offer['command']))}  # {line(offer['reason'])}")
+            if follows := offer.get("follows"):
+                say(f"    # {line(follows)}")
 
 
 def _attempt(attempt: View, cause: View) -> Sequence[object]:

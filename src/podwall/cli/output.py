@@ -4,18 +4,19 @@ import io
 import json
 import logging
 import os
-import shlex
 import sys
 from collections.abc import Iterable, Sequence
 from datetime import datetime
 from typing import TextIO
 
+from podwall.core import shell
 from podwall.core.errors import PodwallError
 from podwall.core.text import count as count
 from podwall.core.text import safe as safe
+from podwall.ledger.location import without_password
 
 _reserved: TextIO | None = None
-_ledger_option = ""
+_ledger: str | None = None
 
 
 def prepare() -> None:
@@ -26,7 +27,7 @@ def prepare() -> None:
 
 class _Remarks(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        warn(self.format(record))
+        warn(on_ledger(self.format(record)))
 
 
 def reserve_stdout() -> None:
@@ -54,20 +55,20 @@ def moment(at: float) -> str:
 
 
 def name_ledger(ledger: str | None) -> str | None:
-    """Offered commands name it, unless it is a URL: that may hold a password."""
-    global _ledger_option
-    is_named = ledger and "://" not in str(ledger)
-    _ledger_option = f" --ledger {shlex.quote(str(ledger))}" if is_named else ""
+    """From now on, the commands that are shown name this ledger."""
+    global _ledger
+    _ledger = without_password(os.fspath(ledger)) if ledger else None
     return ledger
 
 
-def command(*words: str) -> str:
+def command(*words: str, options: Sequence[str] = ()) -> str:
     """A command to copy into a shell."""
-    return on_ledger(shlex.join(["podwall", *words]))
+    return on_ledger(shell.command(*words, options=options))
 
 
-def on_ledger(command: str) -> str:
-    return command + _ledger_option
+def on_ledger(message: str) -> str:
+    """For a message, a page or a question. Data is shown as it is."""
+    return shell.on_ledger(message, _ledger)
 
 
 def is_terminal() -> bool:

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 
 from podwall.cli import output
-from podwall.core.values import Failure, Status
+from podwall.core.values import ErrorKind, Failure, Status
 from podwall.investigate.views import View
 from podwall.ledger.inbox import Item
 
@@ -34,11 +34,14 @@ def state(run_id: str, status: str) -> str:
 def cause(failure: Failure | None, width: int = 100) -> str:
     if failure is None:
         return ""
-    return output.line(f"{failure.stage} ({failure.kind}): {failure.message}", width)
+    message = failure.message
+    if failure.kind in (ErrorKind.COMPENSATION, ErrorKind.IN_DOUBT):
+        message = message.partition("\n")[0]  # the rest is commands, which one line would garble
+    return output.line(f"{failure.stage} ({failure.kind}): {output.on_ledger(message)}", width)
 
 
 def carry_on() -> str:
-    return output.command("worker", "APP", "--until-idle")
+    return output.command("worker", "APP", options=["--until-idle"])
 
 
 def tell_fallbacks(served: Counter[tuple[str, str]]) -> None:
@@ -52,14 +55,14 @@ def tell_one(run: View, items: list[Item]) -> None:
     headline = state(run["id"], run["status"])
     if error := run["error"]:
         output.say(f"{headline} at stage '{error['stage']}' ({error['kind']}).")
-        output.say(error["message"])
+        output.say(output.on_ledger(error["message"]))
     else:
         output.say(f"{headline}.")
     if run["status"] == Status.COMPLETED:
         output.say(json.dumps(run["output"], indent=2, ensure_ascii=False))
     for item in items:
         if item.kind == "question":
-            output.say(output.line(f"It asks {item.owner}: {item.text}", 500))
+            output.say(output.line(f"It asks {item.owner}: {output.on_ledger(item.text)}", 500))
             output.say(f"See the question: {output.command('inbox', item.id)}")
         else:
             output.say(

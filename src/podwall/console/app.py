@@ -15,6 +15,7 @@ from podwall.console.rendering import refusal, status_of
 from podwall.console.shapes import Health
 from podwall.console.site import Site, site_of
 from podwall.core.errors import PodwallError
+from podwall.core.shell import on_ledger
 from podwall.ledger import runs as stored_runs
 from podwall.runtime import Runtime
 
@@ -63,4 +64,5 @@ def _refuse(request: Request, error: Exception) -> Response:
     if isinstance(error, RequestValidationError):
         clauses = (f"{one['loc'][0]} '{one['loc'][-1]}': {one['msg']}" for one in error.errors())
         return refusal(request, 422, f"The request is refused: {'; '.join(clauses)}.")
-    return refusal(request, status_of(error), str(error))
+    message = on_ledger(str(error), site_of(request).ledger_location)
+    return refusal(request, status_of(error), message)

@@ -12,6 +12,7 @@ from starlette.datastructures import MutableHeaders
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from podwall.console.parameters import warning_of_ignored
 from podwall.console.rendering import is_for_programs, refusal, sign_in_page
 from podwall.console.site import path_of
 from podwall.core.errors import InputError
@@ -89,6 +90,8 @@ class Guard:
                 headers = MutableHeaders(scope=message)
                 headers.update(_HEADERS)
                 headers["cache-control"] = "no-cache" if _is_asset(request) else "no-store"
+                if is_for_programs(request) and (warning := warning_of_ignored(request)):
+                    headers["warning"] = f'299 podwall "{warning}"'
             await send(message)
 
         await (await self._objection(request) or self._app)(scope, receive, send_protected)

@@ -10,11 +10,13 @@ from urllib.parse import quote, unquote, urlencode
 
 from fastapi import Request, Response
 from fastapi.responses import HTMLResponse, JSONResponse
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import Environment, PackageLoader, StrictUndefined, pass_context
+from jinja2.runtime import Context
 
 from podwall.console.excerpts import excerpt
+from podwall.console.parameters import warning_of_ignored
 from podwall.console.site import path_of, root_of, site_of, user_of
-from podwall.core import text
+from podwall.core import shell, text
 from podwall.core.errors import ConflictError, InputError, NotFoundError
 from podwall.investigate import wording
 from podwall.ledger import inbox
@@ -38,6 +40,7 @@ def page(request: Request, tx: Tx, name: str, status: int = 200, /, **values: An
     frame: dict[str, object] = {"ledger": site_of(request).ledger_name}
     frame |= {"unread": inbox.count_up_to(tx, MOST_COUNTED)}
     frame |= {"now": tx.now, "user": user_of(request), "name": _usual_name(request)}
+    frame |= {"location": site_of(request).ledger_location, "ignored": warning_of_ignored(request)}
     return _html(request, name, status, {"frame": frame} | values)
 
 
@@ -95,6 +98,11 @@ def _visible(value: object) -> object:
     return value if is_markup else text.safe(str(value).replace("\r\n", "\n"))
 
 
+@pass_context
+def _on_ledger(context: Context, message: str) -> str:
+    return shell.on_ledger(message, context["frame"]["location"])
+
+
 def _moment(at: float | str) -> datetime:
     return datetime.fromisoformat(at) if isinstance(at, str) else datetime.fromtimestamp(at, UTC)
 
@@ -118,7 +126,7 @@ _TEMPLATES = Environment(
     lstrip_blocks=True,
     auto_reload=False,
 )
-_TEMPLATES.globals["wording"] = wording
+_TEMPLATES.globals.update(wording=wording, command=shell.command)
 _TEMPLATES.filters.update(
     clip=_clip,
     counted=text.count,
@@ -128,6 +136,7 @@ _TEMPLATES.filters.update(
     json=partial(json.dumps, ensure_ascii=False),
     moment=_moment,
     number=lambda number: f"{round(number, 1):,}".removesuffix(".0"),
+    on_ledger=_on_ledger,
     phrase=lambda status: HTTPStatus(status).phrase.capitalize(),
     plain=_plain,
     sentence=lambda words: words[:1].upper() + words[1:],

@@ -37,6 +37,7 @@ class Entry(BaseModel):
     text: str
     opened: datetime | None = Field(description="Null once it is closed.")
     until: datetime | None
+    closed_by: str | None = Field(description="Who dismissed the page.")
 
 
 class WholeEntry(Entry):

@@ -44,6 +44,10 @@ class Site:
     def ledger_name(self) -> str:
         return self.runtime._worker.ledger.database.name
 
+    @property
+    def ledger_location(self) -> str | None:
+        return self.runtime._worker.ledger.database.location
+
     def read(self, read: Callable[[Tx], T]) -> T:
         """It blocks, but holds none of the worker's own threads."""
         return self.runtime._worker.ledger.read_blocking(read)
@@ -56,7 +60,7 @@ class Site:
 
     async def on_bus(self, change: Callable[[Bus], T], by: str) -> T:
         journal = self.runtime._worker.ledger.journal
-        return await self.write(lambda tx: change(Bus(tx, journal, author_of(by or None))))
+        return await self.write(lambda tx: change(Bus(tx, journal, author_of(by))))
 
 
 def site_of(request: Request) -> Site:

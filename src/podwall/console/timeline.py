@@ -24,6 +24,7 @@ class Bar:
     note: str = ""
     left: float = 0.0  # in percent, like the width
     width: float = 0.0
+    is_attempt: bool = False
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Row:
 
     @property
     def attempts(self) -> int:
-        return sum(bar.state not in ("waiting", "counted") for bar in self.bars)
+        return sum(bar.is_attempt for bar in self.bars)
 
     @property
     def is_usual(self) -> bool:
@@ -69,9 +70,11 @@ def timeline_of(story: Story, now: float) -> Timeline:
 
 def _bar(attempt: Try, now: float) -> Bar:
     ending, ended = attempt.ending, attempt.end.at if attempt.end else now
+    state, note = ending.kind if ending else "running", ""
     if isinstance(ending, events.AttemptFailed):
-        return Bar(attempt.start.at, ended, "failed", ending.failure.message)
-    return Bar(attempt.start.at, ended, ending.kind if ending else "running")
+        state, note = "failed", ending.failure.message
+    is_attempt = attempt.task is not Task.ACCEPT and state != "counted"
+    return Bar(attempt.start.at, ended, state, note, is_attempt=is_attempt)
 
 
 def _waits(story: Story, now: float) -> list[tuple[str, Bar]]:

@@ -1,12 +1,18 @@
-"""Whether an event may be appended now. Rivals meet here, under the run's lock; the first wins."""
+"""Whether an event may be appended now. Rivals meet here, under the run's lock; the first wins.
+
+A stored history is folded without these checks. So a rule may be made stricter here, as long as
+`decide` goes on handling the events that the older rule let in.
+"""
 
 from podwall.core import debates, events
 from podwall.core.commands import Task
+from podwall.core.errors import ConflictError
 from podwall.core.events import Event, Finding
 from podwall.core.graph import Graph, NodeKind
-from podwall.core.requests import can_go_forward, has_landed
+from podwall.core.requests import can_go_forward, has_landed, is_cancelled
+from podwall.core.shell import command, resolve_command
 from podwall.core.state import RunState, Signals
-from podwall.core.values import ErrorKind
+from podwall.core.values import ErrorKind, Status
 
 
 def refusal(state: RunState, event: Event) -> str | None:
@@ -24,7 +30,7 @@ def refusal(state: RunState, event: Event) -> str | None:
         case events.TimerFired() if event.step not in state.timers:
             return f"has no timer for '{event.step}'"
         case events.CancelRequested() if state.saga.halted:
-            return "is already being undone"
+            return _halted(state) or "is already being undone"
         case events.Answered() if event.step not in state.waits:
             return "no longer asks this question: it was answered, timed out or withdrawn"
         case events.Signalled():
@@ -34,6 +40,19 @@ def refusal(state: RunState, event: Event) -> str | None:
         case events.Resolved():
             return _resolution_refusal(state, event)
     return None
+
+
+def refused(run_id: str, reason: str) -> ConflictError:
+    # A full stop after a command would be pasted with it.
+    is_finished = reason.endswith(".") or ": podwall " in reason
+    return ConflictError(f"Run '{run_id}' {reason}{'' if is_finished else '.'}")
+
+
+def _halted(state: RunState) -> str | None:
+    """Words for a halted run that is stuck, since nothing is being undone in it."""
+    if state.status is not Status.STUCK:
+        return None
+    return f"has {'been cancelled' if is_cancelled(state) else 'failed'} already, and is stuck"
 
 
 def _awaits_start(state: RunState, event: events.AttemptStarted) -> bool:
@@ -49,7 +68,7 @@ def _signal_refusal(state: RunState, name: str) -> str | None:
     if signals.waiting:
         return None
     if state.saga.halted:
-        return "is being undone, and waits for no signal"
+        return f"{_halted(state) or 'is being undone'}, and waits for no signal"
     used_up = len(signals.received) <= max(signals.taken.values(), default=0)
     if signals.received and not (used_up and _waits_inside(state.graph, name, NodeKind.REPEAT)):
         return f"already has the signal '{name}'"
@@ -74,20 +93,23 @@ def _may_wait_again(graph: Graph, name: str) -> bool:
 
 def _retry_refusal(state: RunState) -> str | None:
     blockers = state.blockers.values()
-    if state.stranded or state.overrun or any(b.job is not None for b in blockers):
+    if state.stranded or any(blocker.job is not None for blocker in blockers):
         return None
     if not blockers:
         return f"is {state.status}, not stuck"
-    for blocker in blockers:
-        if not has_landed(blocker):
-            return f"cannot retry '{blocker.step.id}'. {blocker.failure.message}"
-    if not any(map(can_go_forward, blockers)):
-        left = next(iter(blockers)).step.id
-        return (
-            "cannot be carried on, as part of it has been undone by hand. "
-            f"Undo the rest too, then: podwall resolve {state.run_id} {left} --undone"
-        )
-    return None
+    # Doubt must be settled first. An overrun settles itself, and holds up no other step.
+    unsettled = [blocker for blocker in blockers if not has_landed(blocker)]
+    if any(map(can_go_forward, blockers)):
+        unsettled = [blocker for blocker in unsettled if blocker.step.id not in state.overrun]
+        if not unsettled:
+            return None
+    if unsettled:
+        return f"cannot retry '{unsettled[0].step.id}'. {unsettled[0].failure.message}"
+    resolve = resolve_command(state.run_id, next(iter(state.blockers)), "--undone")
+    return (
+        "cannot be carried on, as part of it has been undone by hand. "
+        f"Undo the rest too, then: {resolve}"
+    )
 
 
 def _resolution_refusal(state: RunState, event: events.Resolved) -> str | None:
@@ -96,8 +118,24 @@ def _resolution_refusal(state: RunState, event: events.Resolved) -> str | None:
         return f"is not stuck at '{event.step}'"
     if blocker.failure.kind is ErrorKind.TIMEOUT:
         return f"cannot resolve '{event.step}'. {blocker.failure.message}"
+    if blocker.step.result is not None and event.finding is not Finding.UNDONE:
+        resolve = resolve_command(state.run_id, event.step, "--undone")
+        return (
+            f"has the result of '{event.step}' already, so it did happen.\n"
+            f"If it has been undone by hand: {resolve}\n"
+            f"For the other choices, see: {command('why', state.run_id)}"
+        )
     if blocker.job is not None and event.finding is Finding.RESULT:
         return f"is undoing '{event.step}', so it takes no result: use --undone or --not-done"
-    if has_landed(blocker) and event.finding is not Finding.UNDONE:
-        return f"has the result of '{event.step}' already: use --undone, or podwall retry"
     return None
+
+
+def stuck_step(state: RunState, name: str) -> str:
+    """The step that a person means by its id, or by the name of its stage."""
+    stuck = {step: blocker.step.node.stage for step, blocker in state.blockers.items()}
+    steps = [name] if name in stuck else [step for step in stuck if stuck[step] == name]
+    if len(steps) != 1:
+        places = ", ".join(f"'{step}'" for step in steps or stuck)
+        where = f"stuck at {places}: name one of those" if places else f"{state.status}"
+        raise ConflictError(f"Run '{state.run_id}' cannot resolve {name!r:.80}. It is {where}.")
+    return steps[0]

@@ -2,6 +2,7 @@
 
 from podwall.core import budget, pods
 from podwall.core.events import Paged, Report
+from podwall.core.shell import command
 from podwall.core.state import RunState
 
 
@@ -33,7 +34,7 @@ def decided(state: RunState, event: pods.WallDecided) -> None:
         f"Run '{state.run_id}': the wall of pod '{event.step}' rejected ({event.reason}). "
         f"{event.detail}".rstrip(),
         node.pod.rules.get("on_reject") or "The run goes on with the pod's default.",
-        f"Owner: {owner}. See: podwall show {state.run_id}",
+        f"Owner: {owner}. See: {command('show', state.run_id)}",
     )
     state.note(Paged(owner, f"pod:{event.step}", "\n".join(lines)))
 

@@ -7,6 +7,7 @@ from podwall.core import flow, jobs
 from podwall.core import saga as sagas
 from podwall.core.commands import Task
 from podwall.core.graph import NodeKind
+from podwall.core.shell import command, resolve_command
 from podwall.core.state import Job, RunState, Step
 from podwall.core.values import ErrorKind, Failure
 
@@ -15,9 +16,9 @@ def give_up(state: RunState, job: Job, failure: Failure) -> None:
     step = job.step
     if job.task is Task.COMPENSATE:
         message = (
-            f"Its compensation failed: {failure.message.rstrip('.')}. To try again: "
-            f"podwall retry {state.run_id}. If it has been undone by hand: "
-            f"podwall resolve {state.run_id} {step.id} --undone"
+            f"Its compensation failed: {failure.message.rstrip('.')}.\n"
+            f"To try again: {command('retry', state.run_id)}\n"
+            f"If it has been undone by hand: {resolve_command(state.run_id, step.id, '--undone')}"
         )
         state.enter(step)
         state.block(step, Failure(step.node.stage, ErrorKind.COMPENSATION, message), job)
@@ -32,9 +33,22 @@ def give_up(state: RunState, job: Job, failure: Failure) -> None:
 
 def doubt(state: RunState, step: Step, cause: str) -> None:
     """An irreversible stage may or may not have had its effect. Only a person can say."""
+    step.doubt = cause
+    _block_in_doubt(state, step, "Find out.")
+
+
+def refuse_result(state: RunState, step: Step, reason: str) -> None:
+    """The result that a person gave breaks its contract. The doubt stays, and so does its cause."""
+    _block_in_doubt(state, step, f"The result that was given is refused: {reason}")
+
+
+def _block_in_doubt(state: RunState, step: Step, remark: str) -> None:
+    resolve = partial(resolve_command, state.run_id, step.id)
     message = (
-        f"It cannot be undone and may have happened ({cause}). Find out, then: "
-        f"podwall resolve {state.run_id} {step.id} --result JSON | --not-done | --undone"
+        f"It cannot be undone and may have happened ({step.doubt}). {remark}\n"
+        f"If it happened: {resolve('--result', 'JSON')}\n"
+        f"If it did not: {resolve('--not-done')}\n"
+        f"If it has been undone by hand: {resolve('--undone')}"
     )
     state.enter(step)
     state.block(step, Failure(step.node.stage, ErrorKind.IN_DOUBT, message))

@@ -152,7 +152,7 @@ def _end(state: RunState, event: events.Report, *, called: bool) -> Job:
 def _refuse_offer(state: RunState, job: Job, reason: str) -> None:
     step = job.step
     if step.node.irreversible:
-        failures.doubt(state, step, f"the result that was given is refused: {reason}")
+        failures.refuse_result(state, step, reason)
     else:
         digest = job.subject.digest if job.subject else None
         state.unless_halted(step.frame.saga, partial(waits.refuse, state, step, digest, reason))

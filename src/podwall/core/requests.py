@@ -54,6 +54,10 @@ def resolved(state: RunState, event: events.Resolved) -> None:
         failures.fail(state, step, failure)
 
 
+def is_cancelled(state: RunState) -> bool:
+    return state.saga.halted and state.saga.failure is None
+
+
 def has_landed(blocker: Blocker) -> bool:
     return blocker.step in blocker.step.frame.saga.landed
 

@@ -9,6 +9,7 @@ from functools import partial
 
 from podwall.core import jobs, waits
 from podwall.core.commands import Task
+from podwall.core.shell import command, resolve_command
 from podwall.core.state import Action, Job, RunState, Saga, Step
 from podwall.core.values import ErrorKind, Failure, Status
 
@@ -88,17 +89,20 @@ def unwind(state: RunState, stirred: Saga) -> None:
 
 
 def _block_on_landed(state: RunState, saga: Saga) -> None:
-    cause = (
-        f"stage '{saga.failure.stage}' failed ({saga.failure.message})"
-        if saga.failure
-        else "the run was cancelled"
-    )
+    if saga.failure:
+        cause = f"stage '{saga.failure.stage}' failed ({saga.failure.message})"
+        retrying = "To carry the run on"
+    elif "closed_by" in state.links:
+        cause, retrying = "its correlation was closed", "To keep every effect, and undo no more"
+    else:
+        cause, retrying = "the run was cancelled", "To take the cancellation back"
     for step in saga.landed:
         if step.id not in state.blockers:
+            resolve = resolve_command(state.run_id, step.id, "--undone")
             message = (
-                f"It succeeded and cannot be undone, but {cause}. To carry the run on: "
-                f"podwall retry {state.run_id}. If it has been undone by hand: "
-                f"podwall resolve {state.run_id} {step.id} --undone"
+                f"It succeeded and cannot be undone, but {cause}.\n"
+                f"{retrying}: {command('retry', state.run_id)}\n"
+                f"If it has been undone by hand: {resolve}"
             )
             state.block(step, Failure(step.node.stage, ErrorKind.IN_DOUBT, message))
 

@@ -17,6 +17,7 @@ from podwall.core.commands import Call, Command, Note, Task
 from podwall.core.events import Event, PageCleared, Paged
 from podwall.core.graph import Block, Graph, Node
 from podwall.core.pods import DebateState
+from podwall.core.shell import command
 from podwall.core.values import Failure, Status, Value
 
 Action = Callable[[], None]
@@ -97,6 +98,7 @@ class Step:
     attempts: int = 0
     deadline: float | None = None
     called: bool = False  # some attempt entered the stage's function
+    doubt: str | None = None  # why an irreversible stage gave no result
     undone: bool = False
     reused: bool = False  # a fork gave it its result
     origin: tuple[str, str] | None = None  # the run and step that it is inherited from
@@ -207,7 +209,7 @@ class RunState:
         owner = self.graph.owner
         text = (
             f"Run '{self.run_id}' {headline} at stage '{failure.stage}' ({failure.kind}): "
-            f"{failure.message}\nOwner: {owner}. See: podwall why {self.run_id}"
+            f"{failure.message}\nOwner: {owner}. See: {command('why', self.run_id)}"
         )
         self.note(Paged(owner, cause, text))
 

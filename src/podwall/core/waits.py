@@ -4,6 +4,7 @@ from podwall.core import jobs
 from podwall.core.commands import Task
 from podwall.core.events import Asked, AwaitingSignal, PageCleared, Paged, QuestionClosed
 from podwall.core.graph import NodeKind
+from podwall.core.shell import command
 from podwall.core.state import Job, RunState, Signals, Step
 from podwall.core.values import Value
 
@@ -49,7 +50,7 @@ def _page_refusal(state: RunState, step: Step, reason: str) -> None:
     name, owner = step.node.text, state.graph.owner
     text = (
         f"Run '{state.run_id}' refused the signal '{name}' and waits for another: {reason}\n"
-        f"Owner: {owner}. See: podwall why {state.run_id}"
+        f"Owner: {owner}. See: {command('why', state.run_id)}"
     )
     signals_of(state, step).paged = True
     state.note(Paged(owner, f"signal:{name}", text))

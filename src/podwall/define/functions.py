@@ -35,6 +35,8 @@ class Function:
     breaker: Breaker | None = None
     rate: Rate | None = None
     concurrency: int | None = None
+    # Whether it is an agent with tools. It is asked late, as tools may be added after definition.
+    has_tools: Callable[[], bool] = field(default=lambda: False, compare=False)
 
 
 def function_of(fn: Callable[..., Any], name: str | None = None, role: str = "Stage") -> Function:

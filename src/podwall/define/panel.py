@@ -36,6 +36,7 @@ class Member:
     case: Any = Any  # the annotations that it takes and gives
     position: Any = Any
     retry: Backoff = _ONCE
+    has_tools: Callable[[], bool] = lambda: False
 
 
 def member_of(
@@ -44,6 +45,7 @@ def member_of(
     reader: Callable[..., Any],
     position: Any,
     retry: Retry | None,
+    has_tools: Callable[[], bool],
 ) -> Member:
     """A member that an integration speaks for. `reader` is the user's function of the case."""
     who = f"Member '{name}'"
@@ -51,7 +53,7 @@ def member_of(
         raise DefinitionError(f"{who}: retry= takes a Retry, not {retry!r:.60}.")
     first = next(iter(inspect.signature(reader).parameters), "")
     case = hints_of(reader, who).get(first, Any)
-    return Member(name, speak, case, position, backoff_of(retry) if retry else _ONCE)
+    return Member(name, speak, case, position, backoff_of(retry) if retry else _ONCE, has_tools)
 
 
 class Panel:
@@ -82,7 +84,7 @@ class Panel:
         cases = {f"member '{member.name}'": member.case for member in self.members.values()}
         self.case = self._case_of({"the checkpoint": self._check_checkpoint(checkpoint), **cases})
         case, talk = Input("case", self.case), Input("talk", self.transcript)
-        self.function = Function(name, self, (case,), outcome)
+        self.function = Function(name, self, (case,), outcome, has_tools=self._has_tools)
         self.parts = [
             Function(self.part(m.name), m.fn, (case, talk), self.position)
             for m in self.members.values()
@@ -93,6 +95,9 @@ class Panel:
 
     def __call__(self, case: Any) -> NoReturn:
         raise Fatal(f"{self._who} runs only as a step of a pipeline.")
+
+    def _has_tools(self) -> bool:
+        return any(member.has_tools() for member in self.members.values())
 
     def part(self, name: str) -> str:
         """The name of a member or of the checkpoint among a program's functions."""

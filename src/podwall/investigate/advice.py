@@ -1,15 +1,15 @@
 """The commands that a person can type next, for a run in any state. APP and JSON are theirs."""
 
-import shlex
+from collections.abc import Sequence
 
 from podwall.core import events
-from podwall.core.admission import refusal
 from podwall.core.choreography import State
 from podwall.core.graph import NodeKind
-from podwall.core.requests import has_landed
-from podwall.core.state import Blocker, Step
-from podwall.core.values import ACTIVE, ErrorKind, Status
+from podwall.core.shell import command
+from podwall.core.state import Step
+from podwall.core.values import ACTIVE, Status
 from podwall.investigate.effects import GONE, effect_handed_to, effects_of, has_effect
+from podwall.investigate.offers import Offer, offers
 from podwall.investigate.story import Story
 from podwall.ledger import closing, inbox, liveness, messages
 from podwall.ledger.sql import Tx
@@ -25,8 +25,11 @@ def advice(tx: Tx, story: Story, *, open_breakers: list[str], rejected: list[str
     found: Advice = []
     if state.stranded:
         found += _type("with the code that the run began on, or with upgrade=", "worker", "APP")
-    for blocker in list(state.blockers.values())[:_MOST_BLOCKERS]:
-        found += _to_unblock(story, blocker)
+    if state.overrun:
+        found += _type("if it never ends: stop its worker, and start another", "worker", "APP")
+    offered = offers(tx, story.history, _MOST_BLOCKERS)
+    cancel = [one for one in offered if isinstance(one.request, events.CancelRequested)]
+    found += [_offer(one) for one in offered if one not in cancel]
     for step in list(state.waits.values())[:_MOST_BLOCKERS]:
         if step.node.kind is NodeKind.ASK:
             item = inbox.id_of(run, "question", step.id)
@@ -34,8 +37,6 @@ def advice(tx: Tx, story: Story, *, open_breakers: list[str], rejected: list[str
             found += _type(f"to answer for {step.node.owner}", "answer", item, "JSON")
         else:
             found += _type("to give the signal", "signal", run, step.node.text or "", "JSON")
-    if state.status is Status.WAITING:
-        found += _type("to give up, and undo what it has done", "cancel", run)
     for name in open_breakers:
         found += _type("to see when the breaker lets a call through", "breakers", name)
     if "delivery" in state.links and state.status in (Status.FAILED, Status.CANCELLED):
@@ -44,37 +45,24 @@ def advice(tx: Tx, story: Story, *, open_breakers: list[str], rejected: list[str
         found += _after_failure(story)
     for pod in rejected[:1]:
         reason = "to try a changed checkpoint on this proposal, with no model call"
-        found += _type(reason, "replay", "APP", run, "--stage", pod)
+        found += _type(reason, "replay", "APP", run, options=["--stage", pod])
     if state.status in ACTIVE:
         found += _while_active(tx, story)
+    found += map(_offer, cancel)
     if state.status is Status.COMPLETED and not found:
-        found += _type("to see one version whole", "show", run, "--version", "N")
+        found += _type("to see one version whole", "show", run, options=["--version", "N"])
         reason = "if the output is wrong, to find the first version that is"
-        found += _type(reason, "bisect", run, "--check", "FILE.py:FUNCTION")
+        found += _type(reason, "bisect", run, options=["--check", "FILE.py:FUNCTION"])
     return list({one["command"]: one for one in found}.values())
 
 
-def _type(reason: str, *words: str) -> Advice:
-    return [{"command": shlex.join(["podwall", *words]), "reason": reason}]
+def _type(reason: str, *words: str, options: Sequence[str] = ()) -> Advice:
+    return [{"command": command(*words, options=options), "reason": reason, "follows": ""}]
 
 
-def _to_unblock(story: Story, blocker: Blocker) -> Advice:
-    resolve = ("resolve", story.id, blocker.step.id)
-    if blocker.failure.kind is ErrorKind.TIMEOUT:
-        return _type("if it never ends: stop its worker, and start another", "worker", "APP")
-    if blocker.job is not None:
-        found = _type("once the cause is mended, to compensate again", "retry", story.id)
-        return found + _type("if you have undone it by hand", *resolve, "--undone")
-    if has_landed(blocker):
-        found = _type("if you have undone it by hand, to undo the rest", *resolve, "--undone")
-        if refusal(story.state, events.RetryRequested()):
-            return found
-        return _type("once the cause is mended, to carry the run on", "retry", story.id) + found
-    return [
-        *_type("if it happened", *resolve, "--result", "JSON"),
-        *_type("if it did not", *resolve, "--not-done"),
-        *_type("if it happened and you have undone it by hand", *resolve, "--undone"),
-    ]
+def _offer(offer: Offer) -> dict[str, str]:
+    reason = offer.meaning[0].lower() + offer.meaning[1:]
+    return {"command": offer.command, "reason": reason, "follows": offer.follows}
 
 
 def _to_replay(story: Story) -> Advice:
@@ -83,9 +71,8 @@ def _to_replay(story: Story) -> Advice:
         return []
     if has_effect(step.node) or effect_handed_to(story, step):
         return []
-    return _type(
-        "to try today's code on the same inputs", "replay", "APP", story.id, "--stage", step.id
-    )
+    reason = "to try today's code on the same inputs"
+    return _type(reason, "replay", "APP", story.id, options=["--stage", step.id])
 
 
 def _after_delivery(tx: Tx, story: Story) -> Advice:
@@ -100,7 +87,7 @@ def _after_delivery(tx: Tx, story: Story) -> Advice:
         else:
             reason = "its correlation is closed: publish the first event with a new id instead"
             option = "--discard"
-        found += _type(reason, "dead-letters", letter.id, option)
+        found += _type(reason, "dead-letters", letter.id, options=[option])
     return found + _type("to see what became of each event", "trace", links["correlation"])
 
 
@@ -111,7 +98,7 @@ def _after_failure(story: Story) -> Advice:
     undone = [one.primary or one for one, effect in effects_of(story).items() if effect in GONE]
     options = [word for name in earliest(story, [*undone, step]) for word in ("--from", name)]
     reason = "to run it again from there" + (", making the undone effects anew" if undone else "")
-    return _to_replay(story) + _type(reason, "fork", "APP", story.id, *options)
+    return _to_replay(story) + _type(reason, "fork", "APP", story.id, options=options)
 
 
 def earliest(story: Story, steps: list[Step]) -> list[str]:
@@ -128,9 +115,5 @@ def earliest(story: Story, steps: list[Step]) -> list[str]:
 def _while_active(tx: Tx, story: Story) -> Advice:
     run = story.history.summary
     if liveness.is_attended(tx, run):
-        found = _type("if its worker has died, to take the run over", "worker", "APP")
-    else:
-        found = _type(f"since no worker serves '{run.pipeline}'", "worker", "APP")
-    if run.status is Status.RUNNING:
-        found += _type("to stop it, and undo what it has done", "cancel", run.id)
-    return found
+        return _type("if its worker has died, to take the run over", "worker", "APP")
+    return _type(f"since no worker serves '{run.pipeline}'", "worker", "APP")

@@ -12,14 +12,20 @@ from podwall.core.state import RunState, Step
 
 
 class DryRun:
-    def __init__(self, run_id: str, graph: Graph, digest: str = "") -> None:
-        """`digest` is that of its input."""
-        self.state = RunState(run_id, graph)
+    def __init__(self, state: RunState) -> None:
+        """Go on from a state, which is changed in place."""
+        self.state = state
         self.pages: list[events.Paged] = []
         self.told: list[Event] = []  # all but its start and the core's own notes
-        self._open: deque[str] = deque()
-        self.append(events.RunStarted("", digest, "", events.FORMAT, events.RULES))
-        self.told.clear()
+        self._open: deque[str] = deque(state.jobs)
+
+    @classmethod
+    def started(cls, run_id: str, graph: Graph, digest: str = "") -> "DryRun":
+        """`digest` is that of its input."""
+        dry = cls(RunState(run_id, graph))
+        dry.append(events.RunStarted("", digest, "", events.FORMAT, events.RULES))
+        dry.told.clear()
+        return dry
 
     def next_step(self) -> Step | None:
         """One that has a call to make or has begun to wait. Each such moment is offered once."""

@@ -68,7 +68,10 @@ def _effect_of(story: Story, step: Step) -> Effect | None:
     job, blocker = story.state.jobs.get(step.id), story.state.blockers.get(step.id)
     said = story.findings[step.id].event if step.id in story.findings else None
     if isinstance(said, events.Resolved) and blocker is None and not said.digest:
-        return Effect.NOT_DONE if said.finding is events.Finding.NOT_DONE else Effect.UNDONE_BY_HAND
+        if said.finding is events.Finding.UNDONE:
+            return Effect.UNDONE_BY_HAND
+        # Older ledgers took "not done" even for a step whose result they hold.
+        return Effect.NOT_DONE if step.result is None else Effect.LANDED
     if step.undone:
         return Effect.UNDONE
     if blocker is not None and blocker.job is not None:

@@ -46,6 +46,7 @@ class Fork:
         made_anew       it was undone, and the fork calls its stage again
 
         A reused effect was `handed_to` some stages, and the ledger cannot know what they did to it.
+        Nor does it know what tools did: `tools` are the agents that have some, and may run again.
         """
         return self._plan(tx, Catalog().add(self.program))[0]
 
@@ -106,6 +107,7 @@ class Fork:
             "forked_from": story.id,
             "reused": [{"step": e.step, "version": e.origin and e.origin[1]} for e in copies],
             "effects": effects,
+            "tools": _agents_with_tools(story, code, reuse.dry.state),
             "risky": any(effect["risky"] for effect in effects),
         }
         return plan, reuse
@@ -146,6 +148,17 @@ def _fates(tx: Tx, story: Story, fork: RunState) -> Iterator[View]:
             fate = _fate(step.id, owner, effect, _reuse_of(tx, step, owner, effect))
             yield fate | {"handed_to": takers.get(step, [])}
     yield from _races(story, ahead)
+
+
+def _agents_with_tools(story: Story, code: Code, fork: RunState) -> list[str]:
+    """The steps that the original has called, and that the fork may call again."""
+    ahead = _ahead(fork)
+    return [
+        step.id
+        for step in story.state.steps.values()
+        if (step.called or step.reused) and _may_call(fork, ahead, step)
+        if (function := code.functions.get(step.node.function or "")) and function.has_tools()
+    ]
 
 
 def _reuse_of(tx: Tx, step: Step, owner: str, effect: Effect) -> str:

@@ -52,7 +52,7 @@ class Night:
     def __init__(
         self, graph: Graph, route: Route, victim: str | None = None, mishap: Mishap | None = None
     ) -> None:
-        self.dry = DryRun("drill", graph)
+        self.dry = DryRun.started("drill", graph)
         self.has_struck = False
         self.undone: list[Step] = []
         self.held_while_waiting: dict[str, list[str]] = {}  # effects, by a wait without a timeout

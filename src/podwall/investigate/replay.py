@@ -157,6 +157,8 @@ class _Replay:
         least = sum(wanted.required for wanted in function.inputs)
         if not node.blocks and not least <= len(step.inputs) <= len(function.inputs):
             return "today's code takes other inputs"
+        if not (is_named or node.pod) and function.has_tools():
+            return "its tools may have effects; --stage calls it"
         if not (is_named or node.pod) and (maker := effect_handed_to(self._story, step)):
             return f"it takes the result of {maker.node.stage}, and may act on it; --stage calls it"
         return None

@@ -40,7 +40,7 @@ class Reuse:
         self._check_names()
         self.given: Payload | None = None
         self.input = self._input(change if INPUT_NAME in names else NOTHING)
-        self.dry = DryRun(story.id, code.graph, self.input.digest)
+        self.dry = DryRun.started(story.id, code.graph, self.input.digest)
         self._choices = self._choices_made()
         named = (step for step in story.state.steps.values() if self._runs_again(step))
         self._reopened = {saga for step in named for saga in step.frame.saga.lineage}

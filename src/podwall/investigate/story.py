@@ -8,6 +8,7 @@ from podwall.core.decide import decide
 from podwall.core.errors import InputError, NotFoundError
 from podwall.core.events import Entry
 from podwall.core.graph import INPUT, NodeKind
+from podwall.core.requests import is_cancelled
 from podwall.core.state import RunState, Saga, Step
 from podwall.core.values import ErrorKind, Value
 from podwall.ledger.history import History, Version
@@ -39,6 +40,7 @@ class Story:
         self.tries: dict[str, list[Try]] = {}  # by step, in the order in which the steps began
         self.findings: dict[str, Entry] = {}  # an operator's last word on a step
         self.refused: set[int] = set()  # the seq of each request whose value a worker refused
+        self.cancels_taken_back: set[int] = set()  # the seq of each retry that did so
         self._offers: dict[tuple[str | None, str | None], int] = {}  # by step or signal, and digest
         self._halts: dict[Saga, Step] = {}  # the step of the event that last halted each
         for entry in history.entries:
@@ -56,7 +58,10 @@ class Story:
                 self._offers[name, event.digest] = entry.seq
             step = state.steps.get(getattr(event, "step", ""))
             going = [saga for saga in step.frame.saga.lineage if not saga.halted] if step else []
+            was_cancelled = is_cancelled(state)
             decide(state, entry)
+            if was_cancelled and not is_cancelled(state):
+                self.cancels_taken_back.add(entry.seq)
             self._halts |= {saga: step for saga in going if step and saga.halted}
             if isinstance(event, events.Report):
                 running = state.jobs.get(event.step)

@@ -166,6 +166,7 @@ def _delivery(tx: Tx, delivery: Delivery) -> View:
         "id": delivery.id,
         "subscriber": delivery.subscriber,
         "status": delivery.state.value,
+        "discarded_by": delivery.discarded_by,
         "tries": delivery.tries,
         "at": timestamp(delivery.at),
         "run": delivery.run,

@@ -78,6 +78,7 @@ def inbox_entry(item: Item) -> View:
         "text": item.text,
         "opened": timestamp(item.opened),
         "until": timestamp(item.until),
+        "closed_by": item.closed_by,
     }
 
 

@@ -45,7 +45,7 @@ def why(tx: Tx, history: History) -> View:
     requests    what people asked of it, and whether a worker `refused` the value
     pods        each debate's decision, with its claims and their evidence
     steps       who acted, in which order, on which versions
-    next        commands to type, each with its reason
+    next        commands to type, each with its reason, and for a request what `follows`
     """
     story = Story(history)
     met, pods = _breakers(tx, story), [verdict(debate) for debate in debates(tx, history)]
@@ -95,6 +95,8 @@ def _steps(tx: Tx, story: Story) -> list[View]:
 def _step(tx: Tx, story: Story, name: str) -> View:
     step = story.state.steps[name]
     tries = [one for one in story.tries[name] if one.task is not Task.COMPENSATE]
+    if step.doubt and step.result is None:  # a refused result is not how the stage ended
+        tries = [one for one in tries if one.task is Task.STAGE]
     last, view = tries[-1], dict[str, Any](version=None, origin=None, detail="")
     match last.ending:
         case events.Sealed() as sealed:
@@ -151,6 +153,7 @@ def _causes(tx: Tx, story: Story) -> list[View]:
     state, found = story.state, []
     if state.stranded:
         nothing: View = {"traceback": None, "inputs": [], "attempts": [], "fallbacks": []}
+        nothing |= {"refused": [], "finding": None}
         found.append(codec.plain(state.stranded) | {"step": state.stranded.stage} | nothing)
     # A `recover` can be stuck in its undoing, while the run's own saga has not failed.
     blocked = (blocker.step.frame.saga.outermost_halted() for blocker in state.blockers.values())
@@ -166,10 +169,15 @@ def _causes(tx: Tx, story: Story) -> list[View]:
 
 def _cause(tx: Tx, story: Story, step: Step, failure: Failure, *, undoing: bool) -> View:
     tries = [t for t in story.tries.get(step.id, []) if (t.task is Task.COMPENSATE) == undoing]
+    # A worker's check of a value that a person gave is no attempt at the stage.
+    checks = [t.ending for t in tries if t.task is Task.ACCEPT]
+    tries = [t for t in tries if t.task is not Task.ACCEPT]
     endings = [t.ending for t in tries if isinstance(t.ending, events.AttemptFailed)]
     view: View = codec.plain(failure)
     if step.id in story.state.blockers and endings and endings[-1] is tries[-1].ending:
         view["message"] = endings[-1].failure.message  # a blocker's own is mostly advice
+    elif step.id in story.state.blockers and step.doubt:
+        view["message"] = f"It gave no result: {step.doubt}."
     stand_ins = [] if undoing or step.primary else story.chain(step)[1:]
     if stand_ins and step.failure:
         view["message"] = step.failure.message
@@ -179,7 +187,18 @@ def _cause(tx: Tx, story: Story, step: Step, failure: Failure, *, undoing: bool)
         "traceback": next((e.traceback for e in reversed(endings) if e.traceback), None),
         "inputs": [source(tx, story, v) for v in (tries[-1].inputs if tries else step.inputs)],
         "attempts": [_attempt(one) for one in tries],
+        "refused": [e.failure.message for e in checks if isinstance(e, events.AttemptFailed)],
+        "finding": _finding(story, step),
     }
+
+
+def _finding(story: Story, step: Step) -> str | None:
+    """What a person said to settle a doubt."""
+    said = story.findings.get(step.id)
+    if said is None or step.doubt is None or step.id in story.state.blockers:
+        return None
+    assert isinstance(said.event, events.Resolved)
+    return said.event.finding.value
 
 
 def _fallbacks(story: Story) -> list[View]:
@@ -289,5 +308,6 @@ def _request(story: Story, entry: Entry, kind: str) -> View:
     about = getattr(event, "step", None) or getattr(event, "name", None)
     finding = event.finding.value if isinstance(event, events.Resolved) else None
     is_refused = entry.seq in story.refused
-    who = {"by": entry.actor, "at": timestamp(entry.at)}
+    who: View = {"by": entry.actor, "at": timestamp(entry.at)}
+    who["took_cancel_back"] = entry.seq in story.cancels_taken_back
     return {"kind": kind, "about": about, "finding": finding, "refused": is_refused, **who}

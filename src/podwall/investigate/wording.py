@@ -19,7 +19,7 @@ EFFECTS = {
     "undone_by_hand": "undone by hand",
     "reused": "reused from the original run",
 }
-CAUSE_TITLES = {
+_CAUSE_TITLES = {
     "compensation": "the compensation of {step} failed",
     "in_doubt": "{step} cannot be undone, and may or may not have happened",
     "incompatible": "no worker has code that fits {step}",
@@ -29,6 +29,10 @@ CAUSE_TITLES = {
     "breaker_open": "{step} met an open breaker",
     "limit": "{step} reached a limit",
     "crash": "{step} kept killing its worker",
+}
+_SETTLED_TITLES = {
+    "not_done": "{step} gave no result, and a person found that it never happened",
+    "undone": "{step} gave no result, and a person has undone it by hand",
 }
 FIRST_VOTES = {
     "agreed": "agreed at once",
@@ -69,10 +73,11 @@ def verdict(found: View) -> str:
         blemishes = [fell_back, refused and count(refused, "rejected verdict")]
         return "completed" + (f", with {text}" if (text := _joined(blemishes)) else "")
     if status == "stuck" and all(
-        cause["stage"] != error["stage"] or cause["kind"] != error["kind"]
+        cause["stage"] != error["stage"] or cause["kind"] != error["kind"] or cause["finding"]
         for cause in found["causes"]
     ):
-        why = f"{found['causes'][0]['step']} failed" if found["causes"] else "it was cancelled"
+        why = "its correlation was closed" if "closed_by" in found["links"] else "it was cancelled"
+        why = f"{found['causes'][0]['step']} failed" if found["causes"] else why
         return f"is stuck: {why} after {error['stage']}, which cannot be undone"
     if status == "waiting":
         first = found["waiting"][0]
@@ -81,6 +86,11 @@ def verdict(found: View) -> str:
         return "is being undone" + (f", since {error['stage']} failed" if error else "")
     verb = {"failed": "failed", "cancelled": "was cancelled"}.get(status, f"is {status}")
     return verb + (f" at {found['causes'][-1]['step']}" if found["causes"] else "")
+
+
+def cause_title(cause: View) -> str:
+    title = _SETTLED_TITLES.get(cause["finding"]) or _CAUSE_TITLES[cause["kind"]]
+    return title.format(step=cause["step"])
 
 
 def rejected(found: View) -> int:
@@ -110,6 +120,8 @@ def leftovers(found: View) -> str:
         return "A result came late, so an effect may stand."
     if found["status"] in ("failed", "cancelled"):
         undone = states["undone"] + states["undone_by_hand"]
+        if states["landed"]:
+            return f"Effects: {undone:,} undone, and {states['landed']:,} STILL STANDING."
         return f"{count(undone, 'effect')} undone, none left." if undone else "Nothing to undo."
     if found["status"] in ("stuck", "compensating"):
         standing = states["landed"] + states["undo_failed"] + states["undoing"]
@@ -134,6 +146,8 @@ def served(one: View) -> str:
 def request(one: View) -> str:
     finding = f" as {one['finding'].replace('_', ' ')}" if one["finding"] else ""
     refused = ", but the value was refused" if one["refused"] else ""
+    if one["took_cancel_back"]:
+        return f"{one['by']} asked for a retry, which took the cancellation back"
     return f"{one['by']} {_REQUESTS[one['kind']]} {one['about'] or ''}{finding}{refused}"
 
 
@@ -150,7 +164,9 @@ def event_fate(event: View) -> str:
 def delivery_fate(delivery: View) -> str:
     status = delivery["status"]
     text = _FATES[status]
-    if status == "pending" and not delivery["served"]:
+    if delivery["discarded_by"]:
+        text += f" by {delivery['discarded_by']}"
+    elif status == "pending" and not delivery["served"]:
         text += ", and no worker serves it"
     elif status == "pending":
         text += ", queued" if delivery["unclaimed"] else f", its run is {delivery['run_status']}"
@@ -163,4 +179,5 @@ def undoing(closed: View) -> str:
     if closed["undo"] is None:
         return "There was nothing to undo."
     words = {"cancelled": "has been undone", None: "has been undone", "stuck": "is not all undone"}
+    words["completed"] = "has been kept: a person retried the undo run at an irreversible stage"
     return f"What was done {words.get(closed['undo_status'], 'is being undone')}."

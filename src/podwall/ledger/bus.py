@@ -16,6 +16,7 @@ from podwall.core import events
 from podwall.core.choreography import Message, State, Subscriber, Wiring
 from podwall.core.errors import ConflictError
 from podwall.core.events import Entry
+from podwall.core.shell import command
 from podwall.core.undoing import Closing
 from podwall.core.values import ENDED, ErrorKind, Failure, Status, digest_of
 from podwall.ledger import closing, history, inbox, liveness, messages, payloads, runs
@@ -132,7 +133,7 @@ class Bus:
         elif status is Status.CANCELLED and closure:
             messages.put_delivery(tx, replace(delivery, state=State.REFUSED, at=tx.now))
         elif status in ENDED:
-            cause = f"Its run was cancelled. See: podwall why {run.id}"
+            cause = f"Its run was cancelled. See: {command('why', run.id)}"
             cancelled = Failure(delivery.subscriber, ErrorKind.EXCEPTION, cause)
             self._bury(delivery, run.state.error or cancelled)
         elif closure:
@@ -169,7 +170,8 @@ class Bus:
 
     def discard(self, delivery_id: str) -> Delivery:
         delivery = self._dead_letter(delivery_id)
-        messages.put_delivery(self._tx, replace(delivery, state=State.DISCARDED))
+        discarded = replace(delivery, state=State.DISCARDED, discarded_by=self._by.actor)
+        messages.put_delivery(self._tx, discarded)
         return self._after_mending(delivery)
 
     def _last_reading(self, delivery: Delivery) -> Reading | None:

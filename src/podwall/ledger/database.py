@@ -16,7 +16,7 @@ from sqlalchemy import URL, Connection, Engine, PoolProxiedConnection, create_en
 
 from podwall.core.errors import LedgerError, NotFoundError
 from podwall.ledger import files, liveness, migrations, postgres
-from podwall.ledger.location import DEFAULT_LOCATION, MEMORY, Location, parse
+from podwall.ledger.location import DEFAULT_LOCATION, MEMORY, Location, parse, without_password
 from podwall.ledger.sql import Tx
 
 # A long read keeps SQLite from reusing its write-ahead log, which then grows. The writes that
@@ -62,6 +62,10 @@ class Database:
         url, name = parse(f"{self._scratch.path}/ledger.db" if self._scratch else given)
         self.path = Path(url.database or "") if url.drivername == "sqlite" else None
         self.name = MEMORY if self._scratch else name
+        # For `--ledger` in a command that is read elsewhere. None if that would add nothing.
+        self.location = str(self.path) if self.path else without_password(given)
+        if self._scratch or self.path == Path(DEFAULT_LOCATION).resolve():
+            self.location = None
         self._create = create or self._scratch is not None
         if self.path and not (self._create or self.path.exists()):
             raise self._absent()

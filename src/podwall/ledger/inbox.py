@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from sqlalchemy import bindparam, func, select, tuple_
@@ -30,6 +30,7 @@ class Item:
     until: float | None
     sendings: int
     sent_to: str | None  # see `targets_reached`
+    closed_by: str | None  # who dismissed the page
     text: str
     about: tuple[Value, ...]
 
@@ -41,6 +42,9 @@ _SOME = select(inbox.c.opened).where(inbox.c.opened.is_not(None)).limit(bindpara
 _COUNT = Query(select(func.count()).select_from(_SOME.subquery()))
 _PUT = upsert(inbox)
 _CLOSE = Query(inbox.update().where(_THIS).values(opened=None, send_at=None))
+_DISMISS = Query(
+    inbox.update().where(_THIS).values(opened=None, send_at=None, closed_by=bindparam("by"))
+)
 _REWORD = Query(
     inbox.update().where(_THIS, inbox.c.opened.is_not(None)).values(text=bindparam("text"))
 )
@@ -119,14 +123,14 @@ def count_up_to(tx: Tx, most: int) -> int:
     return number
 
 
-def dismiss(tx: Tx, item_id: str) -> Item:
+def dismiss(tx: Tx, item_id: str, by: str) -> Item:
     item = get(tx, item_id)
     if item.kind != "page":
         raise InputError(f"{item_id} is a question. Answer it, or cancel run '{item.run}'.")
     if item.opened is None:
         raise ConflictError(f"The page {item_id} is closed already.")
-    tx.run(_CLOSE, item=item_id)
-    return item
+    tx.run(_DISMISS, item=item_id, by=by)
+    return replace(item, closed_by=by)
 
 
 def unsent(tx: Tx, limit: int, *, of: str | None, but: Collection[str] = ()) -> list[Item]:
@@ -176,6 +180,7 @@ def _open(
         until=until,
         send_at=tx.now,
         sendings=0,
+        closed_by=None,
     )
 
 

@@ -13,10 +13,10 @@ from weakref import WeakValueDictionary
 from sqlalchemy import bindparam
 
 from podwall.core import events
-from podwall.core.admission import refusal
+from podwall.core.admission import refusal, refused
 from podwall.core.commands import Call, Interrupt, Note
 from podwall.core.decide import decide, outstanding
-from podwall.core.errors import ConflictError, LedgerError
+from podwall.core.errors import LedgerError
 from podwall.core.events import Entry, Event
 from podwall.core.graph import INPUT
 from podwall.core.state import RunState
@@ -94,7 +94,7 @@ class OpenRun:
     def append(self, tx: Tx, event: Event, by: Author, *, call: bytes | None = None) -> None:
         """`call` is a sealed result's key for the cached fallback."""
         if reason := refusal(self.state, event):
-            raise ConflictError(f"Run '{self.id}' {reason}.")
+            raise refused(self.id, reason)
         if isinstance(event, events.Sealed):
             fields: dict[str, Any] = {**vars(event), "version": self.state.versions}
             event = events.Sealed(**fields)  # `replace` takes twice as long

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from podwall.core.errors import InputError
+from podwall.core.errors import InputError, PodwallError
 from podwall.core.extras import needs_extra
 
 if TYPE_CHECKING:
@@ -54,6 +54,21 @@ def parse(location: str) -> tuple["URL", str]:
             f"not this {url.drivername} URL."
         )
     return _file(url.database or ""), name
+
+
+def without_password(location: str) -> str | None:
+    """The same ledger, for a command that is shown. Its password comes from PGPASSWORD then."""
+    if not is_connection_string(location):
+        return location
+    try:
+        url, _ = parse(location)
+    except PodwallError:
+        return None
+    if url.drivername == "sqlite":
+        return url.database
+    secrets = [key for key in url.query if re.search("password|secret|_key", key, re.IGNORECASE)]
+    shown = url._replace(drivername="postgresql", password=None)  # `set` cannot remove a part
+    return shown.difference_update_query(secrets).render_as_string()
 
 
 def _file(path: str) -> "URL":

@@ -34,6 +34,7 @@ class Delivery:
     at: float
     state: State
     failure: Failure | None = None
+    discarded_by: str | None = None
 
     @property
     def id(self) -> str:
@@ -238,5 +239,7 @@ def _published_of(row: Row) -> Published:
 
 
 def _delivery_of(row: Row) -> Delivery:
-    failure = row[-1] and codec.decode(Failure, row[-1])
-    return Delivery(*row[:-2], state=State(row[-2]), failure=failure)  # type: ignore[misc]
+    own: dict[str, Any] = dict(zip(Delivery.__slots__, row, strict=True))
+    failure = own["failure"] and codec.decode(Failure, own["failure"])
+    own |= {"state": State(own["state"]), "failure": failure}
+    return Delivery(**own)

@@ -1,10 +1,10 @@
 """The events that a broker does not have yet. Any worker that is connected sends them."""
 
-import shlex
 from collections.abc import Mapping, Sequence
 
 from podwall.core.choreography import Message, source_of
 from podwall.core.graph import DEFAULT_OWNER
+from podwall.core.shell import command
 from podwall.ledger import inbox, messages, payloads
 from podwall.ledger.sql import Tx
 
@@ -54,6 +54,6 @@ def _page(tx: Tx, message: Message, refusal: str) -> None:
     text = (
         f"The broker refuses the {message.contract} '{message.id}': {refusal}. It stays in the "
         f"ledger, and is offered again every {_AFTER_REFUSAL / 60:g} minutes.\n"
-        f"Owner: {owner}. See: podwall trace {shlex.quote(message.id)}"
+        f"Owner: {owner}. See: {command('trace', message.id)}"
     )
     inbox.page(tx, None, owner, f"refused:{message.source}:{message.contract}", text)

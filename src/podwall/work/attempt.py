@@ -16,6 +16,7 @@ from podwall.core.admission import refusal
 from podwall.core.commands import Call, Task
 from podwall.core.errors import ConflictError, ContractError
 from podwall.core.graph import DEFAULT_TIMEOUT
+from podwall.core.shell import command
 from podwall.core.values import ErrorKind
 from podwall.define.context import Context, Resource
 from podwall.define.contracts import Payload
@@ -183,6 +184,6 @@ class Attempt:
             text = (
                 f"Run '{self.run_id}' had given up an attempt of stage '{node.stage}', which then "
                 f"returned a result{shown}\nIts effect may stand. "
-                f"Owner: {owner}. See: podwall why {self.run_id}"
+                f"Owner: {owner}. See: {command('why', self.run_id)}"
             )
             inbox.page(tx, self.run_id, owner, f"late:{self.call.step}", text)

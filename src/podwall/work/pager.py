@@ -10,6 +10,7 @@ from typing import Any
 
 from podwall.core.errors import InputError, LedgerError
 from podwall.core.extras import needs_extra
+from podwall.core.shell import on_ledger
 from podwall.core.values import digest_of
 from podwall.ledger import inbox
 from podwall.ledger.inbox import Item
@@ -126,6 +127,7 @@ class Pager:
         body = item.text
         if item.kind == "question":
             body += f"\nTo answer: podwall answer {item.id} JSON"
+        body = on_ledger(body, self._ledger.database.location)
         sending = Invocation(partial(target.notify, body, title, body_format="text"), ())
         if sent := await sending.wait(_SENDING) and bool(sending.result):
             await self._ledger.write(lambda tx: inbox.add_target_reached(tx, item, name))

@@ -9,9 +9,11 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from podwall.core import events
-from podwall.core.errors import ConflictError, ContractError, InputError, NotFoundError
+from podwall.core.admission import refused, stuck_step
+from podwall.core.errors import ContractError, InputError, NotFoundError
 from podwall.core.events import Event, Finding
 from podwall.core.graph import Node, NodeKind
+from podwall.core.shell import command
 from podwall.define import digits
 from podwall.define.contracts import Payload
 from podwall.ledger import history, inbox, payloads, runs, workers
@@ -31,6 +33,18 @@ def author_of(by: str | None) -> Author:
         return Author(getpass.getuser())
     except (KeyError, OSError):  # a container's user may have no name
         return Author("unknown")
+
+
+def late_result_refusal(tx: Tx, run_id: str, request: Event) -> str | None:
+    """Like `admission.refusal`, for the one fact that is kept in a page and not in an event."""
+    if isinstance(request, events.Resolved) and request.finding is Finding.NOT_DONE:
+        with suppress(NotFoundError):
+            page = inbox.get(tx, inbox.id_of(run_id, "page", f"late:{request.step}"))
+            return (
+                f"had a late result from '{request.step}', so it did happen. "
+                f"See: {command('inbox', page.id)}"
+            )
+    return None
 
 
 class Requests:
@@ -65,15 +79,10 @@ class Requests:
         self, run_id: str, stage: str, finding: Finding, result: object, by: str | None
     ) -> RunSummary:
         state = (await self._ledger.read(lambda tx: history.load(tx, run_id))).state
-        stuck = {name: blocker.step.node for name, blocker in state.blockers.items()}
-        steps = [stage] if stage in stuck else [s for s in stuck if stuck[s].stage == stage]
-        if len(steps) != 1:
-            places = ", ".join(f"'{name}'" for name in steps or stuck)
-            where = f"stuck at {places}: name one of those" if places else f"{state.status}"
-            raise ConflictError(f"Run '{run_id}' cannot resolve {stage!r:.80}. It is {where}.")
-        [step], payload = steps, None
+        step, payload = stuck_step(state, stage), None
         if finding is Finding.RESULT:
-            payload = self._checked(result, "The result", await self._graph(run_id), [stuck[step]])
+            node = state.steps[step].node
+            payload = self._checked(result, "The result", await self._graph(run_id), [node])
         resolved = events.Resolved(step, finding, payload.digest if payload else None)
         return await self._commit(run_id, resolved, by, payload)
 
@@ -111,6 +120,8 @@ class Requests:
         def write(tx: Tx) -> RunSummary:
             runs.get(tx, run_id)
             run = self._ledger.journal.open(tx, run_id)
+            if reason := late_result_refusal(tx, run_id, event):
+                raise refused(run_id, reason)
             run.fire_timers(tx, self._workshop.author())  # a deadline holds with no worker too
             run.wake_at(tx, tx.now)
             run.append(tx, event, author)

@@ -97,9 +97,11 @@ def _show(found: View) -> None:
         )
     output.say("\nNext")
     if first["version"]:
-        replay = output.command("replay", "APP", found["run"], "--stage", first["step"])
+        replay = output.command("replay", "APP", found["run"], options=["--stage", first["step"]])
         output.say(f"  {replay}  # to try today's code on the same inputs")
-    fork = output.command("fork", "APP", found["run"], "--from", first["step"], "--set", "JSON")
+    fork = output.command(
+        "fork", "APP", found["run"], options=["--from", first["step"], "--set", "JSON"]
+    )
     output.say(f"  {fork}  # to run the rest again, on the right value")
 
 

@@ -51,7 +51,8 @@ def breakers(
             past = [(output.moment(c.at), c.position.value, c.actor, c.run) for c in changes]
             output.table(("at", "became", "by", "run"), past)
         elif any(state["until"] for state in states):
-            output.warn(f"To close one now: {output.command('breakers', 'NAME', '--reset')}")
+            command = output.command("breakers", "NAME", options=["--reset"])
+            output.warn(f"To close one now: {command}")
 
 
 def _when(at: float) -> str:

@@ -106,19 +106,22 @@ def _list(letters: list[View]) -> None:
             d["contract"],
             d["tries"],
             d["error"]["kind"],
-            output.line(d["error"]["message"], 120),
+            output.line(output.on_ledger(d["error"]["message"]), 120),
         )
         for d in letters
     ]
     output.table(("id", "event", "tries", "kind", "reason"), rows)
     see = output.command("dead-letters", "ID")
-    output.warn(f"See one in full: {see}. Then add --redeliver or --discard.")
+    output.warn(f"See one in full, and then add --redeliver or --discard: {see}")
 
 
 def _tell(letter: View) -> None:
     what = f"{letter['contract']} '{letter['event']}' for {letter['subscriber']}"
     output.say(output.line(f"{what}: {letter['status']} since {letter['at']}."))
+    if letter["discarded_by"]:
+        output.say(output.line(f"{letter['discarded_by']} discarded it."))
     if error := letter["error"]:
-        output.say(output.line(f"{error['stage']} ({error['kind']}): {error['message']}"))
+        message = output.on_ledger(error["message"])
+        output.say(output.line(f"{error['stage']} ({error['kind']}): {message}"))
     output.say(f"Data: {json.dumps(letter['data'], indent=2, ensure_ascii=False)}")
     output.say(f"See: {output.command('trace', letter['correlation'])}")

@@ -86,12 +86,14 @@ async def fork(
         if dry_run:
             plan = forking.plan(tx)
             output.emit(plan) if as_json else _show_plan(plan)
+            _warn_of_tools(plan)
             return 0
     with Stop() as stop:
         async with loaded.runtime(ledger=ledger, engine=engine, serve=[]) as runtime:
             plan = await forking.start(runtime, who, despite_risks=force)
             if not as_json:
                 _show_plan(plan)
+            _warn_of_tools(plan)
             if plan["started"]:
                 await stop.cuts_short(runtime.wait(plan["id"]))
     if not plan["started"]:
@@ -131,6 +133,14 @@ def _show_plan(plan: View) -> None:
     takers = [name for one in effects if one["fate"] == "reused" for name in one["handed_to"]]
     if takers:
         output.say(f"The original handed them to {listing(takers)}, which may have changed them.")
+
+
+def _warn_of_tools(plan: View) -> None:
+    if plan["tools"]:
+        output.warn(
+            f"Warning: the fork may call {listing(plan['tools'])} again, whose tools may have "
+            "effects. What they did before is not undone, and may be done a second time."
+        )
 
 
 def _state(effect: View) -> str:

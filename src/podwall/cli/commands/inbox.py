@@ -6,11 +6,12 @@ from typing import Annotated
 import typer
 
 from podwall.cli import output
-from podwall.cli.options import Json, Ledger, reading, writing
+from podwall.cli.options import By, Json, Ledger, reading, writing
 from podwall.core.errors import InputError
 from podwall.define.compatibility import Schema, options_of
 from podwall.investigate import views
 from podwall.ledger import inbox as entries
+from podwall.work.requests import author_of
 
 
 def inbox(
@@ -24,6 +25,7 @@ def inbox(
     every: Annotated[
         bool, typer.Option("--all", help="With --dismiss: close every page, or all of --owner's.")
     ] = False,
+    by: By = None,
     ledger: Ledger = None,
     as_json: Json = False,
 ) -> None:
@@ -31,14 +33,14 @@ def inbox(
     if (dismiss or every) and not (dismiss and every == (entry is None)):
         raise InputError("To close pages: podwall inbox ID --dismiss, or --dismiss --all")
     if every:
-        _dismiss_all(ledger, owner, as_json)
+        _dismiss_all(ledger, owner, author_of(by).actor, as_json)
         return
     if entry is None:
         _list(ledger, owner, as_json)
         return
     with (writing if dismiss else reading)(ledger) as tx:
         if dismiss:
-            entries.dismiss(tx, entry)
+            entries.dismiss(tx, entry, author_of(by).actor)
         view = views.inbox_detail(tx, entries.get(tx, entry))
     if as_json:
         output.emit(view)
@@ -48,11 +50,10 @@ def inbox(
         _tell(view)
 
 
-def _dismiss_all(ledger: str | None, owner: str | None, as_json: bool) -> None:
+def _dismiss_all(ledger: str | None, owner: str | None, by: str, as_json: bool) -> None:
     with writing(ledger) as tx:
-        pages = [item for item in entries.open_items(tx, owner=owner) if item.kind == "page"]
-        for page in pages:
-            entries.dismiss(tx, page.id)
+        chosen = entries.open_items(tx, owner=owner, kind="page")
+        pages = [entries.dismiss(tx, page.id, by) for page in chosen]
     if as_json:
         output.emit([views.inbox_entry(page) for page in pages])
     else:
@@ -77,15 +78,18 @@ def _list(ledger: str | None, owner: str | None, as_json: bool) -> None:
 
 def _tell(view: views.View) -> None:
     closed = "" if view["opened"] else " It is closed."
+    if view["closed_by"]:
+        closed = f" {view['closed_by']} dismissed it."
     origin = f", from run '{view['run']}'" if view["run"] else ""
     output.say(output.line(f"A {view['kind']} for {view['owner']}{origin}.{closed}"))
-    output.say(f"\n{view['text']}\n")
+    output.say(f"\n{output.on_ledger(view['text'])}\n")
     for value in view["about"]:
         output.say(f"About: {json.dumps(value, indent=2, ensure_ascii=False)}")
     if view["until"]:
         output.say(f"Open until {view['until']}.")
     if view["opened"] and view["kind"] == "page":
-        output.say(f"Once it is dealt with: {output.command('inbox', view['id'], '--dismiss')}")
+        dismiss = output.command("inbox", view["id"], options=["--dismiss"])
+        output.say(f"Once it is dealt with: {dismiss}")
     elif view["opened"]:
         form = _form(view["schema"], view["schema"])
         output.say(f"\nAnswer it: {output.command('answer', view['id'], form)}")

@@ -43,7 +43,8 @@ async def replay(
     """Run today's code on the stored inputs of past runs, and show what would differ.
 
     A pod's checkpoint is given its stored proposal, with no model call. Nothing is written to the
-    ledger, and no compensable or irreversible stage is called.
+    ledger, and no compensable or irreversible stage is called. An agent that has tools is called
+    only if --stage names it, since its tools then run for real.
     """
     if bool(run_ids) == bool(last or since):
         raise InputError("Name the runs to replay, or else choose them with --last or --since.")

@@ -1,20 +1,44 @@
 """`podwall answer`, `signal`, `cancel`, `retry` and `resolve`. None needs the user's code."""
 
+import os
 from collections.abc import Awaitable, Callable
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from podwall.cli import output, reports
 from podwall.cli.batch import read_json
 from podwall.cli.options import By, Engine, Json, Ledger, RunId, reading
+from podwall.core import events
+from podwall.core.admission import refusal, refused, stuck_step
 from podwall.core.errors import InputError
+from podwall.core.events import Event, Finding
+from podwall.core.state import RunState
 from podwall.core.values import ACTIVE, Status
 from podwall.investigate import views
-from podwall.ledger import liveness, runs
+from podwall.investigate.forecast import forecast
+from podwall.investigate.offers import resolution
+from podwall.ledger import history, liveness, store
+from podwall.ledger.database import Database
+from podwall.ledger.runs import RunSummary
 from podwall.runtime import Runtime
-from podwall.work.results import Run
+from podwall.work.clock import Clock
+from podwall.work.code import Catalog
+from podwall.work.requests import Requests, late_result_refusal
+from podwall.work.workshop import Workshop
 
+Make = Callable[[Requests], Awaitable[RunSummary]]
+DryRun = Annotated[
+    bool, typer.Option("--dry-run", help="Only say what would follow, and record nothing.")
+]
+
+_NOUNS: dict[type[Event], str] = {
+    events.Answered: "answer",
+    events.Signalled: "signal",
+    events.CancelRequested: "cancellation",
+    events.RetryRequested: "retry",
+    events.Resolved: "finding",
+}
 _VALUE = "JSON text, - for standard input, or a .json file."
 
 
@@ -29,7 +53,7 @@ async def answer(
     """Answer a question. The answer must fit the question's schema, and the first one wins."""
     data = read_json(value)
     await _request(
-        lambda runtime: runtime.answer(question, data, by=by), "answer", ledger, engine, as_json
+        lambda to: to.answer(question, data, by), events.Answered, ledger, engine, as_json
     )
 
 
@@ -45,24 +69,48 @@ async def signal(
     """Give a run a signal. One that comes early is kept until the run waits for it."""
     data = read_json(value)
     await _request(
-        lambda runtime: runtime.signal(run, name, data, by=by), "signal", ledger, engine, as_json
+        lambda to: to.signal(run, name, data, by), events.Signalled, ledger, engine, as_json
     )
 
 
 async def cancel(
-    run: RunId, by: By = None, ledger: Ledger = None, engine: Engine = None, as_json: Json = False
+    run: RunId,
+    dry_run: DryRun = False,
+    by: By = None,
+    ledger: Ledger = None,
+    engine: Engine = None,
+    as_json: Json = False,
 ) -> None:
-    """Stop a run. A worker then undoes its effects, the latest first."""
-    await _request(
-        lambda runtime: runtime.cancel(run, by=by), "cancellation", ledger, engine, as_json
-    )
+    """Stop a run. A worker then undoes its effects, the latest first.
+
+    If an irreversible stage has succeeded, or may have, nothing is undone: the run is stuck until
+    you resolve that stage. --dry-run says which it will be.
+    """
+    if dry_run:
+        _preview(run, lambda _: events.CancelRequested(), ledger, as_json)
+    else:
+        await _request(
+            lambda to: to.cancel(run, by), events.CancelRequested, ledger, engine, as_json
+        )
 
 
 async def retry(
-    run: RunId, by: By = None, ledger: Ledger = None, engine: Engine = None, as_json: Json = False
+    run: RunId,
+    dry_run: DryRun = False,
+    by: By = None,
+    ledger: Ledger = None,
+    engine: Engine = None,
+    as_json: Json = False,
 ) -> None:
-    """Send a stuck run on, once its cause is mended."""
-    await _request(lambda runtime: runtime.retry(run, by=by), "retry", ledger, engine, as_json)
+    """Send a stuck run on, once its cause is mended.
+
+    A compensation that gave up is tried again. A run that is stuck after an irreversible stage goes
+    forward, even if it was cancelled: that takes the cancellation back.
+    """
+    if dry_run:
+        _preview(run, lambda _: events.RetryRequested(), ledger, as_json)
+    else:
+        await _request(lambda to: to.retry(run, by), events.RetryRequested, ledger, engine, as_json)
 
 
 async def resolve(
@@ -71,47 +119,87 @@ async def resolve(
     result: Annotated[
         str | None, typer.Option("--result", metavar="JSON", help="It happened, with this result.")
     ] = None,
-    not_done: Annotated[bool, typer.Option("--not-done", help="It never happened.")] = False,
-    undone: Annotated[bool, typer.Option("--undone", help="It has been undone by hand.")] = False,
+    not_done: Annotated[
+        bool, typer.Option("--not-done", help="It never happened, so there is nothing to undo.")
+    ] = False,
+    undone: Annotated[
+        bool, typer.Option("--undone", help="It happened, and you have undone it by hand.")
+    ] = False,
+    dry_run: DryRun = False,
     by: By = None,
     ledger: Ledger = None,
     engine: Engine = None,
     as_json: Json = False,
 ) -> None:
-    """Record what a person found out about the stage at which a run is stuck."""
-    if (result is not None) + not_done + undone != 1:
+    """Record what a person found out about the stage at which a run is stuck.
+
+    The finding is about the stage itself, not its compensation. A stage whose result is in the
+    ledger did happen, and takes only --undone. After --not-done or --undone, a stage in doubt
+    counts as failed: its fallback is called, or else the run is undone.
+    """
+    given = (result is not None, not_done, undone)
+    if sum(given) != 1:
         raise InputError("Say what you found, with one of --result JSON, --not-done and --undone.")
-    finding: dict[str, Any] = {"not_done": not_done, "undone": undone}
-    if result is not None:
-        finding["result"] = read_json(result)
-    await _request(
-        lambda runtime: runtime.resolve(run, stage, by=by, **finding),
-        "finding",
-        ledger,
-        engine,
-        as_json,
-    )
+    finding = list(Finding)[given.index(True)]
+    data = None if result is None else read_json(result)
+    if dry_run:
+        _preview(run, lambda state: resolution(stuck_step(state, stage), finding), ledger, as_json)
+    else:
+        await _request(
+            lambda to: to.resolve(run, stage, finding, data, by),
+            events.Resolved,
+            ledger,
+            engine,
+            as_json,
+        )
+
+
+def _preview(
+    run_id: str, request_for: Callable[[RunState], Event], ledger: str | None, as_json: bool
+) -> None:
+    with reading(ledger) as tx:
+        run = history.load(tx, run_id)
+        request = request_for(run.state)
+        if reason := refusal(run.state, request) or late_result_refusal(tx, run_id, request):
+            raise refused(run_id, reason)
+        follows = str(forecast(run, request))
+        if as_json:
+            output.emit(views.outcome(tx, run.summary) | {"follows": follows})
+        else:
+            output.say(f"Nothing is recorded. What would follow: {output.line(follows)}")
 
 
 async def _request(
-    make: Callable[[Runtime], Awaitable[Run[Any]]],
-    noun: str,
-    ledger: str | None,
-    engine: str | None,
-    as_json: bool,
+    make: Make, kind: type[Event], ledger: str | None, engine: str | None, as_json: bool
 ) -> None:
-    with reading(ledger):  # a Runtime would make a ledger at a mistyped path
-        pass
-    async with Runtime(ledger, engine=engine) as runtime:
-        run_id = (await make(runtime)).id
+    run_id = (await _record(make, ledger, engine)).id
     with reading(ledger) as tx:
-        run = runs.get(tx, run_id)
-        unattended = not liveness.is_attended(tx, run)
+        past = history.load(tx, run_id)
+        run, unattended = past.summary, not liveness.is_attended(tx, past.summary)
         if as_json:
             output.emit(views.outcome(tx, run))
             return
-    output.say(f"The {noun} is recorded. {reports.state(run.id, run.status)}.")
+    made = next(entry for entry in reversed(past.entries) if isinstance(entry.event, kind))
+    output.say(f"The {_NOUNS[kind]} is recorded. {reports.state(run.id, run.status)}.")
+    output.say(f"What follows: {output.line(forecast(past, made.event, before=made.seq))}")
     if run.status is Status.STUCK:
-        output.say(f"At {reports.cause(run.error, 2000)}")
+        output.say(f"For your choices, see: {output.command('why', run.id)}")
     if run.status in ACTIVE and unattended:
         output.say(f"No worker serves '{run.pipeline}'. To carry it on: {reports.carry_on()}")
+
+
+async def _record(make: Make, location: str | None, engine: str | None) -> RunSummary:
+    database = Database(location, create=False)  # a Runtime would make one at a mistyped path
+    if database.path or engine or os.environ.get("PODWALL_ENGINE"):
+        database.close()
+        async with Runtime(location, engine=engine) as runtime:
+            run = await make(runtime._worker.requests)
+            runtime._worker.engine.wake(run.id)
+            return run
+    # A command that a page quotes names no engine, and PostgreSQL has no default one. None is
+    # needed, since workers watch the wake-up time that the request sets.
+    ledger = store.Ledger(database)
+    try:
+        return await make(Requests(Workshop(ledger, Clock(), Catalog(), {}, frozenset())))
+    finally:
+        await ledger.close()

@@ -63,7 +63,7 @@ def _delivery(delivery: View) -> Iterator[str]:
     status, error = delivery["status"], delivery["error"]
     yield f"-> {delivery['subscriber']}: {wording.delivery_fate(delivery)}"
     if error and status != "refused":
-        yield f"   {error['stage']} ({error['kind']}): {error['message']}"
+        yield f"   {error['stage']} ({error['kind']}): {output.on_ledger(error['message'])}"
     if delivery["run_status"] in ("failed", "stuck", "waiting"):
         yield f"   See: {output.command('why', delivery['run'])}"
     elif status == "dead":

@@ -27,7 +27,7 @@ def verify(
     else:
         for problem in report.problems:
             where = "The ledger" if problem.run is None else f"Run '{problem.run}'"
-            output.say(output.line(f"{where}: {problem.message}"))
+            output.say(output.line(f"{where}: {output.on_ledger(problem.message)}"))
         found = output.count(len(report.problems), "problem") if report.problems else "no problems"
         output.say(
             f"Checked {output.count(report.runs, 'run')}, {output.count(report.events, 'event')} "

@@ -16,7 +16,9 @@ from podwall.work.starts import check_id
 Posted = dict[str, str]
 
 _YEAR = 365 * 86_400
-_UNSIGNED = ("dismiss", "discard")  # they change no run, so no history has a place for a name
+# Their forms ask for a name, but a client may post without one, and is then recorded as _NOBODY.
+_NAME_IS_OPTIONAL = ("dismiss", "discard")
+_NOBODY = "console"
 
 
 async def act(
@@ -26,9 +28,9 @@ async def act(
     posted = await form_body(request)
     try:
         by = user_of(request) or posted.get("by", "").strip()
-        if posted.get("action") not in _UNSIGNED and not by:
+        if posted.get("action") not in _NAME_IS_OPTIONAL and not by:
             raise InputError("Give your name, which the ledger keeps.")
-        address = await do(posted, by and check_id(by, "Your name"))
+        address = await do(posted, check_id(by or _NOBODY, "Your name"))
     except PodwallError as error:
         return await run_in_threadpool(show, status_of(error), error=str(error), posted=posted)
     response = RedirectResponse(address, 303)

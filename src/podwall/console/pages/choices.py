@@ -1,13 +1,14 @@
-"""What a person may ask of a run just now. The core's own rules of admission decide."""
+"""What a person may ask of a run just now, arranged for its forms."""
 
 from dataclasses import dataclass
 
 from podwall.console.forms import Field, form_of
 from podwall.core import events
-from podwall.core.admission import refusal
-from podwall.core.events import Finding
 from podwall.core.graph import Graph, Node, NodeKind
 from podwall.core.state import RunState
+from podwall.investigate.offers import Offer, offers
+from podwall.ledger.history import History
+from podwall.ledger.sql import Tx
 
 _MOST = 10
 
@@ -15,33 +16,41 @@ _MOST = 10
 @dataclass(frozen=True)
 class Resolution:
     step: str
-    findings: list[Finding]
+    findings: dict[events.Finding, Offer]
     form: Field  # for a result
 
 
 @dataclass(frozen=True)
 class Choices:
-    retry: bool
-    cancel: bool
+    retry: Offer | None
+    cancel: Offer | None
     resolutions: list[Resolution]
     signals: dict[str, Field]
 
 
-def choices_of(state: RunState) -> Choices:
-    resolutions = []
-    for name, blocker in list(state.blockers.items())[:_MOST]:
-        if findings := [one for one in Finding if not refusal(state, events.Resolved(name, one))]:
-            form = form_for(state.graph, blocker.step.node, "Result")
-            resolutions.append(Resolution(name, findings, form))
+def choices_of(tx: Tx, history: History) -> Choices:
+    offered = {offer.request: offer for offer in offers(tx, history, _MOST)}
+    findings: dict[str, dict[events.Finding, Offer]] = {}
+    for request, offer in offered.items():
+        if isinstance(request, events.Resolved):
+            findings.setdefault(request.step, {})[request.finding] = offer
+    graph = history.graph
+    return Choices(
+        offered.get(events.RetryRequested()),
+        offered.get(events.CancelRequested()),
+        [
+            Resolution(step, own, form_for(graph, graph.node_of(step), "Result"))
+            for step, own in findings.items()
+        ],
+        signal_forms(history.state),
+    )
+
+
+def signal_forms(state: RunState) -> dict[str, Field]:
     awaited = {
         s.node.text or "": s.node for s in state.waits.values() if s.node.kind is NodeKind.WAIT
     }
-    return Choices(
-        not refusal(state, events.RetryRequested()),
-        not refusal(state, events.CancelRequested()),
-        resolutions,
-        {name: form_for(state.graph, node, "Value") for name, node in awaited.items()},
-    )
+    return {name: form_for(state.graph, node, "Value") for name, node in awaited.items()}
 
 
 def form_for(graph: Graph, node: Node, label: str) -> Field:

@@ -39,7 +39,7 @@ async def act_on_item(request: Request, item: str, owner: Name = "", kind: Kind 
 
     async def do(posted: Posted, by: str) -> str:
         if posted.get("action") == "dismiss":
-            await site.runtime.dismiss(item)
+            await site.runtime.dismiss(item, by=by)
             return url(request, "inbox", owner=owner, kind=kind)
         detail = await site.read_aside(lambda tx: views.inbox_detail(tx, inbox.get(tx, item)))
         if detail["schema"] is None:
@@ -94,6 +94,6 @@ def _detail(tx: Tx, item: inbox.Item) -> dict[str, Any]:
         "about": [source(tx, story, value) for value in item.about],
         "form": None if schema is None else form_of(schema, "Answer"),
         "answered_by": next(answers, None),
-        "choices": choices_of(story.state),
+        "choices": choices_of(tx, story.history) if item.kind == "page" and item.opened else None,
         "debates": [step for step in story.state.debates if item.subject == f"pod:{step}"],
     }

@@ -7,7 +7,7 @@ from fastapi import APIRouter, Query, Request, Response
 
 from podwall.console.forms import value_of
 from podwall.console.pages.acting import Posted, act
-from podwall.console.pages.choices import choices_of, form_for
+from podwall.console.pages.choices import choices_of, form_for, signal_forms
 from podwall.console.pages.debate import show_debate
 from podwall.console.pages.version import show_version
 from podwall.console.picture import picture_of
@@ -79,7 +79,7 @@ async def _give(request: Request, run: str, posted: Posted, by: str) -> None:
     site, about = site_of(request), posted.get("about", "")
     state = await site.read_aside(lambda tx: history.load(tx, run).state)
     if posted["action"] == "signal":
-        if (form := choices_of(state).signals.get(about)) is None:
+        if (form := signal_forms(state).get(about)) is None:
             raise ConflictError(f"Run '{run}' is not waiting for the signal {about!r:.80}.")
         await site.runtime.signal(run, about, value_of(form, posted), by=by)
         return
@@ -115,7 +115,7 @@ def _show(
         found=found,
         has_ended=story.state.ended is not None,
         lacks_worker=needs_worker and not liveness.is_attended(tx, run),
-        choices=choices_of(story.state),
+        choices=choices_of(tx, story.history),
         question_of=partial(inbox.id_of, story.id, "question"),
         progress=progress,
         picture=picture_of(story, found),

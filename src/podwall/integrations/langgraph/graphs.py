@@ -8,6 +8,7 @@ from typing import Any, TypeVar, TypeVarTuple, Unpack
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import BaseCheckpointSaver
+from langgraph.prebuilt import ToolNode
 from langgraph.pregel import Pregel
 from langgraph.types import GraphOutput
 from pydantic_core import to_json
@@ -53,7 +54,9 @@ def graph_stage(
         raise DefinitionError(f"{who}: output= needs a return annotation: it is the contract.")
     inputs = inputs_of(input, f"{who}: its input=")
     call = runner.invoke if sync else runner.ainvoke
-    function = Function(runner.name, call, inputs, Contract.of(runner.gives))
+    function = Function(
+        runner.name, call, inputs, Contract.of(runner.gives), has_tools=runner.has_tools
+    )
     return stage_of(function, options)
 
 
@@ -76,7 +79,7 @@ def graph_member(
     if not least <= 2 <= most:
         raise DefinitionError(f"Member '{runner.name}': input= must take (case, talk).")
     speak = runner.invoke if sync else runner.ainvoke
-    return member_of(runner.name, speak, input, runner.gives or Any, retry)
+    return member_of(runner.name, speak, input, runner.gives or Any, retry, runner.has_tools)
 
 
 class _Runner:
@@ -104,6 +107,11 @@ class _Runner:
         self.gives = hints_of(output, f"{who}: its output=").get("return")
         self._graph, self._input, self._output = graph, input, output
         self._durable = isinstance(graph.checkpointer, BaseCheckpointSaver)
+
+    def has_tools(self) -> bool:
+        parts = (self._graph, *(sub for _, sub in self._graph.get_subgraphs(recurse=True)))
+        nodes = (node for part in parts for node in getattr(part, "nodes", {}).values())
+        return any(isinstance(node.bound, ToolNode) for node in nodes)
 
     def invoke(self, *inputs: object) -> object:
         with self._attempt(inputs) as config:

@@ -12,6 +12,7 @@ from langgraph.constants import CONFIG_KEY_CHECKPOINTER
 from langgraph.types import interrupt
 
 from podwall.core.errors import ConflictError, DefinitionError, PodwallError
+from podwall.core.shell import command
 from podwall.core.values import ENDED, Status
 from podwall.define.pipeline import Pipeline, program_of
 from podwall.integrations.langgraph.meter import metered
@@ -98,5 +99,6 @@ def _output_of(run: Run[R]) -> R:
         interrupt({"run": run.id, "status": run.status.value})
     if run.status is not Status.COMPLETED:
         cause = f" at '{run.error.stage}': {run.error.message}" if run.error else ""
-        raise PodwallError(f"Run '{run.id}' ended {run.status}{cause}\nSee: podwall why {run.id}")
+        see = command("why", run.id)
+        raise PodwallError(f"Run '{run.id}' ended {run.status}{cause}\nSee: {see}")
     return cast(R, run.output)

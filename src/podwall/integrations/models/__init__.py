@@ -57,7 +57,9 @@ def agent_stage(
 
     call.__doc__ = prompt.__doc__
     inputs = inputs_of(prompt, f"{who}: its prompt=")
-    function = Function(runner.name, call, inputs, Contract.of(runner.output))
+    function = Function(
+        runner.name, call, inputs, Contract.of(runner.output), has_tools=runner.has_tools
+    )
     return stage_of(function, options)
 
 
@@ -95,7 +97,9 @@ def agent_member(
         needs = await _given(deps, (case,))
         return await runner.run(asked, needs, breaker, instructions=_RULES, output_type=output)
 
-    return member_of(runner.name, speak, prompt, Any if unset else runner.output, retry)
+    return member_of(
+        runner.name, speak, prompt, Any if unset else runner.output, retry, runner.has_tools
+    )
 
 
 def _runner(

@@ -17,6 +17,7 @@ from pydantic_ai.messages import (
     TextPartDelta,
 )
 from pydantic_ai.output import NativeOutput, PromptedOutput, TextOutput, ToolOutput
+from pydantic_ai.toolsets import FunctionToolset
 
 from podwall.core.errors import CutShort
 from podwall.define.annotations import NoneType, union
@@ -36,6 +37,14 @@ class Runner:
     ) -> None:
         self.name, self.output = name, _annotation_of(agent.output_type)
         self._agent, self._stream, self._by_endpoint = agent, stream, by_endpoint
+
+    def has_tools(self) -> bool:
+        """Any toolset but a plain empty one counts, since it lists its tools only during a run."""
+        native = self._agent.root_capability.get_native_tools()
+        # Every agent has the tool that searches among its other tools.
+        return any(getattr(one, "kind", None) != "tool_search" for one in native) or any(
+            not isinstance(one, FunctionToolset) or one.tools for one in self._agent.toolsets
+        )
 
     async def run(self, prompt: Any, deps: Any, breaker: Breaker | None = None, **how: Any) -> Any:
         if not isinstance(prompt, Sequence) or isinstance(prompt, bytes):

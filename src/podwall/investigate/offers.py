@@ -1,0 +1,60 @@
+"""The cancel, retry and findings that a run can take just now, each with what would follow."""
+
+from dataclasses import dataclass
+
+from podwall.core import events
+from podwall.core.admission import refusal
+from podwall.core.events import Event, Finding
+from podwall.core.requests import is_cancelled
+from podwall.core.shell import command, resolve_command
+from podwall.core.state import RunState
+from podwall.investigate.forecast import forecast
+from podwall.ledger.history import History
+from podwall.ledger.sql import Tx
+from podwall.work.requests import late_result_refusal
+
+_FINDINGS = {
+    Finding.RESULT: ("It happened, with this result", "--result", "JSON"),
+    Finding.NOT_DONE: ("It never happened, so there is nothing to undo", "--not-done"),
+    Finding.UNDONE: ("It happened, and I have undone it by hand", "--undone"),
+}
+
+
+@dataclass(frozen=True)
+class Offer:
+    request: Event
+    command: str
+    meaning: str  # what a person says by choosing it
+    follows: str
+
+
+def offers(tx: Tx, history: History, most_steps: int) -> list[Offer]:
+    """The retry, the findings and the cancel. Each costs a fold of the run, hence `most_steps`."""
+    state = history.state
+    steps = list(state.blockers)[:most_steps]
+    findings = [resolution(step, finding) for step in steps for finding in Finding]
+    return [
+        Offer(request, *_words_for(state, request), str(forecast(history, request)))
+        for request in (events.RetryRequested(), *findings, events.CancelRequested())
+        if not (refusal(state, request) or late_result_refusal(tx, state.run_id, request))
+    ]
+
+
+def resolution(step: str, finding: Finding) -> events.Resolved:
+    """A request to forecast. What a result holds makes no difference to the core."""
+    return events.Resolved(step, finding, "a result" if finding is Finding.RESULT else None)
+
+
+def _words_for(state: RunState, request: Event) -> tuple[str, str]:
+    if isinstance(request, events.Resolved):
+        meaning, *options = _FINDINGS[request.finding]
+        return resolve_command(state.run_id, request.step, *options), meaning
+    if isinstance(request, events.CancelRequested):
+        return command("cancel", state.run_id), "Give the run up"
+    if state.stranded:
+        meaning = "A worker's code fits the run now"
+    elif state.saga.landed and is_cancelled(state):
+        meaning = "Keep what was done"
+    else:
+        meaning = "The cause is mended"
+    return command("retry", state.run_id), meaning
