@@ -1,6 +1,9 @@
 """Each stated limit, at it and past it. Large sizes get a process with capped memory and CPU."""
 
 import resource
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -36,6 +39,18 @@ APP = """
     @stage
     async def same(n: int) -> int:
         return n
+
+    @stage
+    async def mistyped(count: int) -> dict[str, list[str]]:
+        return {"words": [1] * count}
+
+    @pipeline
+    def wrong(n: Ref[int]) -> Ref[int]:
+        return size(mistyped(n))
+
+    @pipeline
+    def words(value: Ref[list[str]]) -> Ref[int]:
+        return size(value)
 
     @pipeline
     def given(value: Ref[Any]) -> Ref[int]:
@@ -105,6 +120,66 @@ def test_an_input_past_a_limit_starts_nothing(
     (tmp_path / "input.json").write_text(opening + middle * times + closing)
     assert limit in capped("run", "app.py:given", "input.json", code=2).err
     assert not (tmp_path / ".podwall").exists()
+
+
+@pytest.mark.servers
+def test_a_result_of_millions_of_bad_items_fails_its_run(capped):
+    error = capped("run", "app.py:wrong", 2_000_000, code=1).json["error"]
+    assert "field 'words[0]': Input should be a valid string" in error["message"]
+
+
+@pytest.mark.servers
+@pytest.mark.parametrize(
+    ("size", "cause"), [(2048 * MIB, "past the limit of 1 GiB"), (800 * MIB, "process's memory")]
+)
+def test_a_huge_batch_gets_a_message(capped, tmp_path, size, cause):
+    with open(tmp_path / "batch.jsonl", "wb") as file:
+        file.truncate(size)
+    assert cause in capped("run", "app.py:given", "batch.jsonl", code=2).err
+
+
+@pytest.mark.servers
+def test_a_batch_of_millions_of_bad_rows_is_refused_at_its_first(capped, tmp_path):
+    (tmp_path / "batch.jsonl").write_text("1\n" * 10_000_000)
+    assert "line 1: Input should be" in capped("run", "app.py:words", "batch.jsonl", code=2).err
+
+
+SERVED = """
+import asyncio
+from pydantic import BaseModel
+from podwall import Ref, Runtime, ask, pipeline, wait_for
+from podwall.console import create_app
+from tests.console.serving import client_of
+
+class Notes(BaseModel):
+    words: list[str] | None
+
+@pipeline
+def noted(notes: Ref[Notes]) -> Ref[Notes | None]:
+    wait_for("more", Notes)
+    return ask("desk", "Which words?", notes, answer=Notes)
+
+async def post_everywhere():
+    body = b'{"words":[%b1]}' % (b"1," * 2_000_000)
+    async with Runtime(":memory:", engine="local", serve=[noted]) as runtime:
+        await runtime.run(noted, Notes(words=None), id="r")
+        [question] = await runtime.inbox()
+        client = client_of(create_app(runtime), "127.0.0.1", "http://localhost")
+        for path in ("pipelines/noted/runs", f"inbox/{question.id}/answer", "runs/r/signals/more"):
+            headers = {"content-type": "application/json"}
+            reply = await client.post(f"/api/{path}", content=body, headers=headers)
+            print(reply.status_code, "words[0]" in reply.text)
+
+asyncio.run(post_everywhere())
+"""
+
+
+@pytest.mark.servers
+def test_a_body_of_millions_of_bad_items_gets_422():
+    command = [sys.executable, "-c", SERVED]
+    root = Path(__file__).parents[2]
+    served = subprocess.run(command, cwd=root, preexec_fn=cap, capture_output=True, text=True)
+    assert served.stdout == "422 True\n" * 3, served.stderr
 
 
 @pytest.mark.servers

@@ -153,7 +153,8 @@ def test_keys_and_sets_are_sorted(annotation, value, raw):
         (Score, Score.model_construct(points=-1), "field 'points': .* greater than or equal to 0"),
         (Login, Login(password="hunter2"), "field 'password' is a secret"),
         (Cached, with_hits(), "field '_hits' is 3"),
-        (dict[str, bytes], {"a": b"\xff"}, "field 'a' cannot be written"),
+        (dict[str, Any], {"a": b"\xff"}, "field 'a' cannot be written"),
+        (tuple[bytes, float], (b"\xff", math.nan), r"field '\[1\]' is nan"),
         (list[str], ["\ud800"], r"field '\[0\]'"),
         (int, "1", "valid integer, got '1'"),
         (int, None, "valid integer, got None"),
@@ -174,11 +175,6 @@ def test_every_reader_gets_its_own_copy():
 def test_outside_json_may_use_aliases_but_stored_json_uses_names():
     checked = Contract.of(Score)
     assert json.loads(checked.seal(checked.parse('{"Points": 3}')).raw)["points"] == 3
-
-
-def test_a_long_list_of_problems_is_cut_short():
-    with pytest.raises(ContractError, match=r"; and 95 more$"):
-        Contract.of(list[int]).seal(["x"] * 100)
 
 
 def test_a_payload_may_reach_its_limits():

@@ -43,6 +43,17 @@ def double(number: int) -> int: ...
 def is_big(number: int) -> bool: ...
 def grade(number: int) -> Grade: ...
 def undo(result): ...
+
+
+class Bureau:
+    def score(self, number: int) -> int:
+        return number
+
+    @classmethod
+    def rank(cls, number: int) -> int:
+        return number
+
+
 def undo_too_much(result, number, more): ...
 def no_result(number: int): ...
 def no_input(number) -> int: ...
@@ -162,6 +173,8 @@ MISDECLARED = {
     "cannot use or_cached": lambda: held.or_cached(max_age=1),
     "cannot stand in for stage 'double'": lambda: twice.or_use(spell),
     "put or_skip last": lambda: twice.or_skip().or_ask("desk"),
+    "write stage(obj.score) outside the class": lambda: stage(Bureau.score),
+    "write stage(Class.rank) outside the class": lambda: stage(vars(Bureau)["rank"]),
     "Retry(attempts=)": lambda: Retry(0),
     "Retry(delay=)": lambda: Retry(delay=float("nan")),
     "Breaker(cooldown=)": lambda: Breaker("bureau", cooldown=-1),

@@ -5,7 +5,9 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from itertools import chain, islice, tee
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -16,6 +18,8 @@ from podwall.define.compatibility import options_of
 from podwall.define.contracts import Contract, Payload
 
 _SHOWN_PROBLEMS = 10
+_MOST_BYTES = 2**30
+_SPLIT = "It is checked whole before any run starts, so split it into smaller files."
 _TABLES = (".csv", ".tsv")
 _LINES = (".jsonl", ".ndjson")
 _FILE_NAME = re.compile(r"(?!\s*[{\[\"]).*\.[A-Za-z]{2,6}")
@@ -39,29 +43,36 @@ class Batch:
 
 
 def read_batch(given: str, contract: Contract) -> Batch:
-    name, text = _source(given)
-    suffix = Path(name).suffix.lower()
-    if suffix in _TABLES:
-        return Batch(_checked(name, spreadsheet.rows(name, text, contract), contract), True)
-    text = _with_line_feeds(text)
-    by_line = suffix in _LINES and not _is_list_of_inputs(text.lstrip(), contract)
-    items = list(_lines(name, text) if by_line else _documents(name, text))
-    numbered = by_line or len(items) > 1
-    if not numbered and items and _is_list_of_inputs(items[0][1], contract):
-        items, numbered = list(_documents(name, text, in_list=True)), True
+    with _source(given) as (name, text):
+        suffix = Path(name).suffix.lower()
+        if suffix in _TABLES:
+            return Batch(_checked(name, spreadsheet.rows(name, text, contract), contract), True)
+        return _json_batch(name, _with_line_feeds(text), contract, by_line=suffix in _LINES)
+
+
+def _json_batch(name: str, text: str, contract: Contract, *, by_line: bool) -> Batch:
+    """Items are cut from the text one by one, so that a file of bad ones is refused early."""
+    by_line = by_line and not _is_list_of_inputs(text.lstrip(), contract)
+    items = _lines(name, text) if by_line else _documents(name, text)
+    first = list(islice(items, 2))
+    numbered = by_line or len(first) > 1
+    if not numbered and first and _is_list_of_inputs(first[0][1], contract):
+        first, items, numbered = [], _documents(name, text, in_list=True), True
+    items, seen = tee(chain(first, items))
     rows = _checked(name, items, contract)
-    if ignored := _ignored([text for _, text in items], rows, contract):
+    if ignored := _ignored([text for _, text in seen], rows, contract):
         output.warn(f"{name}: {contract.name} has no field for {', '.join(ignored):.500}.")
     return Batch(rows, numbered)
 
 
 def read_json(given: str) -> Any:
     """One value, from JSON text, `-` or a file: an answer, a signal, an event."""
-    name, text = _source(given)
-    items = list(_documents(name, _with_line_feeds(text)))
-    if len(items) != 1:
-        raise InputError(f"{name} must hold one JSON value, but holds {len(items)}.")
-    return digits.loads(items[0][1])
+    with _source(given) as (name, text):
+        items = _documents(name, _with_line_feeds(text))
+        first = list(islice(items, 1))
+        if (count := len(first) + sum(1 for _ in items)) != 1:
+            raise InputError(f"{name} must hold one JSON value, but holds {count}.")
+        return digits.loads(first[0][1])
 
 
 def refuse(headline: str, problems: list[str]) -> NoReturn:
@@ -69,15 +80,30 @@ def refuse(headline: str, problems: list[str]) -> NoReturn:
     raise InputError("\n  ".join([headline, *problems[:_SHOWN_PROBLEMS], *more]))
 
 
-def _source(given: str) -> tuple[str, str]:
-    """The name for messages, and the text."""
+@contextmanager
+def _source(given: str) -> Iterator[tuple[str, str]]:
+    """The name for messages, and the text. Running out of memory over it is a refusal."""
     is_file = _FILE_NAME.fullmatch(given) or os.path.exists(given)
-    if given != "-" and (_is_json(given) or not is_file):
-        return "The JSON argument", given
-    name = "Standard input" if given == "-" else given
+    is_text = given != "-" and (_is_json(given) or not is_file)
+    name = "The JSON argument" if is_text else "Standard input" if given == "-" else given
     try:
-        raw = sys.stdin.buffer.read() if given == "-" else Path(given).read_bytes()
-        return name, raw.decode("utf-8-sig")
+        yield name, given if is_text else _text_of(name, given)
+    except MemoryError:
+        raise InputError(f"{name} is too large for this process's memory. {_SPLIT}") from None
+
+
+def _text_of(name: str, given: str) -> str:
+    too_large = InputError(f"{name} is past the limit of 1 GiB. {_SPLIT}")
+    try:
+        if given != "-" and os.path.getsize(given) > _MOST_BYTES:
+            raise too_large
+        raw = bytearray()
+        with nullcontext(sys.stdin.buffer) if given == "-" else open(given, "rb") as file:
+            while chunk := file.read(2**20):
+                raw += chunk
+                if len(raw) > _MOST_BYTES:  # a pipe does not tell its size
+                    raise too_large
+        return raw.decode("utf-8-sig")
     except OSError as error:
         raise InputError(f"{name} cannot be read: {error.strerror}.") from None
     except UnicodeDecodeError as error:
@@ -102,8 +128,8 @@ def _with_line_feeds(text: str) -> str:
 
 def _lines(name: str, text: str) -> Iterator[tuple[int, str]]:
     # Not splitlines, which also splits at characters that a JSON string may hold.
-    for number, line in enumerate(text.split("\n"), 1):
-        yield from _documents(name, line, first_line=number)
+    for number, line in enumerate(re.finditer("^.*", text, re.MULTILINE), 1):
+        yield from _documents(name, line[0], first_line=number)
 
 
 def _documents(

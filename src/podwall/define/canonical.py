@@ -4,7 +4,7 @@ import dataclasses
 import json
 import math
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from pydantic import BaseModel, RootModel, SecretBytes, SecretStr
@@ -13,12 +13,14 @@ from pydantic_core import to_json
 from podwall.core.errors import LimitError
 from podwall.core.graph import Path
 from podwall.core.limits import PAYLOAD_BYTES, PAYLOAD_LEVELS
+from podwall.define.usercode import shown
 
 _ENCODER = json.JSONEncoder(
     sort_keys=True, separators=(",", ":"), ensure_ascii=False, allow_nan=False
 )
 _SEQUENCES = (list, tuple, deque)
 _SETS = (set, frozenset)
+_PLAIN = {str, int, float, bool, type(None)}
 TOO_DEEP = f"it is past the limit of {PAYLOAD_LEVELS} levels in a payload"
 
 
@@ -76,32 +78,47 @@ def parts_of(value: Any) -> dict[Any, Any] | None:
         fields = {name: getattr(value, name, None) for name in type(value).model_fields}
         return fields | (value.model_extra or {}) | (value.__pydantic_private__ or {})
     if dataclasses.is_dataclass(value):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
     if isinstance(value, Mapping):
         return dict(value)
     return dict(enumerate(value)) if isinstance(value, _SEQUENCES + _SETS) else None
 
 
-def unwritable(value: Any, path: Path = ()) -> Iterator[str]:
-    """What in a value JSON has no spelling for."""
-    parts = parts_of(value)
-    if parts is not None:
-        if len(path) >= PAYLOAD_LEVELS:
-            raise LimitError(TOO_DEEP)
-        for key, part in parts.items():
-            yield from unwritable(part, (*path, key))
-    elif isinstance(value, float) and not math.isfinite(value):
-        yield f"{field_name(path)} is {value}, which JSON cannot hold"
+def leaves(value: Any, path: Path = (), *, keys: bool = False) -> Iterator[tuple[Path, Any]]:
+    """Each part that has no parts of its own, with its place. With `keys`, a mapping's too."""
+    parts: Iterable[tuple[Any, Any]] | None
+    if type(value) in _PLAIN:
+        parts = None
+    elif isinstance(value, _SEQUENCES + _SETS):
+        parts = enumerate(value)  # not `parts_of`, whose dict is many times a long list's size
     else:
-        try:
-            to_json(value)
-        except ValueError as error:
-            yield f"{field_name(path)} cannot be written as JSON: {error}"
+        parts = None if (named := parts_of(value)) is None else named.items()
+    if parts is None:
+        yield path, value
+        return
+    if len(path) >= PAYLOAD_LEVELS:
+        raise LimitError(TOO_DEEP)
+    for key, part in parts:
+        if keys and isinstance(value, Mapping):
+            yield from leaves(key, path)
+        yield from leaves(part, (*path, key), keys=keys)
+
+
+def unwritable(value: Any, *, binary: bool = False) -> Iterator[str]:
+    """What in a value JSON has no spelling for. With `binary`, any bytes are taken to have one."""
+    for path, leaf in leaves(value):
+        if isinstance(leaf, float) and not math.isfinite(leaf):
+            yield f"{field_name(path)} is {leaf}, which JSON cannot hold"
+        elif not (binary and isinstance(leaf, bytes)):
+            try:
+                to_json(leaf)
+            except ValueError as error:
+                yield f"{field_name(path)} cannot be written as JSON: {error}"
 
 
 def differences(value: Any, back: Any, path: Path = ()) -> Iterator[str]:
     """Where a value and its copy, read back from JSON, are not equal."""
-    if value == back:
+    if _are_equal(value, back):
         return
     ours, theirs = parts_of(value), parts_of(back)
     alike = type(value) is type(back) and not isinstance(value, _SETS)
@@ -111,4 +128,40 @@ def differences(value: Any, back: Any, path: Path = ()) -> Iterator[str]:
     elif isinstance(value, SecretStr | SecretBytes):
         yield f"{field_name(path)} is a secret, which is never stored: keep it in a Resource"
     else:
-        yield f"{field_name(path)} is {value!r:.60}, but would come back from JSON as {back!r:.60}"
+        was, now = shown(value), shown(back)
+        yield f"{field_name(path)} is {was:.60}, but would come back from JSON as {now:.60}"
+
+
+def hidden_changes(
+    value: Any, back: Any, path: Path = (), _holders: tuple[int, ...] = ()
+) -> Iterator[Path]:
+    """Where a copy differs though `==` calls it equal, as in a field with `compare=False`."""
+    if id(value) in _holders:  # a field that is not stored may lead back to its holder
+        return
+    holders = (*_holders, id(value))
+    is_flat = isinstance(value, _SEQUENCES + _SETS) and set(map(type, value)) <= _PLAIN
+    if is_flat and _are_equal(value, back):
+        return
+    if isinstance(value, _SETS) and isinstance(back, _SETS):
+        twins = {item: item for item in back}
+        value, back = list(value), [twins.get(item) for item in value]
+    ours, theirs = parts_of(value), parts_of(back)
+    if ours is None or theirs is None:
+        if not _are_equal(value, back):
+            yield path
+        return
+    for key, part in ours.items():
+        if key not in theirs:
+            yield (*path, key)
+        elif part is not (twin := theirs[key]) and not (
+            type(part) in _PLAIN and _are_equal(part, twin)
+        ):
+            yield from hidden_changes(part, twin, (*path, key), holders)
+    yield from ((*path, key) for key in theirs if key not in ours)
+
+
+def _are_equal(one: Any, other: Any) -> bool:
+    try:
+        return bool(one == other)
+    except Exception:  # the `==` of arrays gives an array, which is neither true nor false
+        return parts_of(one) is None and shown(one) == shown(other)

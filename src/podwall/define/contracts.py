@@ -1,23 +1,29 @@
 """An annotation as a contract: how its values are checked, written and read back."""
 
 import json
+import logging
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from itertools import chain
 from typing import Any, NamedTuple
 
-from pydantic import GetCoreSchemaHandler, PydanticUserError, TypeAdapter, ValidationError
-from pydantic_core import CoreSchema, PydanticCustomError, core_schema, to_json
+from pydantic import GetCoreSchemaHandler, PydanticUserError, TypeAdapter
+from pydantic_core import CoreSchema, PydanticCustomError, core_schema
 
-from podwall.core.errors import ContractError, DefinitionError, LimitError
+from podwall.core.errors import ContractError, DefinitionError
 from podwall.core.graph import ContractSpec
 from podwall.core.values import digest_of
-from podwall.define import canonical, digits
-from podwall.define.naming import classes_in, describe, upgraded
+from podwall.define import canonical, digits, scalars
+from podwall.define.naming import classes_in, describe, upgraded_json
+from podwall.define.usercode import shown
+from podwall.define.validation import Codec, refusal
 
 _ENFORCING = {"podwall_require": True}
-_SHOWN_ERRORS = 5
+_MOST_WARNINGS = 20  # for one contract
+
+_log = logging.getLogger("podwall")
 
 
 @dataclass(frozen=True)
@@ -40,7 +46,7 @@ class Require:
                 return value
             message = self.message
         except Exception as error:
-            message = f"the check for '{self.message}' raised {error!r}"
+            message = f"the check for '{self.message}' raised {shown(error)}"
         raise PydanticCustomError("require", "{message}", {"message": message})
 
 
@@ -67,6 +73,8 @@ class Contract:
         except (PydanticUserError, NameError) as error:
             cause = str(error).splitlines()[0]
             raise DefinitionError(f"{annotation!r} cannot be a contract: {cause}") from None
+        self._codec = Codec(self.adapter)
+        self._warned_of: set[str] = set()
 
     @staticmethod
     def of(annotation: Any) -> "Contract":
@@ -89,68 +97,104 @@ class Contract:
         return re.search(r"'type': '(frozen)?set'", repr(self.adapter.core_schema)) is not None
 
     @cached_property
+    def _has_classes(self) -> bool:
+        return re.search(r"'type': '(model|dataclass)'", repr(self.adapter.core_schema)) is not None
+
+    @cached_property
     def has_decimals(self) -> bool:
         return "'type': 'decimal'" in repr(self.adapter.core_schema)
 
     def check(self, value: object, *, coerce: bool = False, require: bool = False) -> Any:
         try:
-            return self.adapter.validate_python(
+            return self._codec.validator.validate_python(
                 value,
                 strict=None if coerce else True,
                 by_alias=True,
                 by_name=True,
                 context=_ENFORCING if require else None,
             )
-        except Exception as error:
-            raise _refusal(error) from None
+        except BaseException as error:
+            raise refusal(error) from None
 
     def seal(self, value: object, *, coerce: bool = False, require: bool = True) -> Payload:
         """Check a value and write it as canonical JSON, from which it comes back equal."""
-        value = self.check(value, coerce=coerce)
-        raw = self._write(value)
         try:
-            back = self.read(raw, self.versions, require=require)
-        except ContractError as error:
-            raise ContractError(next(canonical.unwritable(value), str(error))) from None
-        for difference in canonical.differences(value, back):
-            raise ContractError(next(canonical.unwritable(value), difference))
-        return Payload.of(raw)
+            try:
+                return self._seal(value, coerce=coerce, require=require)
+            except ContractError:
+                # Only now, since most values have none, and looking costs as much as sealing.
+                if not scalars.has_numpy(value):
+                    raise
+            return self._seal(scalars.without_numpy(value), coerce=coerce, require=require)
+        except ContractError:
+            raise
+        except BaseException as error:
+            raise refusal(error, "a method of the value") from None
 
     def parse(self, raw: bytes | str) -> Any:
         """Read JSON that came from outside, where fields may go by their aliases."""
         canonical.check_size(len(raw))
         try:
-            value = self.adapter.validate_json(raw, by_alias=True, by_name=True)
-        except Exception as error:
-            raise _refusal(error) from None
+            value = self._codec.validator.validate_json(raw, by_alias=True, by_name=True)
+        except BaseException as error:
+            raise refusal(error) from None
         if not (self.has_decimals and any(digits.rounded(data := digits.loads(raw)))):
             return value
         try:  # again, for the digits. JSON's rules have judged what is strict in the type
-            return self.adapter.validate_python(data, strict=False, by_alias=True, by_name=True)
-        except Exception as error:
-            raise _refusal(error) from None
+            return self._codec.validator.validate_python(
+                data, strict=False, by_alias=True, by_name=True
+            )
+        except BaseException as error:
+            raise refusal(error) from None
 
     def read(self, raw: bytes, versions: Mapping[str, int], *, require: bool = False) -> Any:
         """A new copy of a sealed value, which was written under the given contract versions."""
         if versions != self.versions:
-            raw = to_json(upgraded(self.annotation, json.loads(raw), versions))
+            raw = upgraded_json(self.annotation, json.loads(raw), versions)
         try:
-            return self.adapter.validate_json(
+            return self._codec.validator_for(raw).validate_json(
                 raw, by_alias=False, by_name=True, context=_ENFORCING if require else None
             )
-        except Exception as error:
-            raise _refusal(error) from None
+        except BaseException as error:
+            raise refusal(error) from None
+
+    def _seal(self, value: object, *, coerce: bool, require: bool) -> Payload:
+        value = self.check(value, coerce=coerce)
+        raw = self._write(value)
+        try:
+            back = self.read(raw, self.versions, require=require)
+            for difference in canonical.differences(value, back):
+                raise ContractError(difference)
+        except ContractError as error:
+            cause = next(canonical.unwritable(value, binary=True), str(error))
+            raise ContractError(cause) from None
+        if self._has_classes:
+            self._warn_of_hidden_changes(value, back)
+        return Payload.of(raw)
+
+    def _warn_of_hidden_changes(self, value: object, back: object) -> None:
+        """It is no refusal, since a field that `==` leaves out is often a mere cache."""
+        for path in canonical.hidden_changes(value, back):
+            name = str(path[-1]) if path and isinstance(path[-1], str) else ""
+            if name not in self._warned_of and len(self._warned_of) < _MOST_WARNINGS:
+                self._warned_of.add(name)
+                _log.warning(
+                    "In %s, %s does not come back from JSON as it was, so readers get another "
+                    "value. To keep it, make it an ordinary field, which the constructor takes.",
+                    self.name,
+                    canonical.field_name(path),
+                )
 
     def _write(self, value: object) -> bytes:
         try:
-            data = self.adapter.dump_python(
-                value, mode="json", by_alias=False, round_trip=True, warnings=False
-            )
+            data = self._codec.dump(value)
             if self._has_sets:
                 canonical.sort_sets(value, data)
             return canonical.dumps(data)
         except (ValueError, TypeError, RecursionError) as error:
-            reason = next(canonical.unwritable(value), f"it cannot be written as JSON: {error}")
+            # Bytes are suspected last: they are at fault only where no annotation says `bytes`.
+            reasons = chain(canonical.unwritable(value, binary=True), canonical.unwritable(value))
+            reason = next(reasons, f"it cannot be written as JSON: {error}")
             raise ContractError(reason) from None
 
 
@@ -158,20 +202,3 @@ class Contract:
 def _shared_contract(annotation: Any, _spelling: str) -> Contract:
     """`A | B` equals `B | A`, but their labels and schemas differ, and so do graphs' digests."""
     return Contract(annotation)
-
-
-def _refusal(error: Exception) -> ContractError:
-    if not isinstance(error, ValidationError):
-        return ContractError(f"a validator raised {error!r}")
-    problems = error.errors(include_url=False)
-    if any(p["type"] == "recursion_loop" or "recursion limit" in p["msg"] for p in problems):
-        return LimitError(canonical.TOO_DEEP)
-    clauses = []
-    for problem in problems[:_SHOWN_ERRORS]:
-        where = f"{canonical.field_name(problem['loc'])}: " if problem["loc"] else ""
-        plain = problem["type"] in ("require", "missing", "json_invalid")
-        got = "" if plain else f", got {problem['input']!r:.60}"
-        clauses.append(where + problem["msg"] + got)
-    if len(problems) > _SHOWN_ERRORS:
-        clauses.append(f"and {len(problems) - _SHOWN_ERRORS} more")
-    return ContractError("; ".join(clauses))

@@ -40,7 +40,7 @@ class Envelopes(Contract):
         self.label = f"{ENVELOPES}{self.label}]"  # so that no cached plain result passes for one
         self._types = {contract.name: contract for contract in types}
 
-    def seal(self, value: object, *, coerce: bool = False, require: bool = True) -> Payload:
+    def _seal(self, value: object, *, coerce: bool, require: bool) -> Payload:
         value = self.check(value, coerce=coerce, require=require)
         if not isinstance(value, list):
             raw = self._wrap(value)

@@ -1,6 +1,7 @@
 """A user's callable, with the contracts that its annotations give."""
 
 import inspect
+import re
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -69,6 +70,8 @@ def _inputs(parameters: list[inspect.Parameter], hints: dict[str, Any]) -> tuple
 
 
 def name_of(fn: Callable[..., Any], name: str | None, role: str) -> str:
+    if isinstance(fn, classmethod):
+        raise _unbound(f"{role} '{fn.__name__}'", fn, "cls")
     if not callable(fn):
         raise DefinitionError(f"{role} {fn!r:.80} is not a function.")
     while isinstance(fn, partial):
@@ -95,8 +98,19 @@ def signature_of(
                 "a keyword-only parameter needs a default."
             )
         if p.kind in _POSITIONAL and p.annotation is p.empty:
+            if p is parameters[0] and p.name in ("self", "cls") and inspect.isfunction(fn):
+                raise _unbound(who, fn, p.name)
             raise DefinitionError(f"{who} needs an annotation on '{p.name}': it is the contract.")
     return parameters, hints_of(fn, who)
+
+
+def _unbound(who: str, method: Any, first: str) -> DefinitionError:
+    bound = f"{'obj' if first == 'self' else 'Class'}.{method.__name__}"
+    maker = re.match("(?:a )?(stage|pipeline) ", who.lower())
+    return DefinitionError(
+        f"{who} is a method, and nothing would give it '{first}'. Leave it undecorated, and "
+        f"write {f'{maker[1]}({bound})' if maker else bound} outside the class."
+    )
 
 
 def hints_of(fn: Callable[..., Any], who: str) -> dict[str, Any]:

@@ -11,6 +11,8 @@ from pydantic_core import to_json, to_jsonable_python
 from podwall.core.errors import ContractError, DefinitionError
 from podwall.define.annotations import NoneType, bare, fields_of, item_of, members
 from podwall.define.policies import check_name
+from podwall.define.usercode import is_from_signal, shown
+from podwall.define.validation import Codec, refusal
 
 C = TypeVar("C", bound=type)
 
@@ -87,6 +89,16 @@ def classes_in(annotation: Any) -> Iterator[tuple[Identity, type]]:
                     yield identity, member
 
 
+def upgraded_json(annotation: Any, data: Any, stored: Mapping[str, int]) -> bytes:
+    """`upgraded`, as JSON text. It raises nothing but `ContractError`."""
+    try:
+        return to_json(upgraded(annotation, data, stored))
+    except ContractError:
+        raise
+    except BaseException as error:  # an upgrade may give what JSON cannot hold
+        raise refusal(error, "the upgrade") from None
+
+
 def upgraded(annotation: Any, data: Any, stored: Mapping[str, int]) -> Any:
     """JSON data as today's versions spell it. `stored` has its versions past 1, by name."""
     options = [option for option in members(annotation) if option is not NoneType]
@@ -95,7 +107,8 @@ def upgraded(annotation: Any, data: Any, stored: Mapping[str, int]) -> Any:
     for option in options[:-1]:
         try:
             candidate = _upgraded_as(option, data, stored)
-            TypeAdapter(option).validate_json(to_json(candidate), by_name=True)
+            raw = to_json(candidate)
+            Codec(TypeAdapter(option)).validator_for(raw).validate_json(raw, by_name=True)
         except (ContractError, ValidationError):
             continue
         return candidate
@@ -136,5 +149,7 @@ def _apply(identity: Identity, data: Any, version: int) -> Any:
     own = to_jsonable_python(data)  # a copy, since the next member of a union reads `data` again
     try:
         return identity.upgrade(own, version) if takes_version else identity.upgrade(own)
-    except Exception as error:
-        raise ContractError(f"the upgrade to {identity} raised {error!r}") from error
+    except BaseException as error:
+        if is_from_signal(error):
+            raise
+        raise ContractError(f"the upgrade to {identity} raised {shown(error)}") from error

@@ -1,35 +1,48 @@
 """Values from outside a run, such as answers, which must be checked without the user's code."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import cache
 from itertools import islice
+from typing import Any
 
 from pydantic_core import to_jsonable_python
 
 from podwall.core.errors import ContractError
 from podwall.core.graph import ContractSpec, Path
-from podwall.define import canonical
+from podwall.define import canonical, scalars
 from podwall.define.compatibility import Schema, options_of
 from podwall.define.contracts import Payload
+from podwall.define.validation import refusal
 
 _SHOWN_ERRORS = 5
 
 
 def as_json(value: object, what: str) -> Payload:
     try:
-        return Payload.of(canonical.dumps(to_jsonable_python(value, by_alias=True)))
-    except ContractError as error:
-        raise type(error)(f"{what} is refused: {error}.") from None
+        return Payload.of(_written(value))
+    except BaseException as error:
+        cause = error if isinstance(error, ContractError) else refusal(error, "one of its methods")
+        raise type(cause)(f"{what} is refused: {cause}.") from None
+
+
+def _written(value: object, *, is_plain: bool = False) -> bytes:
+    try:
+        return canonical.dumps(to_jsonable_python(value, by_alias=True))
+    except ContractError:
+        raise
     except (ValueError, TypeError, RecursionError) as error:
+        if not is_plain and scalars.has_numpy(value):
+            return _written(scalars.without_numpy(value), is_plain=True)
         reason = next(canonical.unwritable(value), f"it cannot be written as JSON: {error}")
-        raise ContractError(f"{what} is refused: {reason}.") from None
+        raise ContractError(reason) from None
 
 
 def check_against(spec: ContractSpec, data: object) -> None:
     """Its error is a clause, like those of a `Contract`."""
-    from jsonschema import Draft202012Validator, exceptions  # slow to import
+    from jsonschema import exceptions  # slow to import
 
     clauses = []
-    for found in islice(Draft202012Validator(spec.schema).iter_errors(data), _SHOWN_ERRORS):
+    for found in islice(_validator_class()(spec.schema).iter_errors(data), _SHOWN_ERRORS):
         error = exceptions.best_match([found])
         path = tuple(error.absolute_path)
         if error.validator == "required":
@@ -39,6 +52,19 @@ def check_against(spec: ContractSpec, data: object) -> None:
             clauses.append(f"{canonical.field_name(path)}: {error.message:.200}")
     if clauses:
         raise ContractError("; ".join(dict.fromkeys(clauses)))
+
+
+@cache
+def _validator_class() -> Any:
+    """It stops at a collection's first bad item, since `anyOf` keeps every error below it."""
+    from jsonschema import Draft202012Validator, validators
+
+    def first_only(keyword: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *arguments: islice(keyword(*arguments), 1)
+
+    names = ("items", "additionalProperties", "patternProperties", "propertyNames")
+    keywords = {name: first_only(Draft202012Validator.VALIDATORS[name]) for name in names}
+    return validators.extend(Draft202012Validator, keywords)  # type: ignore[no-untyped-call]
 
 
 def check_spelling(spec: ContractSpec, value: object) -> None:
