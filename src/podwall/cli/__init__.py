@@ -1,6 +1,7 @@
 """The `podwall` command: finding the subcommand, and turning its outcome into an exit code."""
 
 import inspect
+import logging
 import re
 import sys
 from collections.abc import Callable
@@ -19,6 +20,8 @@ _REFUSED = 2
 
 def main() -> int:
     output.prepare()
+    # `podwall why` shows a stage's traceback, so it is printed only if the app sets up logging.
+    logging.getLogger("podwall.attempts").addHandler(logging.NullHandler())
     try:
         _parser(sys.argv[1:2])([_as_value(word) for word in sys.argv[1:]], prog_name="podwall")
     except PodwallError as error:

@@ -20,6 +20,7 @@ from podwall.define.functions import Function, Input, hints_of, is_async, name_o
 from podwall.define.naming import describe
 from podwall.define.policies import Retry, backoff_of
 from podwall.define.positions import Outcome, Position, Proposal, Transcript
+from podwall.define.usercode import is_from_signal, shown
 from podwall.define.wiring import Wireable
 
 AgreeOn = str | Sequence[str] | Callable[[Any], object]
@@ -105,10 +106,15 @@ class Panel:
 
     def stance(self, verdict: Any) -> str:
         """A short text that is the same for verdicts that agree."""
-        key = self._agree_on(verdict)
-        data = to_jsonable_python(key)
-        canonical.sort_sets(key, data)
-        text = data if isinstance(data, str) else canonical.dumps(data).decode()
+        try:
+            key = self._agree_on(verdict)
+            data = to_jsonable_python(key)
+            canonical.sort_sets(key, data)
+            text = data if isinstance(data, str) else canonical.dumps(data).decode()
+        except BaseException as error:
+            if is_from_signal(error):
+                raise
+            raise ContractError(f"agree_on raised {shown(error)}") from None
         if len(text) <= NAME_LENGTH:
             return text
         return f"{text[:NAME_LENGTH]}... {hashlib.sha256(text.encode()).hexdigest()}"
@@ -208,16 +214,24 @@ class Panel:
         raise DefinitionError(f"{self._who} has one case for all, but {takes}.")
 
 
-def judge(checkpoint: Callable[..., Any], proposal: Any, case: Any) -> Rejection | None:
+def judge(
+    checkpoint: Callable[..., Any],
+    proposal: Any,
+    case: Any,
+    on_error: Callable[[BaseException], None] = lambda _: None,
+) -> Rejection | None:
     """Call a checkpoint. Nothing but None accepts. A reason's further lines are its detail."""
     try:
         reason = checkpoint(proposal, case)
-    except (Exception, SystemExit) as error:
-        return Rejection(Reason.CHECKPOINT_ERROR, f"The checkpoint raised {error!r:.500}.")
+    except BaseException as error:
+        if is_from_signal(error):
+            raise
+        on_error(error)
+        return Rejection(Reason.CHECKPOINT_ERROR, f"The checkpoint raised {shown(error):.500}.")
     if reason is None:
         return None
     if isinstance(reason, str) and reason.strip():
         name, _, detail = reason.strip()[:2000].partition("\n")
         return Rejection(name, detail)
-    detail = f"The checkpoint gave {reason!r:.80}, which is neither None nor a reason."
+    detail = f"The checkpoint gave {shown(reason):.80}, which is neither None nor a reason."
     return Rejection(Reason.CHECKPOINT_ERROR, detail)

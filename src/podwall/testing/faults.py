@@ -2,7 +2,8 @@
 
 import inspect
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import wraps
 from typing import Any
@@ -53,6 +54,7 @@ class FaultyCatalog(Catalog):
         super().__init__(overrides)
         self.injections: list[Injection] = []
         self.calls: list[Call] = []
+        self.raised: dict[str, BaseException | None] = {}  # the latest, of runs that are put here
         self._lock = threading.Lock()
 
     def override(self, name: str, fake: Callable[..., Any]) -> None:
@@ -100,8 +102,7 @@ class FaultyCatalog(Catalog):
         return replace(function, fn=self._watched(function.fn, names), compensate=undo, rate=None)
 
     def _watched(self, fn: Callable[..., Any], names: tuple[str, str]) -> Callable[..., Any]:
-        @wraps(fn)
-        def call(*arguments: Any) -> Any:
+        def meet(*arguments: Any) -> Any:
             injection = self._meet(names)
             if injection is None:
                 return fn(*arguments)
@@ -111,10 +112,26 @@ class FaultyCatalog(Catalog):
             raise _strike(injection, result)
 
         @wraps(fn)
+        def call(*arguments: Any) -> Any:
+            with self._keeping_errors():
+                return meet(*arguments)
+
+        @wraps(fn)
         async def call_async(*arguments: Any) -> Any:
-            return await call(*arguments)
+            with self._keeping_errors():
+                return await meet(*arguments)
 
         return call_async if is_async(fn) else call
+
+    @contextmanager
+    def _keeping_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            made = _call_of("")
+            if made and made.run in self.raised and not made.undoing:
+                self.raised[made.run] = error
+            raise
 
     def _meet(self, names: tuple[str, str]) -> Injection | None:
         """Note a call, and find the fault that is due at it."""

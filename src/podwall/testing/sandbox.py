@@ -2,10 +2,11 @@
 
 import asyncio
 from collections.abc import Callable, Coroutine, Iterable, Mapping
+from contextvars import ContextVar, copy_context
 from functools import partial
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, TypeVarTuple
 
-from podwall.core.errors import InputError, PodwallError
+from podwall.core.errors import ContractError, InputError, PodwallError
 from podwall.core.graph import NodeKind
 from podwall.core.state import RunState
 from podwall.core.values import ErrorKind, Status
@@ -13,18 +14,24 @@ from podwall.define.choreography import Choreography
 from podwall.define.context import Resource
 from podwall.define.pipeline import AnyPipeline, Pipeline
 from podwall.define.policies import Duration, count, seconds
+from podwall.define.stage import Stage
 from podwall.ledger import history, inbox
 from podwall.ledger.location import MEMORY
+from podwall.ledger.runs import RunSummary
 from podwall.runtime import Runtime
 from podwall.testing.clock import SkippingClock
 from podwall.testing.faults import Call, FaultyCatalog, Injection
 from podwall.testing.scripts import scripted
+from podwall.testing.single import pipeline_of
 from podwall.work.code import Overrides, name_of_key
 from podwall.work.faults import Fault
 from podwall.work.results import Run
+from podwall.work.starts import Start, new_id
 
 R = TypeVar("R")
 T = TypeVar("T")
+Ts = TypeVarTuple("Ts")
+Variables = dict[ContextVar[Any], Any]
 
 
 class Sandbox(Runtime):
@@ -32,6 +39,9 @@ class Sandbox(Runtime):
 
     A `stage` is given as itself or by name. A name can also be a step's, such as "check[2]", or
     that of a test, a member or a checkpoint. `times=None` means every time.
+
+    A run's stages see the context variables of the code that started it, so `agent.override(...)`
+    around `run` holds inside them.
     """
 
     _catalog_type = FaultyCatalog
@@ -47,6 +57,8 @@ class Sandbox(Runtime):
         self._clock, self._resources = SkippingClock(), dict(resources or {})
         self._replies: dict[str, list[object]] = {}
         self._unanswered: set[str] = set()  # steps that get no reply, whatever the script says
+        self._variables: dict[str, Variables] = {}  # by run
+        self._publishers_variables: Variables = {}  # for the runs that events start
         super().__init__(
             MEMORY,
             engine="local",
@@ -62,6 +74,7 @@ class Sandbox(Runtime):
     async def __aenter__(self) -> Self:
         await super().__aenter__()
         self._worker.ledger.journal.followers.append(self._clock.skip_backoffs)
+        self._worker.workshop.variables_of = self._variables_of
         return self
 
     async def __aexit__(self, *raised: object) -> None:
@@ -132,6 +145,42 @@ class Sandbox(Runtime):
     async def run(self, pipeline: Pipeline[R, T], value: T, *, id: str | None = None) -> Run[R]:
         return await self._replied(await super().run(pipeline, value, id=id))
 
+    def call(self, stage: Stage[R, *Ts], *arguments: *Ts) -> R:
+        """Run one stage as a run of its own, and give its result or raise what it last raised.
+
+        Unlike `stage.fn`, it has `context()`, resources, contracts, retries and fallbacks.
+        """
+        __tracebackhide__ = True
+        return self._blocking(self.acall(stage, *arguments), "acall")
+
+    async def acall(self, stage: Stage[R, *Ts], *arguments: *Ts) -> R:
+        """`call`, for a Sandbox in `async with`."""
+        __tracebackhide__ = True
+        run_id, raised = new_id(), self._catalog.raised
+        raised[run_id] = None
+        run = await self.run(pipeline_of(stage, len(arguments)), arguments, id=run_id)
+        error = raised.pop(run_id)
+        if run.status is Status.COMPLETED:
+            return run.output  # type: ignore[return-value]
+        if run.error is None:
+            raise PodwallError(f"Stage '{stage.name}' waits for an answer. Give one with reply.")
+        if run.error.kind is ErrorKind.CONTRACT:
+            raise ContractError(run.error.message)
+        if error is not None and run.error.kind is not ErrorKind.TIMEOUT:
+            raise PodwallError(error.message) if isinstance(error, Fault) else error
+        raise PodwallError(f"Stage '{stage.name}' failed: {run.error.message}")
+
+    async def publish(
+        self,
+        event: object,
+        *,
+        id: str | None = None,
+        correlation: str | None = None,
+        contract: Any = None,
+    ) -> str:
+        self._publishers_variables = dict(copy_context())
+        return await super().publish(event, id=id, correlation=correlation, contract=contract)
+
     async def wait(self, id: str, *, ended: bool = False) -> Run[Any]:
         run = await self._replied(await super().wait(id))
         return await super().wait(id, ended=True) if ended else run
@@ -140,12 +189,30 @@ class Sandbox(Runtime):
         """`wait`, for a test without an event loop."""
         return self._blocking(self.wait(id))
 
-    def _blocking(self, work: Coroutine[Any, Any, T]) -> T:
+    def _blocking(self, work: Coroutine[Any, Any, T], instead: str = "wait") -> T:
         ledger = self._worker.ledger
         if ledger.is_on_loop():
             work.close()
-            raise PodwallError("This would block the Sandbox's own loop. Use `await wait(...)`.")
+            raise PodwallError(
+                f"This would block the Sandbox's own loop. Use `await {instead}(...)`."
+            )
         return asyncio.run_coroutine_threadsafe(work, ledger.loop).result()
+
+    def _start_of(self, pipeline: object, value: object, run_id: str | None) -> Start:
+        start = super()._start_of(pipeline, value, run_id)
+        self._add_variables(start.run_id)
+        return start
+
+    async def _woken(self, summary: RunSummary) -> Run[Any]:
+        self._add_variables(summary.id)
+        return await super()._woken(summary)
+
+    def _add_variables(self, run_id: str) -> None:
+        """Whoever answers or signals a run adds variables, but takes none of its starter's away."""
+        self._variables[run_id] = self._variables.get(run_id, {}) | dict(copy_context())
+
+    def _variables_of(self, run_id: str) -> Variables:
+        return self._variables.get(run_id, self._publishers_variables)
 
     def _inject(
         self,

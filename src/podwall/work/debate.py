@@ -18,12 +18,13 @@ from podwall.define import canonical
 from podwall.define.contracts import Payload
 from podwall.define.panel import Panel, judge
 from podwall.define.positions import artifacts_in
+from podwall.define.usercode import shown
 from podwall.ledger import payloads
 from podwall.ledger.journal import OpenRun
 from podwall.ledger.sql import Tx
 from podwall.work import handoff
 from podwall.work.attempt import Attempt, Ending
-from podwall.work.faults import Stopped, storable
+from podwall.work.faults import Stopped, breach, fault_of, storable
 from podwall.work.invocation import Invocation
 from podwall.work.seat import Seat
 
@@ -46,6 +47,8 @@ async def debate(attempt: Attempt, panel: Panel) -> Ending:
         attempt.invocations.discard(invocation)
     if isinstance(invocation.error, asyncio.CancelledError | ConflictError):
         raise Stopped
+    if isinstance(invocation.error, ContractError):
+        raise breach(f"Pod '{attempt.call.node.stage}' gave no outcome", invocation.error)
     if invocation.error is not None:
         raise invocation.error
     return handoff.sealed(attempt, panel.function.output, invocation.result)
@@ -143,8 +146,8 @@ class _Debate:
         assert isinstance(turn, TurnTaken)
         position = contract.read(await self._stored(turn.digest), turn.versions)
         self._said[number, member] = (turn, position)
-        if breach := wall.breach(position.claims, position.dissent, self._evidence):
-            self._breaches[member] = Rejection(breach.reason, f"{who} {breach.detail}.")
+        if found := wall.breach(position.claims, position.dissent, self._evidence):
+            self._breaches[member] = Rejection(found.reason, f"{who} {found.detail}.")
 
     def _first_breach(self) -> Rejection | None:
         """In the members' order, so that the reason does not depend on who was quicker."""
@@ -165,15 +168,17 @@ class _Debate:
             "minority": self._turns(lambda turn: turn.stance != stance),
         }
         self._proposal = panel.proposal.seal(proposal, coerce=True)
+        name = panel.part(self._terms.checkpoint)
         arguments = [
-            attempt.code.functions[panel.part(self._terms.checkpoint)].fn,
+            attempt.code.functions[name].fn,
             panel.proposal.read(self._proposal.raw, panel.proposal.versions),
             handoff.read(attempt, panel.case, attempt.call.inputs[0], self._case, require=False),
+            lambda error: fault_of(error).log(f"'{name}'", attempt.run_id, attempt.call.attempt),
         ]
         invocation = Invocation(judge, arguments)
         await invocation.wait()
         if invocation.error is not None:
-            detail = f"The checkpoint raised {invocation.error!r:.500}."
+            detail = f"The checkpoint raised {shown(invocation.error):.500}."
             return Rejection(Reason.CHECKPOINT_ERROR, detail)
         rejection: Rejection | None = invocation.result
         return rejection

@@ -11,6 +11,8 @@ from typing import Any
 
 from podwall.define.context import CURRENT, Context
 from podwall.define.functions import is_async
+from podwall.define.usercode import is_from_signal
+from podwall.work.subtasks import IN_USER_CODE, guard_subtasks
 from podwall.work.threads import THREADS
 
 
@@ -33,8 +35,10 @@ class Invocation:
         self._task: asyncio.Task[None] | None = None
         self._waiter: asyncio.Future[None] | None = None
         self._variables = copy_context()
+        self._variables.run(IN_USER_CODE.set, True)
         if context is not None:
             self._variables.run(CURRENT.set, context)
+        self._end_guard = guard_subtasks(self._loop)
         call = partial(fn, *arguments)
         if known_async or is_async(fn):
             self._in_task(call)
@@ -97,10 +101,10 @@ class Invocation:
             self._task.remove_done_callback(self._after_task)
         try:
             self.result = await call()
-        except KeyboardInterrupt:
-            raise
         except BaseException as error:  # a stage's sys.exit() must not end the worker
             self.error = error
+            if is_from_signal(error):
+                raise
         finally:
             self._finish()
 
@@ -113,6 +117,7 @@ class Invocation:
         if self._left is not None and not self._left.done():
             self._left.set_result(None)
         self.done = True
+        self._end_guard()
         self._wake()
 
     def _wake(self) -> None:

@@ -16,6 +16,7 @@ from podwall.core.wall import Reason
 from podwall.define.context import CURRENT, Context, Resource
 from podwall.define.contracts import Payload
 from podwall.define.panel import Panel
+from podwall.define.usercode import shown
 from podwall.ledger import payloads
 from podwall.ledger.sql import Tx
 from podwall.work import handoff
@@ -67,6 +68,7 @@ class Seat:
                 position, stance = await self._speak(case, talk, number)
                 write = partial(self._taken, position=position, stance=stance)
             except Fault as fault:
+                fault.log(f"'{self._panel.part(self._member)}'", self._attempt.run_id, number)
                 write = partial(self._failed, fault=fault, number=number)
             ledger = self._attempt.workshop.ledger
             last = await ledger.write(partial(self._end, write, number, began), insistent=True)
@@ -89,7 +91,7 @@ class Seat:
             raise
         if (cause := invocation.error) is not None:
             if isinstance(cause, ValidationError) and cause.title.startswith(("Position", "Claim")):
-                raise Fault(ErrorKind.CONTRACT, str(cause))
+                raise Fault(ErrorKind.CONTRACT, shown(cause, str))
             raise fault_of(cause)
         try:
             position = panel.position.seal(invocation.result)
@@ -98,8 +100,8 @@ class Seat:
         try:
             verdict = panel.position.read(position.raw, panel.position.versions).verdict
             return position, storable(panel.stance(verdict), 1000)
-        except Exception as error:
-            raise Fault(ErrorKind.CONTRACT, f"agree_on raised {error!r} on its verdict.") from None
+        except ContractError as error:
+            raise Fault(ErrorKind.CONTRACT, f"{error} on its verdict.") from None
 
     def _end(self, write: "partial[TurnEnded]", number: int, began: float, tx: Tx) -> TurnEnded:
         attempt, step = self._attempt, self._attempt.call.step

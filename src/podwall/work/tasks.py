@@ -4,8 +4,6 @@ import json
 from collections.abc import Awaitable, Callable
 from typing import get_args
 
-from pydantic_core import to_json
-
 from podwall.core import events
 from podwall.core.commands import Task
 from podwall.core.errors import ContractError, LimitError
@@ -15,7 +13,7 @@ from podwall.core.values import ErrorKind, Failure, Value
 from podwall.define import canonical
 from podwall.define.contracts import Contract, Payload
 from podwall.define.functions import positional_count
-from podwall.define.naming import upgraded
+from podwall.define.naming import upgraded_json
 from podwall.define.panel import Panel
 from podwall.ledger import recall
 from podwall.work import handoff
@@ -28,6 +26,8 @@ from podwall.work.faults import Fault, Stopped, breach
 async def perform(attempt: Attempt) -> Ending:
     """Carry out an attempt that has begun. Only a damaged ledger makes this raise."""
     call, tracing = attempt.call, attempt.workshop.tracing
+    for variable, value in attempt.workshop.variables_of(attempt.run_id).items():
+        variable.set(value)  # for this task alone
     try:
         if tracing is None:
             return await _TASKS[call.task](attempt)
@@ -36,6 +36,8 @@ async def perform(attempt: Attempt) -> Ending:
     except Stopped:
         return Ending(events.Interrupted(call.step, attempt.token, attempt.called))
     except Fault as fault:
+        who = "The compensation of stage" if call.task is Task.COMPENSATE else "Stage"
+        fault.log(f"{who} '{call.node.stage}'", attempt.run_id, call.attempt)
         kind = events.CompensationFailed if call.task is Task.COMPENSATE else events.AttemptFailed
         failure = Failure(call.node.stage, fault.kind, fault.message)
         how = (attempt.called, fault.fatal, fault.retry_after, fault.trace)
@@ -120,8 +122,11 @@ async def _gather(attempt: Attempt) -> Ending:
         if all(code.versions_of(value) == contract.versions for value in values):
             return handoff.sealed(attempt, contract, Payload.of(canonical.dumps(items)))
         [kind] = get_args(contract.annotation)
-        items = [upgraded(kind, i, code.versions_of(v)) for i, v in zip(items, values, strict=True)]
-        payload = contract.seal(contract.read(to_json(items), contract.versions), require=False)
+        raws = (
+            upgraded_json(kind, i, code.versions_of(v)) for i, v in zip(items, values, strict=True)
+        )
+        whole = contract.read(b"[%b]" % b",".join(raws), contract.versions)
+        payload = contract.seal(whole, require=False)
     except ContractError as error:
         raise breach("The results of each cannot be kept as one list", error) from None
     return handoff.sealed(attempt, contract, payload)

@@ -5,7 +5,8 @@ import os
 import re
 import secrets
 import socket
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar
 from typing import Any
 
 from podwall.define.context import Resource
@@ -35,6 +36,8 @@ class Workshop:
         self.shelf = Shelf(ledger)
         self.gates = Gates(ledger, clock)
         self.tracing: Tracing | None = None
+        # The context variables that a run's attempts get. Only a Sandbox has any to give.
+        self.variables_of: Callable[[str], Mapping[ContextVar[Any], Any]] = lambda run_id: {}
         self._tokens = itertools.count(1)
 
     def author(self, code: Code | None = None) -> Author:
