@@ -102,6 +102,6 @@ def test_flags_reach_the_apps_own_runtime_before_it_makes_a_ledger(podwall):
     )
     assert podwall("run", "app.py", "-2", "--ledger", "other.db", "--json").json["output"] == -14
     assert [path.name for path in podwall.folder.glob("*.db")] == ["other.db"]
-    assert podwall("run", "app.py", "1", "--id", "x").err.endswith(" x --ledger own.db\n")
+    assert podwall("run", "app.py", "1", "--id", "x").err.endswith(" --ledger own.db x\n")
     assert podwall("check", "app.py", "--json").json["warnings"] == []
     assert (podwall.folder / "own.db").exists() and not (podwall.folder / ".podwall").exists()

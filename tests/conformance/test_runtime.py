@@ -107,7 +107,7 @@ async def test_a_page_reaches_a_webhook_that_was_down_at_first(site, webhook):
     [(path, page)] = webhook.taken
     assert path == "/oncall"
     assert "'refuse'" in page["message"]
-    assert "podwall why r" in page["message"]
+    assert page["message"].endswith(f"See: podwall why --ledger {site.ledger} r")
 
 
 async def test_a_target_gets_a_page_once_although_another_is_broken(site, webhook):
