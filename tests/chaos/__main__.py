@@ -25,6 +25,8 @@ SHOWN = [
     "resolved",
     "wall_decided",
     "effects",
+    "forked",
+    "unlocked",
 ]
 
 

@@ -23,7 +23,7 @@ def audit(field):
                 for version in past[run].versions
             }
         faults = {
-            "runs lost": _lost(outside, past),
+            "runs lost": _lost(field, outside, past),
             "sealed stages run again": _run_again(outside, sealed),
             "effects doubled": _doubled(outside),
             "effects left or missing": _left(outside, past),
@@ -36,8 +36,10 @@ def audit(field):
     return faults, seen
 
 
-def _lost(outside, past):
-    missing = [run for (run,) in outside.sql("SELECT run FROM starts") if run not in past]
+def _lost(field, outside, past):
+    started = [run for (run,) in outside.sql("SELECT run FROM starts")]
+    started += [note.name.partition(" ")[2] for note in field.folder.glob("started *")]  # by forks
+    missing = [run for run in started if run not in past]
     return missing + [run for run in past if past[run].summary.status not in ENDED]
 
 

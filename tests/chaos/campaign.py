@@ -1,16 +1,19 @@
 """Three workers on one ledger, of which one after another gets `kill -9` and is replaced.
 
 The seed fixes the graphs, the failures and the order of the kills. Where each kill lands is up to
-the operating system. Workers are forks, so that a new one costs no imports.
+the operating system. Workers are forks, so that a new one costs no imports. Some fork again with
+their Runtime open, and now and then the folder of lock files is removed.
 """
 
 import asyncio
 import multiprocessing
 import os
+import shutil
 import signal
 import time
 from contextlib import closing
 from functools import partial
+from pathlib import Path
 from random import Random
 
 from tests.chaos import roles
@@ -35,12 +38,15 @@ def campaign(field, seed, kills, plant):
             if kill % 5:  # the other kills may hit a worker as it starts
                 _wait_for_start(field, names[kill + WORKERS - 1])
             _let_them_work(field, rng)
+            if kill % 10 == 3:
+                _remove_locks(field)
             _end(workers.pop(rng.randrange(WORKERS)))
             workers.append(_fork(roles.work, field, next(ids), plant))
             if kill % 20 == 10:
                 _set_clock_ahead(field, rng.randrange(2 * HOUR))  # so it jumps both ways
         _set_clock_ahead(field, 2 * HOUR)
         _wait_for_start(field, names[-1])
+        (field.folder / "last-round").touch()
         last_round.set()
         operator.join(TO_FINISH)
         assert not operator.exitcode, "the operator failed"
@@ -48,7 +54,9 @@ def campaign(field, seed, kills, plant):
         for process in [operator, *workers]:
             process.kill()
             process.join()
-    return audit(field)
+    faults, seen = audit(field)
+    seen.update(note.name.partition(" ")[0] for note in field.folder.glob("* *"))
+    return faults, seen
 
 
 def _fork(role, *arguments):
@@ -61,6 +69,12 @@ def _end(worker):
     worker.kill()
     worker.join()
     assert worker.exitcode == -signal.SIGKILL, "a worker ended by itself"
+
+
+def _remove_locks(field):
+    if (locks := Path(f"{field.ledger}-locks")).is_dir():  # PostgreSQL has none
+        shutil.rmtree(locks, ignore_errors=True)  # a worker may be putting its own back
+        (field.folder / f"unlocked {time.monotonic()}").touch()
 
 
 def _let_them_work(field, rng):

@@ -1,12 +1,15 @@
 """The campaign's processes: workers that get killed, and an operator who keeps runs moving."""
 
 import asyncio
-from contextlib import closing, suppress
+import os
+import signal
+import time
+from contextlib import closing, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from random import Random
 
-from podwall import ConflictError, Runtime, Status
+from podwall import ConflictError, LedgerError, Runtime, Status
 from podwall.core.requests import has_landed
 from podwall.ledger import history, runs
 from podwall.ledger.database import Database
@@ -43,8 +46,35 @@ async def work(field, run_id, plant):
         if has_room:
             await runtime.start(Random(run_id).choice(field.pipelines), Receipt(call=0), id=run_id)
             outside.acknowledge(run_id)
+        if Random(f"fork {run_id}").random() < 0.2:
+            await asyncio.to_thread(_fork_an_orphan, field, runtime, run_id)
         (field.folder / f"ready {run_id}").touch()
         await asyncio.Event().wait()
+
+
+def _fork_an_orphan(field, inherited, run_id):
+    """The child outlives its parent, and then tries to start runs. Any that it may must last."""
+
+    async def start(runtime, name):
+        with suppress(LedgerError):
+            async with nullcontext(runtime) if runtime is inherited else runtime:
+                await runtime.start(field.pipelines[0], Receipt(call=0), id=f"{run_id}-{name}")
+                (field.folder / f"started {run_id}-{name}").touch()
+
+    parent = os.getpid()
+    if os.fork():
+        return
+    try:
+        (field.folder / f"forked {run_id}").touch()
+        while os.getppid() == parent:
+            time.sleep(0.05)
+        signal.alarm(20)
+        if not (field.folder / "last-round").exists():
+            asyncio.run(start(inherited, "inherited"))
+            if "://" not in field.ledger:
+                asyncio.run(start(field.runtime(drain=0), "own"))
+    finally:
+        os._exit(0)
 
 
 async def operate(field, last_round):

@@ -22,6 +22,7 @@ def counts_after(*options, code):
 def test_random_kills_lose_double_and_leave_nothing(engine):
     counts = counts_after("--engine", engine, "--kills", "40", code=0)
     assert counts["crashed"] and counts["compensated"] and counts["completed"]
+    assert counts["forked"] and (counts["unlocked"] or engine == "temporal")
 
 
 def test_every_count_finds_the_fault_that_was_planted_for_it():

@@ -45,7 +45,7 @@ async def test_runs_that_wait_for_one_stage_keep_no_other_pipeline_waiting(site)
         await asyncio.gather(*(runtime.start(crowded, n) for n in range(1100)))
         await site.noted("narrow")
         await runtime.signal("other", "go", 7)
-        async with asyncio.timeout(150):
+        async with asyncio.timeout(90):
             assert (await runtime.wait("other", ended=True)).output == 7
         assert len(site.world.notes("narrow")) == 1
 
@@ -63,6 +63,20 @@ async def test_a_long_line_at_one_stage_is_worked_off_by_the_next_worker_too(sit
         assert [(await runtime.wait(f"r{n}")).output for n in range(80)] == list(range(80))
 
 
+@pytest.mark.servers
+async def test_a_long_line_of_one_runs_items_is_worked_off(site, runtime):
+    @pipeline
+    def wide(items: Ref[list[int]]) -> Ref[list[int]]:
+        return each(items, narrow, concurrency=60)
+
+    await runtime.start(wide, list(range(60)), id="wide")
+    await site.noted("narrow")
+    await runtime.run(bystander, 0)
+    site.world.set("free")
+    assert (await runtime.wait("wide")).output == list(range(60))
+    assert len(site.world.notes("narrow")) == 60
+
+
 @stage
 def blocking(n: int) -> int:
     world().note("blocking")
@@ -76,6 +90,7 @@ def quick(n: int) -> int:
 
 
 @pytest.mark.servers
+@pytest.mark.parametrize("site", ["local"], indirect=True)  # the threads know no engine
 async def test_a_stage_that_fills_the_threads_leaves_one_for_another(site, runtime):
     @pipeline
     def many(items: Ref[list[int]]) -> Ref[list[int]]:

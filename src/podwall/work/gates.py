@@ -30,6 +30,14 @@ class Gated(Protocol):
     called: bool
 
 
+def is_limited(call: Call, code: Code) -> bool:
+    """Whether its stage has a rate or a concurrency."""
+    if call.task is not Task.STAGE:
+        return False
+    function = code.function(call.node)
+    return function.rate is not None or function.concurrency is not None
+
+
 class Gates:
     """A call is *inside* from before its start is written until its ending is."""
 
@@ -49,10 +57,7 @@ class Gates:
             return False
         if call.node.irreversible:
             return False  # a crash between that commit and the call would leave needless doubt
-        if call.task is not Task.STAGE:
-            return True
-        function = code.function(call.node)
-        return function.rate is None and function.concurrency is None
+        return not is_limited(call, code)
 
     def enter(self) -> None:
         self._inside += 1

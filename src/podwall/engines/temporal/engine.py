@@ -14,6 +14,7 @@ from podwall.core.values import ENDED
 from podwall.engines.lookout import Lookout
 from podwall.engines.presence import Presence
 from podwall.engines.temporal import connection
+from podwall.engines.temporal.backlog import Backlog
 from podwall.engines.temporal.calls import Calls
 from podwall.engines.temporal.pulse import Pulse
 from podwall.engines.temporal.queues import OwnQueue, Queue
@@ -50,8 +51,10 @@ class TemporalEngine:
         self._turns = Turns(workshop)
         is_stale = self._presence.is_stale if isinstance(self._presence, Pulse) else lambda: False
         self._calls = Calls(workshop, self._turns, is_stale, self._set_aside, self._make_due)
-        held = self._calls.detached.__getitem__
-        self._lookout = Lookout(workshop, "Temporal", self._presence, self._take_up, held, _AT_ONCE)
+        self._backlog = Backlog(self._ledger, self._take_up)
+        self._lookout = Lookout(
+            workshop, "Temporal", self._presence, self._take_up, self._waiting, _AT_ONCE
+        )
         served = [code for name in workshop.serves if (code := workshop.catalog.named(name))]
         self._served = {code.program: code for code in served}
         self._shared: Queue | None = None
@@ -127,6 +130,9 @@ class TemporalEngine:
         codes = sorted((code.graph.name, code.stored.digest) for code in self._served.values())
         return f"{codes[0][0]:.60}-{hashlib.sha256(repr(codes).encode()).hexdigest()[:12]}"
 
+    def _waiting(self, pipeline: str) -> int:
+        return self._calls.detached[pipeline] + self._backlog.count(pipeline)
+
     def _queues(self) -> list[Queue]:
         return [queue for queue in (self._shared, self._own) if queue is not None]
 
@@ -136,6 +142,10 @@ class TemporalEngine:
         plan = self._calls.without_detached(handover.plan)
         if plan.is_empty and not handover.plan.is_empty:
             return
+        if handover.waits_for is not None:
+            stage = (handover.code.graph.name, handover.waits_for)
+            if not self._backlog.admits(stage, plan.run, plan.seq):
+                return
         queue = self._shared if handover.code.program in self._served else None
         if queue is None:
             queue = self._own = self._own or OwnQueue(
@@ -188,6 +198,7 @@ class TemporalEngine:
         invocations = (each for attempt in self._calls.attempts() for each in attempt.invocations)
         live = [invocation.left for invocation in invocations if not invocation.left.done()]
         self._calls.close()
+        self._backlog.close()
         for queue in self._queues():
             queue.stop()
         with suppress(OSError):

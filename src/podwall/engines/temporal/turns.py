@@ -24,6 +24,7 @@ from podwall.ledger.sql import Tx
 from podwall.work import claims
 from podwall.work.attempt import Attempt, Ending
 from podwall.work.code import Code
+from podwall.work.gates import is_limited
 from podwall.work.starts import Start
 from podwall.work.workshop import Workshop, worker_of
 
@@ -38,6 +39,7 @@ class Handover:
     plan: Plan
     code: Code
     is_new: bool = False
+    waits_for: str | None = None  # the limited stage, if its calls are all that the run has to make
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,7 +69,8 @@ class Turns:
             return run.summary, handover
         run.wake_at(tx, tx.now + RECHECK)
         plan = self._plan(tx, run, start.code)
-        return run.summary, None if plan.is_empty else Handover(plan, start.code, is_new=True)
+        handover = Handover(plan, start.code, True, _limited_stage(run, start.code))
+        return run.summary, None if plan.is_empty else handover
 
     def take_up(self, tx: Tx, run_id: str) -> Handover | None:
         run, me = self._journal.open(tx, run_id), self._workshop.name
@@ -81,7 +84,9 @@ class Turns:
             for job in started:
                 if job.token and worker_of(job.token) not in living:
                     self._report_crash(tx, run, job, code)
-        return Handover(self._plan(tx, run, code, whole=True), code)
+        return Handover(
+            self._plan(tx, run, code, whole=True), code, False, _limited_stage(run, code)
+        )
 
     def claim(self, tx: Tx, run_id: str, call_id: str, token: str) -> Claim | Plan:
         """Begin the call if no gate stands before it. A plan means that the call is over."""
@@ -164,6 +169,16 @@ class Turns:
         calls = chain((job.call for job in jobs if job.call and not job.token), begun)
         listed = [(call.id, _label(call)) for call in islice(calls, _MOST_CALLS)]
         return Plan(run.id, state.seq, listed, None if wake_at is None else wake_at - tx.now)
+
+
+def _limited_stage(run: OpenRun, code: Code) -> str | None:
+    stage = None
+    for job in run.state.jobs.values():
+        if job.call is not None:
+            if job.token is not None or not is_limited(job.call, code):
+                return None
+            stage = stage or job.call.node.stage
+    return stage
 
 
 def _job_of(run: OpenRun, call_id: str) -> Job | None:
