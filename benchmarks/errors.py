@@ -15,7 +15,7 @@ from pydantic import BaseModel
 from benchmarks.figures import at_most
 from podwall import ContractError
 from podwall.define.contracts import Contract
-from podwall.work.offers import check_against
+from podwall.work.outside_values import check_against
 
 SIZES = (400_000, 4_000_000)  # bytes
 GOOD, BAD = '"a"', "111"

@@ -19,8 +19,8 @@ from podwall.investigate.drill import drill
 from podwall.investigate.why import why
 from podwall.ledger import history, runs
 from podwall.ledger.database import Database
+from podwall.ledger.graphs import StoredGraph
 from podwall.ledger.journal import Author, Journal
-from podwall.ledger.payloads import StoredGraph
 from podwall.ledger.sql import Tx
 
 RUNS, FAILED, A_COMMIT = 100_000, 50, 2_000

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from podwall.core.errors import (
+from podwall.base.errors import (
     BudgetError,
     ConflictError,
     ContractError,

@@ -10,9 +10,9 @@ from dataclasses import replace
 from functools import partial, wraps
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
-from podwall.core.errors import InputError, LedgerError, PodwallError
+from podwall.base.errors import InputError, LedgerError, PodwallError
+from podwall.base.shell import on_ledger
 from podwall.core.events import Finding
-from podwall.core.shell import on_ledger
 from podwall.core.values import ENDED
 from podwall.define.choreography import Choreography, choreographies_in, programs_of
 from podwall.define.context import CURRENT, Resource
@@ -25,15 +25,15 @@ from podwall.ledger.runs import RunSummary
 from podwall.ledger.sql import Tx
 from podwall.work import results
 from podwall.work.clock import Clock
-from podwall.work.code import Catalog, Overrides
-from podwall.work.pager import Notify
+from podwall.work.paging import Notify
+from podwall.work.pods.member import keep_members_out
+from podwall.work.programs import Overrides, ProgramRegistry
 from podwall.work.records import Record, Records
-from podwall.work.requests import author_of
 from podwall.work.results import InboxItem, Run, RunEvent
-from podwall.work.seat import keep_members_out
-from podwall.work.starts import Start
+from podwall.work.runs.requests import author_of
+from podwall.work.runs.starts import Start
+from podwall.work.runs.watcher import POLL
 from podwall.work.tracing import current_trace
-from podwall.work.watch import POLL
 
 R = TypeVar("R")
 T = TypeVar("T")
@@ -75,7 +75,7 @@ class Runtime:
     Leaving the block goes on for at most `drain` seconds, and hands the rest back.
     """
 
-    _catalog_type = Catalog
+    _registry_type = ProgramRegistry
 
     def __init__(
         self,
@@ -102,13 +102,13 @@ class Runtime:
             "notify": notify,
             "drain": drain,
         }
-        self._catalog = self._catalog_type(overrides)
+        self._programs = self._registry_type(overrides)
         programs = (program for each in serve for program in programs_of(each))
-        serves = frozenset(self._catalog.add(program).graph.name for program in programs)
+        serves = frozenset(self._programs.add(program).graph.name for program in programs)
         given = {} if resources is None else resources  # an empty one may be filled later
         settings = (given, clock, notify, seconds(drain, "drain=", zero=True))
         bus = (choreographies_in(serve), broker)
-        self._open = partial(open_worker, ledger, engine, self._catalog, serves, *settings, *bus)
+        self._open = partial(open_worker, ledger, engine, self._programs, serves, *settings, *bus)
         self._stack = AsyncExitStack()
         self._opened: Worker | None = None
 
@@ -117,7 +117,7 @@ class Runtime:
             raise PodwallError("This Runtime is open already.")
         if imposed := IMPOSED.get(None):
             steered = Runtime(**self._options | imposed.pop())
-            self._catalog, self._open = steered._catalog, steered._open
+            self._programs, self._open = steered._programs, steered._open
             self._served = steered._served
         self._opened = await self._stack.enter_async_context(self._open())
         return self
@@ -152,7 +152,7 @@ class Runtime:
     async def run(self, pipeline: Pipeline[R, T], value: T, *, id: str | None = None) -> Run[R]:
         """Start a run, or join the one with this id, and wait until it ends, waits or is stuck."""
         start, worker = self._start_of(pipeline, value, id), self._worker
-        summary = await worker.watch.settled(start.run_id, partial(worker.engine.start, start))
+        summary = await worker.watcher.settled(start.run_id, partial(worker.engine.start, start))
         return await self._run_of(summary)
 
     def run_sync(self, pipeline: Pipeline[R, T], value: T, *, id: str | None = None) -> Run[R]:
@@ -194,7 +194,7 @@ class Runtime:
     async def wait(self, id: str, *, ended: bool = False) -> Run[Any]:
         """Wait until the run ends, waits or is stuck. With `ended`, only its end will do."""
         first = partial(self._read, partial(runs.get, run_id=id))
-        return await self._run_of(await self._worker.watch.settled(id, first, ended=ended))
+        return await self._run_of(await self._worker.watcher.settled(id, first, ended=ended))
 
     @_on_own_loop
     async def idle(self) -> None:
@@ -268,12 +268,12 @@ class Runtime:
     @_on_own_loop
     async def read_record(self, records: Records[T], key: str) -> T | None:
         """`Records.read`, from outside a run."""
-        return await Record(records, key, self._worker.workshop).read()
+        return await Record(records, key, self._worker.context).read()
 
     @_on_own_loop
     async def update_record(self, records: Records[T], key: str, fn: Callable[[T | None], T]) -> T:
         """`Records.update`, from outside a run."""
-        return await Record(records, key, self._worker.workshop).update(fn)
+        return await Record(records, key, self._worker.context).update(fn)
 
     @property
     def _worker(self) -> Worker:
@@ -287,10 +287,10 @@ class Runtime:
         return self._opened is not None and self._opened.ledger.database.is_inherited
 
     def _start_of(self, pipeline: object, value: object, run_id: str | None) -> Start:
-        start = Start.of(self._catalog.add(program_of(pipeline)), value, run_id)
-        workshop = self._worker.workshop
-        workshop.shelf.put(start.payload.digest, start.payload.raw)
-        return replace(start, links=current_trace()) if workshop.tracing else start
+        start = Start.of(self._programs.add(program_of(pipeline)), value, run_id)
+        worker = self._worker.context
+        worker.payloads.put(start.payload.digest, start.payload.raw)
+        return replace(start, links=current_trace()) if worker.tracing else start
 
     @_on_own_loop
     async def _read(self, read: Callable[[Tx], T]) -> T:
@@ -303,8 +303,8 @@ class Runtime:
     async def _run_of(self, summary: RunSummary) -> Run[Any]:
         output = None
         if (value := summary.output) is not None:
-            raw = (await self._worker.workshop.shelf.parts([value]))(value)
-            code = self._catalog.find(summary.pipeline, summary.graph)
+            raw = (await self._worker.context.payloads.parts([value]))(value)
+            code = self._programs.find(summary.pipeline, summary.graph)
             output = code.output(raw, value) if code else json.loads(raw)
         return Run(summary.id, summary.pipeline, summary.status, output, summary.error)
 

@@ -38,7 +38,7 @@ def field_of(engine, seed, stack):
     if engine == "local":
         return Field(folder, str(folder / "ledger.db"), "local", pipelines)
     # Few workers here live long enough to wait, and kills must also land in takeovers.
-    import_module("podwall.engines.temporal.pulse").NEWCOMERS_WAIT = 0
+    import_module("podwall.ledger.liveness.database_lease").NEWCOMERS_WAIT = 0
     ledger = stack.enter_context(Postgres()).new_database()
     return Field(folder, ledger, stack.enter_context(Temporal(folder)).url, pipelines)
 

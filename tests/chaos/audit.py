@@ -18,7 +18,7 @@ def audit(field):
         with database.read() as tx:
             past = {summary.id: history.load(tx, summary.id) for summary in runs.search(tx)}
             sealed = {
-                (run, version.step): json.loads(payloads.get(tx, version.digest))
+                (run, version.step): payloads.data(tx, version.digest)
                 for run in past
                 for version in past[run].versions
             }

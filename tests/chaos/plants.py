@@ -10,7 +10,7 @@ from podwall.core.budget import Spending
 from podwall.core.commands import Task
 from podwall.define.context import Context
 from podwall.work import tasks
-from podwall.work.attempt import Ending
+from podwall.work.calls.attempt import Ending
 
 
 def nothing():

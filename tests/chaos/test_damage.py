@@ -65,7 +65,7 @@ def damaged(sound, rounds):
 def story_of(path):
     with closing(Database(path, create=False)) as database, database.read() as tx:
         past = [history.load(tx, run_id) for run_id in IDS]
-        data = [payloads.get(tx, version.digest) for run in past for version in run.versions]
+        data = [payloads.raw(tx, version.digest) for run in past for version in run.versions]
         listed = [(run.id, run.status, run.output, run.error) for run in runs.search(tx)]
     return [(run.entries, run.versions, run.state.status) for run in past], data, sorted(listed)
 
@@ -79,10 +79,10 @@ def passes_verify(path):
 def test_damage_that_changes_a_history_never_passes_verify(sound):
     truth, found = story_of(sound), 0
     for path in damaged(sound, ROUNDS):
-        story = None
+        analysis = None
         with suppress(PodwallError):
-            story = story_of(path)
-        if story != truth:
+            analysis = story_of(path)
+        if analysis != truth:
             found += 1
             assert not passes_verify(path), path.name
     assert found

@@ -10,10 +10,10 @@ from examples.triage import junit
 from podwall import Choreography, Pod, PodwallError, Runtime, stage
 from podwall.cli.batch import read_batch
 from podwall.define.contracts import Contract
-from podwall.ledger import messages
+from podwall.ledger.bus import messages
 from podwall.paths.readers.sources import read_log
 from podwall.paths.report import report_on
-from podwall.work.cloudevents import Letter
+from podwall.work.bus.cloudevents import BrokerMessage
 from tests.chaos.mutations import mutants
 from tests.cli.test_batch import Order
 from tests.examples.test_triage_reports import REPORT
@@ -146,7 +146,7 @@ async def test_a_damaged_letter_is_delivered_or_dead_with_a_short_message(mode):
         publisher, ledger = runtime._worker.publisher, runtime._worker.ledger
         await publisher.subscribe(shop)
         for number, text in enumerate([sound.encode(), *mutants(sound.encode(), mode)]):
-            letter = Letter(str(number), *parts_of(text.replace(b"ID", b"e%d" % number)))
+            letter = BrokerMessage(str(number), *parts_of(text.replace(b"ID", b"e%d" % number)))
             try:
                 await publisher.receive(shop, "Order", letter)
             except Exception as error:

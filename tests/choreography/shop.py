@@ -4,8 +4,8 @@ from pydantic import BaseModel
 
 from podwall import Choreography, Retry, context, stage
 from podwall.investigate import traces
-from podwall.ledger import messages
-from podwall.ledger.bus import Bus
+from podwall.ledger.bus import messages
+from podwall.ledger.bus.routing import Bus
 from tests.conformance.world import world
 
 
@@ -78,5 +78,5 @@ def dead(site):
 
 
 async def redeliver(runtime, delivery_id):
-    ledger, by = runtime._worker.ledger, runtime._worker.workshop.author()
+    ledger, by = runtime._worker.ledger, runtime._worker.context.author()
     await ledger.write(lambda tx: Bus(tx, ledger.journal, by).redeliver(delivery_id))

@@ -8,8 +8,8 @@ from podwall.cli.commands.dead_letters import dead_letters
 from podwall.define.choreography import programs_of
 from podwall.investigate import deploys
 from podwall.investigate.advice import advice
-from podwall.investigate.story import Story
 from podwall.ledger import history, workers
+from podwall.ledger.analysis import RunAnalysis
 from podwall.ledger.database import Database
 from tests.choreography.shop import (
     Order,
@@ -41,7 +41,7 @@ def checked(site, choreography):
 
 def advised(site, run_id):
     def read(tx):
-        return advice(tx, Story(history.load(tx, run_id)), open_breakers=[], rejected=[])
+        return advice(tx, RunAnalysis(history.load(tx, run_id)), open_breakers=[], rejected=[])
 
     return {each["command"]: each["reason"] for each in site.read(read)}
 

@@ -10,7 +10,7 @@ import pytest
 from pydantic import BaseModel
 
 from podwall import Choreography, stage
-from podwall.work.brokers import broker_of
+from podwall.work.bus.brokers import broker_of
 from tests.choreography.brokers import Nats, certify, cloudevent
 from tests.choreography.shop import (
     Order,

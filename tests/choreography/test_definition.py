@@ -4,7 +4,7 @@ import pytest
 from pydantic import create_model
 
 from podwall import Choreography, DefinitionError, Runtime, stage
-from podwall.core.choreography import warnings
+from podwall.choreography.rules import warnings
 from tests.choreography.shop import Order, Reserved, audit, chain, hybrid, reserve, subscriber
 
 

@@ -18,8 +18,8 @@ from podwall import (
     pipeline,
     stage,
 )
-from podwall.core import traces as trace_ids
-from podwall.ledger.bus import Bus
+from podwall.base import trace_context as trace_ids
+from podwall.ledger.bus.routing import Bus
 from tests.choreography.shop import (
     Charged,
     Order,
@@ -111,10 +111,10 @@ async def test_a_union_a_list_and_none_are_published_as_what_they_are(site):
         return [None, Shipped(n=1), [Reserved(n=2), Charged(n=2), Reserved(n=2)], []][order.n]
 
     @stage
-    async def watch(event: Reserved | Charged | Shipped) -> None:
+    async def watcher(event: Reserved | Charged | Shipped) -> None:
         world().note(f"{type(event).__name__} {event.n}")
 
-    async with site.runtime(Choreography("c", stages=[sort, watch])) as runtime:
+    async with site.runtime(Choreography("c", stages=[sort, watcher])) as runtime:
         await asyncio.gather(*(runtime.publish(Order(n=n)) for n in range(4)))
         await runtime.idle()
     assert sorted(calls(site)) == ["Charged 2", "Reserved 2", "Reserved 2", "Shipped 1"]

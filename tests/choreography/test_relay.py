@@ -7,8 +7,8 @@ from contextlib import suppress
 import pytest
 
 from podwall import Choreography, Runtime, stage
-from podwall.work.brokers import Broker
-from podwall.work.cloudevents import Letter
+from podwall.work.bus.brokers import Broker
+from podwall.work.bus.cloudevents import BrokerMessage
 from tests.choreography.shop import Order, audit, reserve
 from tests.conformance.site import until
 
@@ -58,7 +58,7 @@ async def test_a_letter_that_reuses_an_id_in_another_correlation_is_a_dead_lette
                 "source": "/till",
                 "correlationid": correlation,
             }
-            letter = Letter(correlation, json.dumps(head | {"data": {"n": 1}}).encode(), {})
+            letter = BrokerMessage(correlation, json.dumps(head | {"data": {"n": 1}}).encode(), {})
             await runtime._worker.publisher.receive(shop, "Order", letter)
         await runtime.idle()
         [page] = await runtime.inbox()
@@ -71,7 +71,7 @@ async def test_a_dead_letter_does_not_quote_a_huge_key_whole():
     body = {"specversion": "1.0", "id": "o", "source": "/till", "partversions": parts}
     shop = Choreography("c", stages=[reserve])
     async with Runtime(":memory:", serve=[shop]) as runtime:
-        letter = Letter("1", json.dumps(body).encode(), {})
+        letter = BrokerMessage("1", json.dumps(body).encode(), {})
         await runtime._worker.publisher.receive(shop, "Order", letter)
         [page] = await runtime.inbox()
     assert "partversions" in page.text

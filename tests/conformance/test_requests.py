@@ -8,9 +8,9 @@ from pydantic import AfterValidator
 from podwall import ConflictError, Ref, Status, ask, pipeline, stage
 from podwall.console.timeline import timeline_of
 from podwall.investigate import wording
-from podwall.investigate.story import Story
 from podwall.investigate.why import why
 from podwall.ledger import history, inbox
+from podwall.ledger.analysis import RunAnalysis
 from tests.conformance.effects import effect, refuse
 
 hold, pay = effect("hold"), effect("pay", irreversible=True)
@@ -97,7 +97,7 @@ async def test_a_refused_result_is_no_attempt_and_a_settled_doubt_is_no_doubt(si
         assert ["must be positive" in reason for reason in cause["refused"]] == [True]
         assert "the bank hung up" in run.error.message and "must be positive" in run.error.message
         assert "the bank hung up" in explained(site)["steps"][-1]["detail"]
-        assert [row.attempts for row in timeline_of(Story(site.history("r")), 0).rows] == [1]
+        assert [row.attempts for row in timeline_of(RunAnalysis(site.history("r")), 0).rows] == [1]
         assert "may or may not" in wording.cause_title(cause)
         await runtime.resolve("r", "wire", not_done=True)
     [cause] = explained(site)["causes"]

@@ -15,7 +15,7 @@ from podwall import (
     pipeline,
     stage,
 )
-from podwall.work import attempt
+from podwall.work.calls import attempt
 from tests.conformance.effects import at_service, effect, error_of, refuse, total
 from tests.conformance.site import until
 from tests.conformance.world import world

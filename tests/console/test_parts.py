@@ -7,10 +7,10 @@ import pytest
 from pydantic import BaseModel, Field, TypeAdapter
 
 from podwall import InputError
+from podwall.base.errors import ContractError
 from podwall.console.excerpts import excerpt
 from podwall.console.forms import form_of, value_of
 from podwall.console.layout import HEIGHT, lay_out
-from podwall.core.errors import ContractError
 from podwall.define import digits
 from podwall.define.pipeline import program_of
 from podwall.investigate.drawing import draw

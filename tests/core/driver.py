@@ -55,7 +55,7 @@ class Driver:
         token = self.start(step)
         if self.state.jobs[step].task is Task.COMPENSATE:
             return self.append(events.Compensated(step, token))
-        return self.append(events.Sealed(step, token, "d", "Any", version=self.state.versions))
+        return self.append(events.Sealed(step, token, "d", "Any", version=self.state.version_count))
 
     def fail(self, step, **how):
         failure = Failure(step, ErrorKind.EXCEPTION, "It broke.")

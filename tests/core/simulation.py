@@ -143,7 +143,7 @@ class Simulation(Driver):
             return events.Chose(*who, rng.choice(["true", "true", "false"]))
         if call.task is Task.CHOOSE:
             return events.Chose(*who, rng.choice(call.node.blocks).label)
-        return events.Sealed(*who, "d", "Any", version=self.state.versions)
+        return events.Sealed(*who, "d", "Any", version=self.state.version_count)
 
     def fire_timer(self):
         at, step = self.state.next_timer()

@@ -1,6 +1,6 @@
 import pytest
 
-from podwall.core.traces import parent_of, trace_id
+from podwall.base.trace_context import parent_of, trace_id
 
 TRACE, SPAN = "12" * 16, "ab" * 8
 

@@ -14,10 +14,10 @@ from pydantic import BaseModel, Field, PrivateAttr, RootModel, SecretStr, comput
 from typing_extensions import TypedDict
 
 from podwall import ContractError, DefinitionError, Ref, Require, contract
-from podwall.core.errors import LimitError
+from podwall.base.errors import LimitError
 from podwall.core.limits import PAYLOAD_BYTES, PAYLOAD_LEVELS
 from podwall.define.contracts import Contract
-from podwall.work.cloudevents import Letter, open_letter
+from podwall.work.bus.cloudevents import Letter, open_letter
 
 T = TypeVar("T")
 

@@ -13,7 +13,7 @@ from typing_extensions import TypeAliasType
 
 from podwall import ContractError, contract
 from podwall.define.contracts import Contract
-from podwall.work.offers import as_json, check_against
+from podwall.work.outside_values import as_json, check_against
 
 BINARY = b"\xff\x00"
 Blob = TypeAliasType("Blob", bytes)

@@ -23,7 +23,7 @@ from podwall import (
     pipeline,
     stage,
 )
-from podwall.core.traces import trace_id
+from podwall.base.trace_context import trace_id
 from podwall.integrations.delta.export import Exporter
 from podwall.ledger import runs
 from podwall.ledger.database import Database

@@ -13,7 +13,7 @@ import duckdb
 import pytest
 from pydantic_core import to_json
 
-from podwall.core.errors import ContractError
+from podwall.base.errors import ContractError
 from podwall.integrations.unity import child
 from podwall.integrations.unity.signatures import Governed
 from podwall.integrations.unity.sqltypes import sql_type

@@ -15,7 +15,7 @@ from podwall.investigate import wording
 from podwall.investigate.effects import effects_of
 from podwall.investigate.forecast import forecast
 from podwall.investigate.offers import resolution
-from podwall.investigate.story import Story
+from podwall.ledger.analysis import RunAnalysis
 from podwall.ledger.history import History
 from podwall.ledger.runs import RunSummary
 from tests.core.driver import Driver
@@ -270,7 +270,7 @@ def test_a_stored_not_done_for_a_sealed_step_folds_as_before_and_hides_no_effect
     run = played(lambda number: plain(hold(number)), "hold plain! hold!")
     run.entries.append(Entry(len(run.entries), 0.0, events.Resolved("hold", Finding.NOT_DONE)))
     assert fold("run", run.state.graph, run.entries).status is Status.FAILED
-    effects = [{"state": state} for state in effects_of(Story(history_of(run))).values()]
+    effects = [{"state": state} for state in effects_of(RunAnalysis(history_of(run))).values()]
     found = {"status": "failed", "effects": effects, "pages": []}
     assert wording.leftovers(found) == "Effects: 0 undone, and 1 STILL STANDING."
 

@@ -11,9 +11,9 @@ from podwall.define.pipeline import program_of
 from podwall.investigate.drill import drill
 from podwall.investigate.effects import GONE, effects_of
 from podwall.investigate.fork import Fork
-from podwall.investigate.story import Story
 from podwall.investigate.why import why
 from podwall.ledger import history
+from podwall.ledger.analysis import RunAnalysis
 from podwall.testing import Sandbox
 from tests.core.graphs import COMPENSABLE, IRREVERSIBLE, PLAIN, _Drawing
 from tests.core.simulation import Simulation
@@ -82,8 +82,8 @@ async def test_a_fork_calls_nothing_that_it_reuses_and_repeats_no_effect_unannou
         for seed in range(SEEDS // 100):
             flow = pipeline_of(seed)
             run = await sandbox.run(flow, [1, 2], id=f"r{seed}")
-            story = Story(await sandbox._read(lambda tx, id=run.id: history.load(tx, id)))
-            name = rng.choice(sorted(story.state.steps))
+            analysis = RunAnalysis(await sandbox._read(lambda tx, id=run.id: history.load(tx, id)))
+            name = rng.choice(sorted(analysis.state.steps))
             try:
                 fork = Fork(run.id, program_of(flow), [name])
                 plan = await fork.start(sandbox, "ann", despite_risks=True)
@@ -93,7 +93,7 @@ async def test_a_fork_calls_nothing_that_it_reuses_and_repeats_no_effect_unannou
             await sandbox.wait(plan["id"])
             await sandbox._read(lambda tx, id=plan["id"]: why(tx, history.load(tx, id)))
             called = {c.step for c in sandbox.calls if c.run == plan["id"] and c._is_stage}
-            stand = {step.id for step, effect in effects_of(story).items() if effect not in GONE}
+            stand = {step.id for step, effect in effects_of(analysis).items() if effect not in GONE}
             announced = {one["step"] for one in plan["effects"] if one["fate"] == "repeated"}
             assert called & stand <= announced, f"seed {seed}"
             assert not called & {one["step"] for one in plan["reused"]}, f"seed {seed}"

@@ -7,8 +7,8 @@ from podwall.core import events
 from podwall.core.values import ErrorKind, Failure, digest_of
 from podwall.define.pipeline import program_of
 from podwall.ledger import payloads
+from podwall.ledger.graphs import StoredGraph
 from podwall.ledger.journal import Author, Journal
-from podwall.ledger.payloads import StoredGraph
 
 BY = Author("scribe", "r1")
 

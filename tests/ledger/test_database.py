@@ -1,6 +1,5 @@
 """Opening a ledger, odd text in it, and what only a server can do to it."""
 
-import json
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -33,7 +32,7 @@ def test_text_that_postgresql_dislikes_is_stored(database):
     with database.write() as tx:
         assert records.swap(tx, "score", ODD, records.Stored(1, b"\0\xff", {}), "c", "me", None)
     with database.read() as tx:
-        assert json.loads(payloads.raw_of(tx, runs.get(tx, run_id).output)) == ODD
+        assert payloads.data(tx, runs.get(tx, run_id).output) == ODD
         assert runs.get(tx, "failed").error.message == ODD
         assert history.entries(tx, "failed")[2].event.traceback == ODD
         assert ODD in inbox.open_items(tx)[0].text

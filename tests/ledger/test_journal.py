@@ -6,12 +6,13 @@ from dataclasses import replace
 import pytest
 
 from podwall import NotFoundError
-from podwall.core.choreography import Wiring
+from podwall.choreography.rules import ChoreographySpec
 from podwall.core.values import Status, digest_of
-from podwall.ledger import messages, prune
-from podwall.ledger.database import Database, Line
+from podwall.ledger import prune
+from podwall.ledger.bus import messages
+from podwall.ledger.database import Database, KeptConnection
+from podwall.ledger.graphs import StoredGraph
 from podwall.ledger.journal import Journal
-from podwall.ledger.payloads import StoredGraph
 from tests.ledger.scribe import BY, GRAPH, Scribe
 
 INPUT = (b'"in"', digest_of(b'"in"'))
@@ -20,11 +21,11 @@ INPUT = (b'"in"', digest_of(b'"in"'))
 @pytest.fixture
 def worker(tmp_path):
     """A database, a writer's line to it, and the journal of a worker that serves deliveries."""
-    journal, line = Journal(), Line()
+    journal, line = Journal(), KeptConnection()
     journal.on_unclaimed.append(lambda digest, raw: None)
     with closing(Database(tmp_path / "ledger.db")) as database:
         yield database, line, journal
-        line.hang_up()
+        line.release()
 
 
 @pytest.mark.parametrize("holder", [None, "me"])
@@ -61,12 +62,12 @@ def test_kept_rows_follow_a_write_a_rollback_and_a_rival(worker):
     database, line, _ = worker
     with suppress(ZeroDivisionError), database.write(line) as tx:
         assert not messages.wirings(tx)
-        messages.put_wiring(tx, Wiring("undone", "desk", (), 1))
+        messages.put_wiring(tx, ChoreographySpec("undone", "desk", (), 1))
         assert list(messages.wirings(tx)) == ["undone"]
         raise ZeroDivisionError
     with database.write(line) as tx:
         assert not messages.wirings(tx)
     with database.write() as tx:
-        messages.put_wiring(tx, Wiring("rival", "desk", (), 1))
+        messages.put_wiring(tx, ChoreographySpec("rival", "desk", (), 1))
     with database.write(line) as tx:
         assert list(messages.wirings(tx)) == ["rival"]

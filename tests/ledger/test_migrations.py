@@ -9,7 +9,7 @@ import pytest
 from alembic.script import ScriptDirectory
 from sqlalchemy import create_engine
 
-from podwall.core.errors import LedgerError
+from podwall.base.errors import LedgerError
 from podwall.ledger import migrations, triggers
 from podwall.ledger.database import Database
 from tests.ledger.direct import execute

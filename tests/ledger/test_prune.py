@@ -10,7 +10,7 @@ import pytest
 
 from podwall import ConflictError, NotFoundError
 from podwall.core import events
-from podwall.ledger import belongings, inbox, runs, schema
+from podwall.ledger import inbox, references, runs, schema
 from podwall.ledger import prune as pruning
 from podwall.ledger.prune import Pruned, prune
 from podwall.ledger.verify import verify
@@ -104,7 +104,7 @@ def test_every_table_with_a_run_column_is_pruned_or_meant_to_outlive_its_runs():
     outliving = {"tombstones", "records", "breaker_changes"}
     outliving |= {"published", "deliveries"}  # these go with their whole correlation
     tables = {name for name, table in schema.metadata.tables.items() if "run" in table.c}
-    assert tables - outliving <= {column.table.name for column in belongings.RUN_COLUMNS}
+    assert tables - outliving <= {column.table.name for column in references.RUN_COLUMNS}
 
 
 def test_the_commands(database, ledger_location):

@@ -52,7 +52,7 @@ async def test_one_jobs_bad_write_never_fails_another(ledger, ledger_location):
         job("refused", refuse),
         job("c"),
     ]
-    writes = [ledger.write(write, insistent=True) for write in jobs]
+    writes = [ledger.write(write, retry_forever=True) for write in jobs]
     gate.set()
     _, *endings = await asyncio.gather(held, *writes, return_exceptions=True)
     assert [ending if isinstance(ending, str) else type(ending) for ending in endings] == [
@@ -68,7 +68,7 @@ async def test_a_locked_ledger_fails_a_caller_but_not_a_worker(tmp_path, monkeyp
     ledger = Ledger(Database(path))
     with closing(connect(path)) as rival:
         rival.execute("BEGIN IMMEDIATE")
-        workers = ledger.write(job("worker"), insistent=True)
+        workers = ledger.write(job("worker"), retry_forever=True)
         with pytest.raises(UnavailableError, match="locked"):
             await ledger.write(job("caller"))
     assert await workers == "worker"
@@ -76,12 +76,12 @@ async def test_a_locked_ledger_fails_a_caller_but_not_a_worker(tmp_path, monkeyp
     assert execute(path, "SELECT name FROM rates") == [("worker",)]
 
 
-async def test_a_spell_ends_when_another_connection_writes(tmp_path):
+async def test_an_epoch_ends_when_another_connection_writes(tmp_path):
     ledger = Ledger(Database(tmp_path / "ledger.db"))
-    first, second = [await ledger.write(lambda tx: tx.spell) for _ in range(2)]
+    first, second = [await ledger.write(lambda tx: tx.epoch) for _ in range(2)]
     with ledger.database.write() as tx:
         payloads.put(tx, digest_of(b"1"), b"1")
-    third = await ledger.write(lambda tx: tx.spell)
+    third = await ledger.write(lambda tx: tx.epoch)
     await ledger.close()
     assert first is second is not third
 
@@ -91,4 +91,4 @@ def test_rows_that_wait_for_the_commit_are_seen_by_their_own_transaction(databas
     with database.write() as tx:
         for raw in raws:
             payloads.put(tx, digest_of(raw), raw)
-        assert [payloads.get(tx, digest_of(raw)) for raw in raws] == raws
+        assert [payloads.raw(tx, digest_of(raw)) for raw in raws] == raws

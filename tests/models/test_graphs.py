@@ -16,8 +16,8 @@ from langgraph.types import interrupt
 from pydantic import BaseModel
 
 from podwall import DefinitionError, Position, Retry
+from podwall.base.errors import CutShort
 from podwall.core.budget import Usage
-from podwall.core.errors import CutShort
 from podwall.integrations.langgraph import graph_member, graph_stage
 from podwall.integrations.langgraph.meter import metered
 from tests.conformance.site import until
@@ -55,9 +55,12 @@ async def test_a_call_with_callbacks_of_its_own_is_metered_too(site, runtime, pr
 
 
 async def test_a_refused_call_leaves_no_coroutine_unawaited(provide):
-    model, purse = chat(provide(Says("Hi")), max_tokens=None), SimpleNamespace(is_capped=True)
+    model, token_budget = (
+        chat(provide(Says("Hi")), max_tokens=None),
+        SimpleNamespace(is_capped=True),
+    )
     with warnings.catch_warnings(record=True, action="always") as heard:
-        with metered(purse), pytest.raises(CutShort, match="no output limit"):
+        with metered(token_budget), pytest.raises(CutShort, match="no output limit"):
             await model.ainvoke("owls")
         gc.collect()
     assert not [one for one in heard if "never awaited" in str(one.message)]

@@ -3,8 +3,8 @@
 import pytest
 
 from podwall import BudgetError, Claim
-from podwall.core import wall
 from podwall.core.budget import Account, grant
+from podwall.define import wall
 
 EVIDENCE = {"log:17": ["ReadTimeout after 5 s"], "diff": ["+ retry()"]}
 

@@ -70,7 +70,7 @@ async def has_timer(site, run_id):
 def main(name):
     with (
         patch("socket.gethostname", lambda: "host"),
-        patch("podwall.engines.lookout._POLL", 3600),  # or the sweep may come before a timer
+        patch("podwall.engines.poller._POLL", 3600),  # or the sweep may come before a timer
         tempfile.TemporaryDirectory() as folder,
         Temporal(folder, settings=SHORT_HISTORIES) as server,
         closing(Site(Path(folder), f"{folder}/ledger.db", server.url)) as site,

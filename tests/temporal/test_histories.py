@@ -77,7 +77,7 @@ async def test_a_run_that_waits_for_a_person_keeps_no_workflow_open(site):
 
 
 async def test_temporals_timer_ends_a_backoff_without_the_sweep(site, monkeypatch):
-    monkeypatch.setattr("podwall.engines.lookout._POLL", 3600)
+    monkeypatch.setattr("podwall.engines.poller._POLL", 3600)
     async with site.runtime() as runtime:
         assert (await runtime.run(undone, 0, id="r")).error.stage == "refuse"
     assert [event.step for event in site.events("r", "timer_fired")] == ["shaky"]

@@ -4,9 +4,10 @@ from contextlib import closing
 
 import pytest
 
-from podwall.engines.temporal.pulse import Pulse
-from podwall.ledger import pulses, workers
+from podwall.ledger import workers
 from podwall.ledger.database import Database
+from podwall.ledger.liveness import database_lease
+from podwall.ledger.liveness.database_lease import DatabaseLease
 from tests.conformance.site import until
 
 pytestmark = pytest.mark.servers
@@ -21,13 +22,13 @@ async def test_a_worker_that_starts_after_an_outage_lets_the_others_come_back(po
         with database.write() as tx:
             for name in ("dead", "cut off"):
                 workers.register(tx, name, ())
-                pulses.renew(tx, name, -1)
-        newcomer = Pulse(database, "newcomer", ())
+                database_lease.renew(tx, name, -1)
+        newcomer = DatabaseLease(database, "newcomer", ())
         newcomer.arrive()
         try:
             assert gone() == []
             with database.write() as tx:
-                pulses.renew(tx, "cut off", 3600)
+                database_lease.renew(tx, "cut off", 3600)
             assert await until(gone) == ["dead"]
         finally:
             newcomer.leave()

@@ -9,7 +9,7 @@ import pytest
 
 from podwall import Ref, ask, context, pipeline, stage
 from podwall.engines.temporal.queues import Queue
-from podwall.engines.temporal.turns import RECHECK
+from podwall.engines.temporal.transactions import RECHECK
 from podwall.ledger.database import Database
 from podwall.ledger.verify import verify
 from tests.backends import Postgres, Temporal

@@ -6,16 +6,16 @@ import pytest
 
 from podwall import Ref, each, pipeline
 from podwall.define.pipeline import program_of
-from podwall.engines.temporal.turns import Turns
+from podwall.engines.temporal.transactions import Transactions
 from podwall.engines.temporal.workflow import TIMER
 from podwall.ledger import workers
 from podwall.ledger.database import Database
 from podwall.ledger.store import Ledger
 from podwall.work.clock import Clock
-from podwall.work.code import Catalog
-from podwall.work.starts import Start
+from podwall.work.programs import ProgramRegistry
+from podwall.work.runs.starts import Start
 from podwall.work.tasks import perform
-from podwall.work.workshop import Workshop
+from podwall.work.worker_context import WorkerContext
 from tests.conformance.effects import bystander, same
 
 
@@ -24,26 +24,28 @@ class Bench:
 
     def __init__(self, ledger):
         self._write = ledger.write
-        self._workshop = Workshop(ledger, Clock(), Catalog(), {}, frozenset())
-        self._turns = Turns(self._workshop)
+        self._worker = WorkerContext(ledger, Clock(), ProgramRegistry(), {}, frozenset())
+        self._transactions = Transactions(self._worker)
 
     async def start(self, pipeline, value):
-        start = Start.of(self._workshop.catalog.add(program_of(pipeline)), value, "r")
-        await self._write(partial(workers.register, worker=self._workshop.name, serves=()))
-        _, handover = await self._write(partial(self._turns.start, start=start))
+        start = Start.of(self._worker.catalog.add(program_of(pipeline)), value, "r")
+        await self._write(partial(workers.register, worker=self._worker.name, serves=()))
+        _, handover = await self._write(partial(self._transactions.start, start=start))
         return calls_of(handover.plan)
 
     async def claim(self, call):
-        token = self._workshop.new_token()
-        return await self._write(lambda tx: self._turns.claim(tx, "r", call, token))
+        token = self._worker.new_token()
+        return await self._write(lambda tx: self._transactions.claim(tx, "r", call, token))
 
     async def make(self, call):
         attempt = (await self.claim(call)).attempt
         ending = await perform(attempt)
-        return calls_of(await self._write(lambda tx: self._turns.finish(tx, attempt, ending)))
+        return calls_of(
+            await self._write(lambda tx: self._transactions.finish(tx, attempt, ending))
+        )
 
     async def take_up(self):
-        return calls_of((await self._write(partial(self._turns.take_up, run_id="r"))).plan)
+        return calls_of((await self._write(partial(self._transactions.take_up, run_id="r"))).plan)
 
 
 def calls_of(plan):
@@ -71,7 +73,7 @@ def many(numbers: Ref[list[int]]) -> Ref[list[int]]:
 
 
 async def test_calls_under_way_do_not_crowd_the_others_out_of_a_plan(bench, monkeypatch):
-    monkeypatch.setattr("podwall.engines.temporal.turns._MOST_CALLS", 2)
+    monkeypatch.setattr("podwall.engines.temporal.transactions._MOST_CALLS", 2)
     [fan_out] = await bench.start(many, [1, 2, 3])
     begun = await bench.make(fan_out)
     for call in begun:

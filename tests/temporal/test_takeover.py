@@ -8,7 +8,7 @@ import time
 import pytest
 
 from podwall import Records, Ref, context, pipeline, stage
-from podwall.engines.temporal.calls import Calls
+from podwall.engines.temporal.activities import Activities
 from podwall.ledger import workers
 from tests.conformance.effects import effect, error_of, refuse
 from tests.conformance.site import until
@@ -106,7 +106,7 @@ async def test_a_frozen_worker_that_wakes_cannot_write_and_then_serves_again(sit
 
 
 def die_before_telling_temporal(site):
-    carry_out = Calls._carry_out
+    carry_out = Activities._carry_out
 
     async def carry_out_and_die(self, attempt):
         plan = await carry_out(self, attempt)
@@ -114,7 +114,7 @@ def die_before_telling_temporal(site):
             site.world.die_once("died")
         return plan
 
-    Calls._carry_out = carry_out_and_die
+    Activities._carry_out = carry_out_and_die
 
 
 async def test_a_death_between_sealing_and_telling_temporal_repeats_nothing(site):
@@ -164,7 +164,7 @@ async def test_a_rolling_deploy_hands_a_run_on_and_repeats_nothing(site):
     await site.noted("b ")
     async with site.runtime(release) as new:
         old.popen.terminate()
-        name = new._worker.workshop.name
+        name = new._worker.context.name
         await until(lambda: site.read(lambda tx: workers.holder(tx, "r")) == name)
         site.world.set("free b")
         assert (await new.wait("r")).output == 3, "it keeps the graph that it started with"

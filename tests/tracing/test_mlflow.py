@@ -8,7 +8,7 @@ from contextlib import closing
 
 import pytest
 
-from podwall.core.traces import trace_id
+from podwall.base.trace_context import trace_id
 from tests.mlflow_servers import OFFLINE
 from tests.models.provider import Provider, Says
 from tests.pods.triage import CASE

@@ -77,7 +77,7 @@ async def test_a_bad_setting_is_a_warning(site, collector, settings, caplog, set
 
 
 async def test_a_missing_extra_is_a_warning(site, collector, monkeypatch, caplog):
-    for name in [name for name in sys.modules if name.startswith("podwall.integrations.otel")]:
+    for name in [name for name in sys.modules if name.startswith("podwall.telemetry")]:
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, "opentelemetry", None)
     async with site.runtime() as runtime:

@@ -8,7 +8,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from pydantic import BaseModel
 
 from podwall import Breaker, Choreography, Ref, Retry, ask, context, each, pipeline, stage
-from podwall.core.traces import trace_id
+from podwall.base.trace_context import trace_id
 from tests.conformance.effects import effect, same, total
 from tests.conformance.site import until
 from tests.conformance.world import world

@@ -11,9 +11,9 @@ from typing import Annotated, Any
 
 import typer
 
+from podwall.base.errors import PodwallError
 from podwall.cli import output
 from podwall.cli.commands import COMMANDS
-from podwall.core.errors import PodwallError
 
 _REFUSED = 2
 

@@ -15,8 +15,8 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import podwall
+from podwall.base.errors import InputError, LedgerError, PodwallError
 from podwall.cli import output
-from podwall.core.errors import InputError, LedgerError, PodwallError
 from podwall.define.choreography import Choreography
 from podwall.define.pipeline import AnyPipeline, Pipeline, program_of
 

@@ -11,8 +11,8 @@ from itertools import chain, islice, tee
 from pathlib import Path
 from typing import Any, NoReturn
 
+from podwall.base.errors import ContractError, InputError
 from podwall.cli import output, spreadsheet
-from podwall.core.errors import ContractError, InputError
 from podwall.define import canonical, digits
 from podwall.define.compatibility import options_of
 from podwall.define.contracts import Contract, Payload

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from datetime import datetime
 
+from podwall.base.text import duration
 from podwall.cli.findings import WIDTH, show_inputs, show_rest, when
 from podwall.cli.output import brief, command, count, line, on_ledger, say, table
-from podwall.core.text import duration
 from podwall.investigate import wording
 from podwall.investigate.views import View
 

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from podwall.base.errors import InputError
 from podwall.cli import output
-from podwall.core.errors import InputError
 
 if TYPE_CHECKING:
     from podwall.ledger.sql import Tx

@@ -9,10 +9,10 @@ from collections.abc import Iterable, Sequence
 from datetime import datetime
 from typing import TextIO
 
-from podwall.core import shell
-from podwall.core.errors import PodwallError
-from podwall.core.text import count as count
-from podwall.core.text import safe as safe
+from podwall.base import shell
+from podwall.base.errors import PodwallError
+from podwall.base.text import count as count
+from podwall.base.text import safe as safe
 from podwall.ledger.location import without_password
 
 _reserved: TextIO | None = None

@@ -8,10 +8,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 
+from podwall.base.errors import ContractError, InputError
+from podwall.base.spreadsheets import ROUNDED, may_be_rounded
 from podwall.cli import output
-from podwall.core.errors import ContractError, InputError
 from podwall.core.limits import PAYLOAD_BYTES
-from podwall.core.rounding import ROUNDED, may_be_rounded
 from podwall.define import digits
 from podwall.define.compatibility import Schema, options_of
 from podwall.define.contracts import Contract

@@ -1,6 +1,6 @@
 """The console and the HTTP API, as one ASGI app."""
 
-from podwall.core.extras import needs_extra
+from podwall.base.extras import needs_extra
 
 with needs_extra("console", "The console"):
     from podwall.console.app import create_app

@@ -11,13 +11,13 @@ from urllib.parse import quote, unquote
 from fastapi import APIRouter, Header, Path, Query, Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
 
+from podwall.base.errors import ContractError, InputError, NotFoundError
 from podwall.console import shapes
 from podwall.console.bodies import json_of, raw_body
 from podwall.console.pages.runs import Name, search
 from podwall.console.rendering import url
 from podwall.console.site import site_of, user_of
 from podwall.console.stream import events_of
-from podwall.core.errors import ContractError, InputError, NotFoundError
 from podwall.core.values import Status
 from podwall.define.contracts import Contract
 from podwall.define.pipeline import program_of

@@ -8,14 +8,15 @@ from fastapi.responses import JSONResponse
 from fastapi.staticfiles import StaticFiles
 from starlette.exceptions import HTTPException
 
+from podwall.base.errors import PodwallError
+from podwall.base.shell import on_ledger
 from podwall.console import api, openapi
-from podwall.console.guard import Gate, Guard, Identify
+from podwall.console.access import Access, Identify
+from podwall.console.guard import Guard
 from podwall.console.pages import breakers, inbox, pods, run, runs, sign_in, traces
 from podwall.console.rendering import refusal, status_of
 from podwall.console.shapes import Health
 from podwall.console.site import Site, site_of
-from podwall.core.errors import PodwallError
-from podwall.core.shell import on_ledger
 from podwall.ledger import runs as stored_runs
 from podwall.runtime import Runtime
 
@@ -28,17 +29,17 @@ def create_app(
     The caller opens and closes the Runtime. The app answers only on loopback, unless it has a
     `token`, or `identify` to give the name of a request's user, or None for a stranger.
     """
-    app = console_app(runtime, Gate(token, identify))
+    app = console_app(runtime, Access(token, identify))
     app.include_router(api.router)
     openapi.add_to(app)
     return app
 
 
-def console_app(runtime: Runtime, gate: Gate) -> FastAPI:
+def console_app(runtime: Runtime, access: Access) -> FastAPI:
     # FastAPI's own documentation pages load their scripts from other hosts.
     app = FastAPI(openapi_url=None, generate_unique_id_function=lambda route: route.name)
-    app.state.site = Site(runtime, gate)
-    app.add_middleware(Guard, gate=gate)
+    app.state.site = Site(runtime, access)
+    app.add_middleware(Guard, access=access)
     app.mount("/static", StaticFiles(directory=Path(__file__).with_name("static")))
     app.add_api_route("/health", health, response_model=Health, responses={503: {"model": Health}})
     app.add_api_route("/health", health, methods=["HEAD"], include_in_schema=False)

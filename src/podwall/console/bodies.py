@@ -8,7 +8,7 @@ from fastapi import HTTPException, Request
 from pydantic_core import from_json
 from starlette.requests import ClientDisconnect
 
-from podwall.core.errors import InputError
+from podwall.base.errors import InputError
 from podwall.core.limits import PAYLOAD_BYTES
 from podwall.define import digits
 

@@ -10,8 +10,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+from podwall.base.errors import InputError
 from podwall.console.bodies import json_of
-from podwall.core.errors import InputError
 from podwall.core.graph import Path
 from podwall.define.canonical import field_name
 from podwall.define.compatibility import Schema, options_of

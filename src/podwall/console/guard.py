@@ -1,9 +1,6 @@
 """Who gets in. Every request passes here, and every response gets its protective headers."""
 
-import hmac
 import inspect
-import time
-from collections.abc import Awaitable, Callable
 from ipaddress import ip_address
 
 from fastapi import Request, Response
@@ -12,16 +9,11 @@ from starlette.datastructures import MutableHeaders
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from podwall.console.access import Access, Identify
 from podwall.console.parameters import warning_of_ignored
 from podwall.console.rendering import is_for_programs, refusal, sign_in_page
 from podwall.console.site import path_of
-from podwall.core.errors import InputError
 
-Identify = Callable[[Request], str | Awaitable[str | None] | None]
-
-SESSION_COOKIE = "podwall_session"
-SESSION_SECONDS = 12 * 3600
-_SHORTEST_TOKEN = 16
 _HEADERS = {
     "content-security-policy": (
         "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
@@ -41,43 +33,9 @@ def is_loopback(host: str) -> bool:
     return (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
 
-class Gate:
-    def __init__(self, token: str | None = None, identify: Identify | None = None) -> None:
-        if token is not None and identify is not None:
-            raise InputError("Give the console a token or `identify`, not both.")
-        if token is not None and not (
-            len(token) >= _SHORTEST_TOKEN and all("!" <= letter <= "~" for letter in token)
-        ):
-            raise InputError(
-                f"A token has at least {_SHORTEST_TOKEN} ASCII characters, and no space. "
-                "Make one: python -c 'import secrets; print(secrets.token_urlsafe())'"
-            )
-        self._token, self.identify = (token or "").encode(), identify
-        self.has_token = token is not None
-
-    def is_token(self, given: str) -> bool:
-        return self.has_token and hmac.compare_digest(given.strip().encode(), self._token)
-
-    def new_session(self) -> str:
-        """A browser keeps this and not the token. It expires, and a new token voids it."""
-        return self._signed(str(int(time.time()) + SESSION_SECONDS))
-
-    def admits(self, request: Request) -> bool:
-        scheme, _, given = request.headers.get("authorization", "").partition(" ")
-        if scheme.lower() == "bearer":
-            return self.is_token(given)
-        session = request.cookies.get(SESSION_COOKIE, "")
-        until = session.partition(".")[0]
-        is_ours = hmac.compare_digest(session.encode(), self._signed(until).encode())
-        return is_ours and int(until) > time.time()
-
-    def _signed(self, until: str) -> str:
-        return f"{until}.{hmac.digest(self._token, f'session {until}'.encode(), 'sha256').hex()}"
-
-
 class Guard:
-    def __init__(self, app: ASGIApp, gate: Gate) -> None:
-        self._app, self._gate = app, gate
+    def __init__(self, app: ASGIApp, access: Access) -> None:
+        self._app, self._access = app, access
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -97,20 +55,20 @@ class Guard:
         await (await self._objection(request) or self._app)(scope, receive, send_protected)
 
     async def _objection(self, request: Request) -> Response | None:
-        gate = self._gate
+        access = self._access
         if request.method not in ("GET", "HEAD") and _is_from_another_site(request):
             return refusal(request, 403, "A page of another origin cannot act here.")
         if _is_asset(request):
             return None
-        if not (gate.has_token or gate.identify):
+        if not (access.has_token or access.identify):
             if _is_local(request):
                 return None
             return refusal(request, 403, "Without a token, podwall answers only on loopback.")
         if path_of(request) in ("/health", "/sign-in"):
             return None
-        if gate.identify:
-            return await _objection_of(gate.identify, request)
-        if gate.admits(request):
+        if access.identify:
+            return await _objection_of(access.identify, request)
+        if access.admits(request):
             return None
         if is_for_programs(request):
             message = "Send the token in the header 'Authorization: Bearer TOKEN'."

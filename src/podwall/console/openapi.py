@@ -66,7 +66,7 @@ def _document(app: FastAPI) -> Json:
                 reply["schema"] = {"allOf": [reply["schema"], {"properties": {"output": output}}]}
     paths["/api/inbox/{item}/answer"]["post"] |= _body(schemas.taking(answers))
     document["components"]["schemas"] |= schemas.definitions
-    if site.gate.has_token:
+    if site.access.has_token:
         document["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
         document["security"], paths["/health"]["get"]["security"] = [{"token": []}], []
     return document

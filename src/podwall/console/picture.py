@@ -11,8 +11,8 @@ from podwall.core.state import Step
 from podwall.core.values import ErrorKind
 from podwall.investigate import wording
 from podwall.investigate.drawing import OUTPUT, Box, draw
-from podwall.investigate.story import Story
 from podwall.investigate.views import View
+from podwall.ledger.analysis import RunAnalysis
 
 MOST_NODES = 300
 _LETTERS = 26
@@ -57,25 +57,25 @@ class Picture:
     tile_height: int = HEIGHT
 
 
-def picture_of(story: Story, found: View) -> Picture | None:
+def picture_of(analysis: RunAnalysis, found: View) -> Picture | None:
     """`found` is what `why` says. A graph that is too large to take in has no picture."""
-    drawing = draw(story.history.graph)
+    drawing = draw(analysis.history.graph)
     if len(drawing.boxes) > MOST_NODES + 2:
         return None
-    reader = _Reader(story, found)
+    reader = _Reader(analysis, found)
     tiles = [reader.tile(box) for box in drawing.boxes]
     return Picture(tiles, lay_out(drawing, {tile.box.id: tile.width for tile in tiles}))
 
 
 class _Reader:
-    def __init__(self, story: Story, found: View) -> None:
-        self._story, self._state = story, story.state
+    def __init__(self, analysis: RunAnalysis, found: View) -> None:
+        self._analysis, self._state = analysis, analysis.state
         self._effects = {one["step"]: one["state"] for one in found["effects"]}
         self._fallbacks = {one["step"]: one for one in found["fallbacks"]}
         self._pods = {one["step"]: one for one in found["pods"]}
         self._causes = {one["step"] for one in found["causes"]}
         self._steps: defaultdict[str, list[Step]] = defaultdict(list)
-        for step in story.state.steps.values():
+        for step in analysis.state.steps.values():
             self._steps[step.node.id].append(step)
         self._skipped: set[str] = set()
 
@@ -98,20 +98,20 @@ class _Reader:
         told = [self._tell(step) for step in steps]
         state, caption = min(told, key=lambda one: _WORST_FIRST.index(one[0]))
         worst = steps[told.index((state, caption))]
-        version = worst.slot.value.version if worst.slot.value and len(steps) == 1 else None
+        version = worst.promise.value.version if worst.promise.value and len(steps) == 1 else None
         if len(steps) > 1 and state != "not_reached":
             alike = Counter(state for state, _ in told)[state]
             caption = f"{alike:,} of {len(steps):,} {state.replace('_', ' ')}"
         return Tile(box, title, state, caption, version, self._pods.get(worst.id) and worst.id)
 
     def _has_chosen(self, step: Step) -> bool:
-        choice = self._story.last(step.id, Task.CHOOSE)
+        choice = self._analysis.last(step.id, Task.CHOOSE)
         has_chosen = choice is not None and isinstance(choice.ending, events.Chose)
-        return step.slot.value is not None or (step.node.kind is NodeKind.SWITCH and has_chosen)
+        return step.promise.value is not None or (step.node.kind is NodeKind.SWITCH and has_chosen)
 
     def _tell(self, first: Step) -> tuple[str, str]:
         """A step's state, and a few words on it."""
-        state, step = self._state, self._story.chain(first)[-1]
+        state, step = self._state, self._analysis.chain(first)[-1]
         effect, job = self._effects.get(step.id), state.jobs.get(step.id)
         if effect == "undo_failed":
             return effect, "not undone"
@@ -130,7 +130,7 @@ class _Reader:
                 return "retrying", f"awaits attempt {job.attempt}"
             return ("running", "running") if job.token else ("queued", "queued")
         undone = effect in ("undone", "undone_by_hand")
-        if first.id in self._causes or (step.failure and first.slot.value is None):
+        if first.id in self._causes or (step.failure and first.promise.value is None):
             return "failed", "failed, undone" if undone else "failed"
         if undone:
             return "undone", wording.EFFECTS[effect or ""]
@@ -141,14 +141,14 @@ class _Reader:
         return self._tell_usual(step)
 
     def _tell_usual(self, step: Step) -> tuple[str, str]:
-        tries, value = self._story.tries.get(step.id, []), step.slot.value
+        tries, value = self._analysis.attempts.get(step.id, []), step.promise.value
         ending = tries[-1].ending if tries else None
         if step.node.kind is NodeKind.SWITCH and isinstance(ending, events.Chose):
             return "done", f"chose {ending.arm.strip(chr(34))}"
         if value is not None:
             made = "done" if value.version is None else f"v{value.version}"
-            if step.items is not None:
-                return "done", f"{made} · {len(step.items):,} items"
+            if step.construct and (items := step.construct.items()) is not None:
+                return "done", f"{made} · {len(items):,} items"
             attempts = sum(one.task is Task.STAGE for one in tries)
             return "done", made + (f" · {attempts} attempts" if attempts > 1 else "")
         if step.missing:

@@ -13,15 +13,15 @@ from fastapi.responses import HTMLResponse, JSONResponse
 from jinja2 import Environment, PackageLoader, StrictUndefined, pass_context
 from jinja2.runtime import Context
 
+from podwall.base import shell, text
+from podwall.base.errors import ConflictError, InputError, NotFoundError
 from podwall.console.excerpts import excerpt
 from podwall.console.parameters import warning_of_ignored
 from podwall.console.site import path_of, root_of, site_of, user_of
-from podwall.core import shell, text
-from podwall.core.errors import ConflictError, InputError, NotFoundError
 from podwall.investigate import wording
 from podwall.ledger import inbox
 from podwall.ledger.sql import Tx
-from podwall.work.requests import author_of
+from podwall.work.runs.requests import author_of
 
 NAME_COOKIE = "podwall_name"
 MOST_COUNTED = 1000
@@ -88,7 +88,7 @@ def _usual_name(request: Request) -> str:
     """On loopback, whoever started the console is likely the one who uses it."""
     if remembered := request.cookies.get(NAME_COOKIE):
         return unquote(remembered)
-    return "" if site_of(request).gate.has_token else author_of(None).actor
+    return "" if site_of(request).access.has_token else author_of(None).actor
 
 
 def _visible(value: object) -> object:

@@ -7,16 +7,17 @@ from contextlib import contextmanager
 
 from fastapi import FastAPI
 
-from podwall.console.guard import Gate, is_loopback
-from podwall.core.errors import InputError
-from podwall.core.extras import needs_extra
+from podwall.base.errors import InputError
+from podwall.base.extras import needs_extra
+from podwall.console.access import Access
+from podwall.console.guard import is_loopback
 
 with needs_extra("console", "The console"):
     import uvicorn
 
 
-def listen(host: str, port: int, gate: Gate) -> socket.socket:
-    if not (is_loopback(host) or gate.has_token):
+def listen(host: str, port: int, access: Access) -> socket.socket:
+    if not (is_loopback(host) or access.has_token):
         raise InputError(
             f"Other machines could reach {host!r:.80}, so it needs a token. Set PODWALL_TOKEN, "
             "such as to: python -c 'import secrets; print(secrets.token_urlsafe())'"

@@ -1,29 +1,27 @@
 """What every route needs: the Runtime, a way to read its ledger, and who is asking."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 from fastapi import Request
 from starlette.concurrency import run_in_threadpool
 
+from podwall.console.access import Access
 from podwall.define.choreography import Choreography, programs_of
 from podwall.define.contracts import Contract
 from podwall.define.pipeline import AnyPipeline, Pipeline
 from podwall.define.program import Program
-from podwall.ledger.bus import Bus
+from podwall.ledger.bus.routing import Bus
 from podwall.ledger.sql import Tx
 from podwall.runtime import Runtime
-from podwall.work.requests import author_of
-
-if TYPE_CHECKING:
-    from podwall.console.guard import Gate
+from podwall.work.runs.requests import author_of
 
 T = TypeVar("T")
 
 
 class Site:
-    def __init__(self, runtime: Runtime, gate: "Gate") -> None:
-        self.runtime, self.gate = runtime, gate
+    def __init__(self, runtime: Runtime, access: Access) -> None:
+        self.runtime, self.access = runtime, access
         self.is_closing = False  # streams end, so that the server need not wait for them
 
     @property

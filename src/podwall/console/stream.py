@@ -10,13 +10,13 @@ from functools import partial
 from fastapi import Response
 from fastapi.responses import StreamingResponse
 
+from podwall.base.errors import PodwallError
 from podwall.console.site import Site
-from podwall.core.errors import PodwallError
 from podwall.core.values import ACTIVE, ENDED, Status
 from podwall.investigate import views
 from podwall.ledger import history, runs
 from podwall.ledger.sql import Tx
-from podwall.work.watch import POLL
+from podwall.work.runs.watcher import POLL
 
 _POLL_AT_REST = 0.5
 _SILENCE = 15.0  # seconds, after which a proxy might take the stream for dead

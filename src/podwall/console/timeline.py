@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from podwall.core import events
 from podwall.core.commands import Task
-from podwall.investigate.story import Story, Try
+from podwall.ledger.analysis import AttemptRecord, RunAnalysis
 
 MOST_ROWS = 200
 _MOST_BARS = 50
@@ -50,13 +50,13 @@ class Timeline:
     began: float
 
 
-def timeline_of(story: Story, now: float) -> Timeline:
-    entries = story.history.entries
-    now = entries[-1].at if story.state.ended else max(now, entries[-1].at)
+def timeline_of(analysis: RunAnalysis, now: float) -> Timeline:
+    entries = analysis.history.entries
+    now = entries[-1].at if analysis.state.ended else max(now, entries[-1].at)
     found: dict[tuple[str, bool], list[Bar]] = {}
-    for step, bar in _waits(story, now):
+    for step, bar in _waits(analysis, now):
         found.setdefault((step, False), []).append(bar)
-    for step, tries in story.tries.items():
+    for step, tries in analysis.attempts.items():
         for one in tries:
             found.setdefault((step, one.task is Task.COMPENSATE), []).append(_bar(one, now))
     rows = [Row(*key, sorted(bars, key=lambda bar: bar.began)) for key, bars in found.items()]
@@ -68,7 +68,7 @@ def timeline_of(story: Story, now: float) -> Timeline:
     return Timeline(placed, len(rows) - len(shown), pauses, entries[0].at)
 
 
-def _bar(attempt: Try, now: float) -> Bar:
+def _bar(attempt: AttemptRecord, now: float) -> Bar:
     ending, ended = attempt.ending, attempt.end.at if attempt.end else now
     state, note = ending.kind if ending else "running", ""
     if isinstance(ending, events.AttemptFailed):
@@ -77,9 +77,9 @@ def _bar(attempt: Try, now: float) -> Bar:
     return Bar(attempt.start.at, ended, state, note, is_attempt=is_attempt)
 
 
-def _waits(story: Story, now: float) -> list[tuple[str, Bar]]:
+def _waits(analysis: RunAnalysis, now: float) -> list[tuple[str, Bar]]:
     waits, since = [], dict[str, float]()
-    for _, at, event, *_ in story.history.entries:
+    for _, at, event, *_ in analysis.history.entries:
         if isinstance(event, events.Asked | events.AwaitingSignal):
             since.setdefault(event.step, at)
         elif isinstance(event, _WAIT_ENDS) and event.step in since:

@@ -4,14 +4,15 @@ A stored history is folded without these checks. So a rule may be made stricter 
 `decide` goes on handling the events that the older rule let in.
 """
 
+from podwall.base.errors import ConflictError
+from podwall.base.shell import command, resolve_command
 from podwall.core import debates, events
 from podwall.core.commands import Task
-from podwall.core.errors import ConflictError
+from podwall.core.constructs import construct_of
 from podwall.core.events import Event, Finding
 from podwall.core.graph import Graph, NodeKind
 from podwall.core.requests import can_go_forward, has_landed, is_cancelled
-from podwall.core.shell import command, resolve_command
-from podwall.core.state import RunState, Signals
+from podwall.core.state import Construct, RunState, Signals
 from podwall.core.values import ErrorKind, Status
 
 
@@ -21,6 +22,7 @@ def refusal(state: RunState, event: Event) -> str | None:
         return f"has already ended: it is {state.ended}"
     match event:
         case events.Report():
+            # This is what refuses a late result: the job is over, or another attempt has it.
             job = state.jobs.get(event.step)
             if job is None or job.token != event.token:
                 return f"has moved on from this attempt of '{event.step}'"
@@ -70,25 +72,30 @@ def _signal_refusal(state: RunState, name: str) -> str | None:
     if state.saga.halted:
         return f"{_halted(state) or 'is being undone'}, and waits for no signal"
     used_up = len(signals.received) <= max(signals.taken.values(), default=0)
-    if signals.received and not (used_up and _waits_inside(state.graph, name, NodeKind.REPEAT)):
+    if signals.received and not (used_up and _takes_many(state.graph, name)):
         return f"already has the signal '{name}'"
     if signals.missed and not _may_wait_again(state.graph, name):
         return f"has stopped waiting for the signal '{name}': it timed out"
     return None
 
 
-def _waits_inside(graph: Graph, name: str, *kinds: NodeKind) -> bool:
-    return any(
-        inner.kind is NodeKind.WAIT and inner.text == name
+def _loops_around(graph: Graph, signal: str) -> list[type[Construct]]:
+    """The loops that have a wait for this signal inside them."""
+    return [
+        construct
         for node in graph.nodes.values()
-        if node.kind in kinds
-        for inner in graph.within(node.blocks[0])
-    )
+        if (construct := construct_of(node)).is_loop
+        if any(inner.kind is NodeKind.WAIT and inner.text == signal for inner in graph.inside(node))
+    ]
 
 
-def _may_wait_again(graph: Graph, name: str) -> bool:
-    waits = sum(n.kind is NodeKind.WAIT and n.text == name for n in graph.nodes.values())
-    return waits > 1 or _waits_inside(graph, name, NodeKind.REPEAT, NodeKind.EACH)
+def _takes_many(graph: Graph, signal: str) -> bool:
+    return any(loop.takes_signals_in_turn for loop in _loops_around(graph, signal))
+
+
+def _may_wait_again(graph: Graph, signal: str) -> bool:
+    waits = sum(n.kind is NodeKind.WAIT and n.text == signal for n in graph.nodes.values())
+    return waits > 1 or bool(_loops_around(graph, signal))
 
 
 def _retry_refusal(state: RunState) -> str | None:

@@ -18,7 +18,7 @@ from podwall.core.events import Event, event
 PROBE_CLAIM = 15.0  # seconds; a living prober renews it
 
 
-class Position(StrEnum):
+class CircuitState(StrEnum):
     CLOSED = "closed"
     OPEN = "open"
     HALF_OPEN = "half_open"
@@ -26,7 +26,7 @@ class Position(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Circuit:
-    position: Position = Position.CLOSED
+    position: CircuitState = CircuitState.CLOSED
     failures: int = 0
     until: float = 0.0  # when the cooldown or the prober's claim ends
     generation: int = 0
@@ -35,38 +35,42 @@ class Circuit:
 @event("breaker_changed")
 class BreakerChanged(Event):
     name: str
-    position: Position
+    position: CircuitState
     step: str
 
 
 def admit(circuit: Circuit, now: float) -> Circuit | None:
     """The circuit once a call is let through, or None if the call must fail at once."""
-    if circuit.position is Position.CLOSED:
+    if circuit.position is CircuitState.CLOSED:
         return circuit
     if now < circuit.until:
         return None
-    return Circuit(Position.HALF_OPEN, circuit.failures, now + PROBE_CLAIM, circuit.generation + 1)
+    return Circuit(
+        CircuitState.HALF_OPEN, circuit.failures, now + PROBE_CLAIM, circuit.generation + 1
+    )
 
 
 def claim_until(circuit: Circuit, generation: int, until: float) -> Circuit:
     """Extend or give up a probe's claim, if it still stands."""
-    probing = circuit.position is Position.HALF_OPEN and circuit.generation == generation
+    probing = circuit.position is CircuitState.HALF_OPEN and circuit.generation == generation
     return replace(circuit, until=until) if probing else circuit
 
 
 def succeed(circuit: Circuit, generation: int) -> Circuit:
     if circuit.generation != generation:
         return circuit
-    return replace(circuit, failures=0) if circuit.position is Position.CLOSED else reset(circuit)
+    return (
+        replace(circuit, failures=0) if circuit.position is CircuitState.CLOSED else reset(circuit)
+    )
 
 
 def fail(circuit: Circuit, generation: int, threshold: int, reopen_at: float) -> Circuit:
     if circuit.generation != generation:
         return circuit
     failures = circuit.failures + 1
-    if circuit.position is Position.CLOSED and failures < threshold:
+    if circuit.position is CircuitState.CLOSED and failures < threshold:
         return replace(circuit, failures=failures)
-    return Circuit(Position.OPEN, failures, reopen_at, generation + 1)
+    return Circuit(CircuitState.OPEN, failures, reopen_at, generation + 1)
 
 
 def reset(circuit: Circuit) -> Circuit:

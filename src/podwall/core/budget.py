@@ -9,7 +9,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from podwall.core.errors import BudgetError
+from podwall.base.errors import BudgetError
 from podwall.core.events import Report, event
 from podwall.core.graph import Graph
 

@@ -21,7 +21,7 @@ class Task(StrEnum):
     DESCRIBE = "describe"  # seal a failure, for a recover's `otherwise`
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, kw_only=True)
 class Call:
     """Make one attempt at a task, and report how it ended."""
 

@@ -1,8 +1,8 @@
 """What follows from the events of pods and budgets, and when those are refused."""
 
+from podwall.base.shell import command
 from podwall.core import budget, pods
 from podwall.core.events import Paged, Report
-from podwall.core.shell import command
 from podwall.core.state import RunState
 
 

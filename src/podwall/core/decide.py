@@ -1,25 +1,14 @@
 """The one place that knows what runs next, what is retried and what is undone.
 
 `decide` takes the next event of a run, brings the state up to date, and returns the commands that
-follow. It reads no clock and draws no lot, so any process that folds the same events has the same
+follow. It reads no clock and uses no chance, so any process that folds the same events has the same
 state and the same outstanding calls. Its cost is that of the steps which the event touches.
-
-The rules, by module:
-
-    admission   which events may be appended at all
-    flow        when a step begins; arms, items and iterations
-    jobs        attempts and backoff
-    waits       questions and signals
-    failures    doubt, fallbacks, and the failure that halts a saga
-    saga        halting and undoing
-    debates     pods' turns and decisions, and the tokens that calls reserve
-    reports, requests   which of those each event sets off
 """
 
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from podwall.core import budget, debates, events, pods, reports, requests
+from podwall.core import breaker, budget, debates, events, pods, reports, requests
 from podwall.core import saga as sagas
 from podwall.core.commands import Call, Command, Interrupt
 from podwall.core.events import Entry, Event
@@ -27,15 +16,16 @@ from podwall.core.graph import Graph
 from podwall.core.state import RunState
 from podwall.core.values import Failure, Status
 
-_HANDLERS: dict[type[Event], Callable[[RunState, Any], None]] = {
+# Every event, with what follows from it. Those with None are only on record, and change no state.
+EVENTS: dict[type[Event], Callable[[RunState, Any], None] | None] = {
     events.RunStarted: reports.run_started,
     events.AttemptStarted: reports.attempt_started,
     events.CompensationStarted: reports.attempt_started,
     events.Inherited: reports.inherited,
     events.Reused: reports.reused,
     events.Sealed: reports.sealed,
-    events.Chose: reports.chose,
-    events.Counted: reports.counted,
+    events.Chose: reports.construct_reported,
+    events.Counted: reports.construct_reported,
     events.Compensated: reports.compensated,
     events.AttemptFailed: reports.attempt_failed,
     events.CompensationFailed: reports.attempt_failed,
@@ -56,21 +46,33 @@ _HANDLERS: dict[type[Event], Callable[[RunState, Any], None]] = {
     pods.TurnTaken: debates.turn_ended,
     pods.TurnFailed: debates.turn_ended,
     pods.WallDecided: debates.decided,
+    breaker.BreakerChanged: None,
+    events.Progress: None,
+    events.RecordRead: None,
+    events.RecordWritten: None,
+    events.StatusChanged: None,
+    events.RetryScheduled: None,
+    events.Asked: None,
+    events.QuestionClosed: None,
+    events.AwaitingSignal: None,
+    events.Paged: None,
+    events.PageCleared: None,
 }
 
 
 def decide(state: RunState, entry: Entry) -> list[Command]:
     """Apply an event that `admission.refusal` has let through."""
     state.seq, state.now = entry.seq, entry.at
-    handler = _HANDLERS.get(type(entry.event))
+    handler = EVENTS[type(entry.event)]
     if handler is None:
         return []
     handler(state, entry.event)
-    while state.agenda or state.stirred:
-        if state.agenda:
-            state.agenda.popleft()()
+    # Everything that can go forward does so before any saga takes its next step of undoing.
+    while state.pending or state.changed_sagas:
+        if state.pending:
+            state.pending.popleft()()
         else:
-            sagas.unwind(state, state.stirred.popitem()[0])
+            sagas.unwind(state, state.changed_sagas.popitem()[0])
     if state.ended and state.stranded:
         reports.adopted(state, entry.event)
     status, error = _status(state)

@@ -1,7 +1,9 @@
 """What can happen in a run. A run's state is the fold of these, in ledger order.
 
 An event names a payload by its digest and never holds one. `step` is a node's id with an index
-for each `each` or `repeat` around it. `token` is the fence of the attempt that reports.
+for each loop around it, and `token` names the attempt that reports. `versions` are those of the
+contracts that wrote a payload. Fields are stored by name and without their defaults, so neither a
+name nor a default can change. Every event is listed in `decide.EVENTS`.
 """
 
 from collections.abc import Callable
@@ -12,7 +14,7 @@ from typing import ClassVar, NamedTuple, TypeVar, dataclass_transform
 from podwall.core.values import Failure, Status, Value
 
 FORMAT = 1  # how events are stored
-RULES = 1  # how `decide` reads them
+RULES = 1  # the newest version of the rules by which `decide` reads them
 
 
 class Event:
@@ -29,7 +31,6 @@ class Entry(NamedTuple):
     revision: str | None = None
 
 
-KINDS: dict[str, type[Event]] = {}
 E = TypeVar("E", bound=Event)
 
 
@@ -39,7 +40,6 @@ def event(kind: str) -> Callable[[type[E]], type[E]]:
 
     def declare(cls: type[E]) -> type[E]:
         cls.kind = kind
-        KINDS[kind] = cls
         return dataclass(frozen=True)(cls)
 
     return declare
@@ -64,7 +64,7 @@ class AttemptStarted(Event):
     step: str
     token: str
     attempt: int = 1
-    call: str | None = None  # its id, lest a call that was taken back pass for a later one
+    call: str | None = None  # its id, so that a call which was taken back cannot start late
 
 
 @event("compensation_started")
@@ -157,6 +157,18 @@ class Overran(Report):
 @event("progress")
 class Progress(Report):
     digest: str
+
+
+@event("record_read")
+class RecordRead(Report):
+    name: str
+    key: str
+    version: int  # of the record; 0 if there was none
+
+
+@event("record_written")
+class RecordWritten(RecordRead):
+    pass
 
 
 @event("timer_fired")

@@ -3,11 +3,11 @@
 from dataclasses import replace
 from functools import partial
 
-from podwall.core import flow, jobs
+from podwall.base.shell import command, resolve_command
+from podwall.core import frames, jobs
 from podwall.core import saga as sagas
 from podwall.core.commands import Task
 from podwall.core.graph import NodeKind
-from podwall.core.shell import command, resolve_command
 from podwall.core.state import Job, RunState, Step
 from podwall.core.values import ErrorKind, Failure
 
@@ -65,10 +65,10 @@ def fail(state: RunState, step: Step, failure: Failure) -> None:
     failure = _summary(tried)
     restart = _restart(tried)
     if restart == len(tried):
-        flow.fail_for_good(state, step, failure)
+        frames.fail_for_good(state, step, failure)
     else:
         sagas.halt(state, step.frame.saga, failure)
-        state.held.append((step.frame.saga, partial(flow.begin, state, tried[restart])))
+        state.deferred.append((step.frame.saga, partial(frames.begin, state, tried[restart])))
 
 
 def _chain(step: Step) -> tuple[str, ...]:
@@ -106,8 +106,8 @@ def _fall_back(state: RunState, failed: Step, name: str) -> None:
         return
     step = state.steps.get(name + failed.frame.suffix)
     if step is None:
-        step = flow.add_step(state, state.graph.nodes[name], failed.frame, failed.slot)
+        step = frames.add_step(state, state.graph.nodes[name], failed.frame, failed.promise)
         step.primary, step.inputs = failed.primary or failed, failed.inputs
     chain = _chain(failed)
     step.cause = _summary([state.steps[n + step.frame.suffix] for n in chain[: chain.index(name)]])
-    flow.begin(state, step)
+    frames.begin(state, step)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Any
+from typing import Any, ClassVar
 
 Path = tuple[str | int, ...]
 
@@ -73,11 +73,25 @@ class Cap:
     pipeline: str
     use: str  # the prefix of its nodes' ids
     tokens: int
-    depth: int  # how many `each` and `repeat` of that pipeline's own are around the node
+    depth: int  # how many loops of that pipeline's own are around the node
 
 
 @dataclass(frozen=True, slots=True)
 class Node:
+    """One place in a graph, as the ledger stores it. Every kind of node has this one shape.
+
+    All kinds use the fields up to `contract`. Of the rest, each uses only these:
+
+        stage         timeout, retry, compensation, irreversible, breaker, fallbacks, caps
+        pod           pod, owner, timeout, caps
+        ask, wait     owner, text, timeout, default
+        cached, skip  max_age, default
+        constructs    blocks, bound, keep_last: see `constructs`
+    """
+
+    # A field from a newer podwall changes what the node means, so it must not be passed over.
+    __pydantic_config__: ClassVar[Any] = {"extra": "forbid"}
+
     id: str  # unique in its graph
     stage: str  # the name that people see; two uses of one stage share it
     kind: NodeKind = NodeKind.STAGE
@@ -100,6 +114,9 @@ class Node:
     max_age: float | None = None
     pod: Terms | None = None
     caps: tuple[Cap, ...] = ()
+
+    def block(self, label: str) -> Block:
+        return next(block for block in self.blocks if block.label == label)
 
     def needs(self) -> Iterator[str]:
         """The nodes and arguments that must have ended before this node begins."""
@@ -126,15 +143,20 @@ class Graph:
     input: str | None = None  # keys of `contracts`
     output: str | None = None
     tokens: int | None = None
+    rules: int = 1  # the oldest version of the rules that knows all its nodes
 
     def node_of(self, step: str) -> Node:
-        """The node behind a step's id, which adds an index per `each` or `repeat` around it."""
+        """The node behind a step's id, which adds an index for each loop around it."""
         return self.nodes[step.partition("[")[0]]
+
+    def inside(self, construct: Node) -> Iterator[Node]:
+        """Every node in any of its blocks, at any depth."""
+        for block in construct.blocks:
+            yield from self.within(block)
 
     def within(self, block: Block) -> Iterator[Node]:
         """Every node of a block at any depth, with fallbacks, in the order written."""
         for node in map(self.nodes.__getitem__, block.nodes):
             yield node
             yield from map(self.nodes.__getitem__, node.fallbacks)
-            for inner in node.blocks:
-                yield from self.within(inner)
+            yield from self.inside(node)

@@ -16,25 +16,25 @@ def issue(state: RunState, job: Job) -> None:
     """Ask for the job's next attempt. A halted saga holds it back, unless it settles an effect."""
     step = job.step
     if _is_held_back(job):
-        state.held.append((step.frame.saga, partial(issue, state, job)))
+        state.deferred.append((step.frame.saga, partial(issue, state, job)))
         return
     step.calls += 1
     if job.task is Task.STAGE:
         step.attempts = job.attempt
     job.call = Call(
-        f"{step.id}:{step.calls}",
-        state.seq,
-        step.id,
-        step.node,
-        job.task,
-        job.inputs,
-        job.attempt,
-        step.frame.iteration,
-        job.crashes,
-        job.subject,
-        job.failure,
-        step.primary.node if step.primary else None,
-        step.origin,
+        id=f"{step.id}:{step.calls}",
+        issued=state.seq,
+        step=step.id,
+        node=step.node,
+        task=job.task,
+        inputs=job.inputs,
+        attempt=job.attempt,
+        iteration=step.frame.iteration,
+        crashes=job.crashes,
+        subject=job.subject,
+        failure=job.failure,
+        stands_in_for=step.primary.node if step.primary else None,
+        origin=step.origin,
     )
     state.jobs[step.id] = job
     state.enter(step)
@@ -42,9 +42,10 @@ def issue(state: RunState, job: Job) -> None:
 
 
 def close(state: RunState, job: Job) -> None:
-    """The job's attempt or its backoff is over. From here on its token fences nothing in."""
+    """The job's attempt or its backoff is over."""
     step = job.step
     del state.jobs[step.id]
+    # Clear the token, so that a late report from this attempt is refused.
     job.call, job.token, job.interrupted = None, None, False
     if step.id in state.spending.holds:
         state.spending.forfeit(step.id)
@@ -64,7 +65,7 @@ def halt(state: RunState, job: Job) -> None:
         state.commands.append(Interrupt(job.call.id))
     if job.token is None:
         close(state, job)
-        issue(state, job)
+        issue(state, job)  # which the halt defers, in case the saga is sent forward
     else:
         job.interrupted = True
 

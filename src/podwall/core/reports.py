@@ -2,19 +2,21 @@
 
 from functools import partial
 
-from podwall.core import events, failures, flow, jobs, waits
+from podwall.core import events, failures, frames, jobs, waits
 from podwall.core import saga as sagas
 from podwall.core.commands import Task
-from podwall.core.graph import OTHERWISE, NodeKind
+from podwall.core.constructs import CONSTRUCTS
+from podwall.core.graph import NodeKind
 from podwall.core.limits import CRASHES_TO_FAIL
-from podwall.core.state import Job, RunState
+from podwall.core.state import Frame, Job, RunState
 from podwall.core.values import ErrorKind, Failure, Value
 
 
 def run_started(state: RunState, event: events.RunStarted) -> None:
-    state.versions, state.links = 1, event.links
+    state.version_count, state.links = 1, event.links
+    state.rules, state.constructs = event.rules, CONSTRUCTS
     state.input = Value(0, event.digest, "input", event.versions)
-    flow.open_run(state, state.input)
+    frames.open_frame(state, Frame(state.graph.root, state.saga), state.input)
 
 
 def attempt_started(state: RunState, event: events.AttemptStarted) -> None:
@@ -37,26 +39,19 @@ def reused(state: RunState, event: events.Reused) -> None:
 def sealed(state: RunState, event: events.Sealed) -> None:
     step = state.steps[event.step]
     job = _end(state, event, called=not step.reused)
-    state.versions += 1
-    value = Value(event.version, event.digest, (step.primary or step).node.stage, event.versions)
-    if job.task is Task.DESCRIBE:
-        flow.open_arm(state, step, OTHERWISE, value)
+    state.version_count += 1
+    if step.construct is not None:
+        step.construct.reported(job, event)
         return
     if step.node.irreversible and not step.reused:
         sagas.add_landed(step)
-    flow.deliver(state, step, value)
+    frames.deliver(state, step, step.value_of(event))
 
 
-def chose(state: RunState, event: events.Chose) -> None:
+def construct_reported(state: RunState, event: events.Report) -> None:
     job = _end(state, event, called=False)
-    if job.step.node.kind is NodeKind.REPEAT:
-        flow.go_round(state, job.step, job.inputs[0], satisfied=event.arm == "true")
-    else:
-        flow.open_arm(state, job.step, event.arm)
-
-
-def counted(state: RunState, event: events.Counted) -> None:
-    flow.open_items(state, _end(state, event, called=False).step, event.items)
+    assert job.step.construct is not None
+    job.step.construct.reported(job, event)
 
 
 def compensated(state: RunState, event: events.Compensated) -> None:
@@ -142,6 +137,7 @@ def adopted(state: RunState, event: events.Event) -> None:
 
 
 def _end(state: RunState, event: events.Report, *, called: bool) -> Job:
+    """Close the attempt's job. A stage that was entered may have had an effect, even in failing."""
     job = state.jobs[event.step]
     jobs.close(state, job)
     if called and job.task is Task.STAGE:

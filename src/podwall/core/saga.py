@@ -7,9 +7,9 @@ sagas inside each other are halted, the outermost does the undoing for all.
 
 from functools import partial
 
+from podwall.base.shell import command, resolve_command
 from podwall.core import jobs, waits
 from podwall.core.commands import Task
-from podwall.core.shell import command, resolve_command
 from podwall.core.state import Action, Job, RunState, Saga, Step
 from podwall.core.values import ErrorKind, Failure, Status
 
@@ -19,13 +19,13 @@ def halt(state: RunState, saga: Saga, failure: Failure | None) -> None:
     if saga.halted:
         return
     saga.halted, saga.failure = True, failure
-    state.stirred[saga] = None
+    state.changed_sagas[saga] = None
     for step in list(saga.live):
         if step.id in state.jobs:
             jobs.halt(state, state.jobs[step.id])
         elif step.id in state.waits:
             waits.close(state, step)
-            state.held.append((step.frame.saga, partial(waits.begin, state, step)))
+            state.deferred.append((step.frame.saga, partial(waits.begin, state, step)))
 
 
 def resume(state: RunState, saga: Saga) -> None:
@@ -33,10 +33,10 @@ def resume(state: RunState, saga: Saga) -> None:
     saga.halted, saga.failure = False, None
     for step in saga.landed:
         state.unblock(step)
-    held, state.held = state.held, []
+    held, state.deferred = state.deferred, []
     for inner, action in held:
-        state.agenda.append(partial(state.unless_halted, inner, action))
-        state.stirred[inner] = None
+        state.pending.append(partial(state.unless_halted, inner, action))
+        state.changed_sagas[inner] = None
 
 
 def forbid_resume(saga: Saga) -> None:
@@ -65,27 +65,29 @@ def mark_undone(state: RunState, step: Step) -> None:
     for saga in step.frame.saga.lineage:
         saga.effects.pop(step, None)
         saga.landed.pop(step, None)
-    state.stirred[step.frame.saga] = None
+    state.changed_sagas[step.frame.saga] = None
 
 
 def compensate(state: RunState, step: Step, then: Action | None = None) -> None:
     jobs.issue(state, Job(step, Task.COMPENSATE, step.inputs, subject=step.result, then=then))
 
 
-def unwind(state: RunState, stirred: Saga) -> None:
+def unwind(state: RunState, changed: Saga) -> None:
     """Take the next step of undoing, if it is time for one."""
-    saga = stirred.outermost_halted()
+    saga = changed.outermost_halted()
     if saga is None or saga.live or state.ended:
         return
     if saga.landed:
         _block_on_landed(state, saga)
     elif saga.effects:
         compensate(state, next(reversed(saga.effects)))
-    elif saga.recover is None:
-        _end_run(state, saga.failure)
-    elif saga.recover.failure is None:
-        saga.recover.failure = saga.failure
-        jobs.issue(state, Job(saga.recover, Task.DESCRIBE, (), failure=saga.failure))
+    elif not saga.is_undone:
+        saga.is_undone = True
+        if saga.opener is None:
+            _end_run(state, saga.failure)
+        else:
+            assert saga.opener.construct is not None
+            saga.opener.construct.saga_undone(saga)
 
 
 def _block_on_landed(state: RunState, saga: Saga) -> None:

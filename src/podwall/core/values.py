@@ -3,6 +3,7 @@
 import hashlib
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
+from typing import Any, ClassVar
 
 from podwall.core.graph import Path
 
@@ -46,10 +47,16 @@ class Failure:
 class Value:
     """Where a value can be found: part of a stored payload, or a constant of the graph."""
 
-    version: int | None = None  # None for a constant, and for an offer that is not yet checked
+    # The ledger and the JSON output know `contract_versions` as "versions".
+    __pydantic_config__: ClassVar[Any] = {
+        "alias_generator": lambda name: name.removeprefix("contract_"),
+        "serialize_by_alias": True,
+    }
+
+    version: int | None = None  # in its run; None for a constant, or a value not yet checked
     digest: str | None = None
     stage: str | None = None  # who made it
-    versions: dict[str, int] = field(default_factory=dict)  # as in ContractSpec
+    contract_versions: dict[str, int] = field(default_factory=dict)  # that wrote it
     path: Path = ()
     literal: str | None = None
 

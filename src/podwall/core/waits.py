@@ -1,10 +1,10 @@
 """Steps that wait for a person or a signal, and hold nothing but a timer meanwhile."""
 
+from podwall.base.shell import command
 from podwall.core import jobs
 from podwall.core.commands import Task
 from podwall.core.events import Asked, AwaitingSignal, PageCleared, Paged, QuestionClosed
 from podwall.core.graph import NodeKind
-from podwall.core.shell import command
 from podwall.core.state import Job, RunState, Signals, Step
 from podwall.core.values import Value
 

@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
-from podwall.core.errors import ContractError, DefinitionError
+from podwall.base.errors import ContractError, DefinitionError
 from podwall.core.graph import Block, Node, Source
 from podwall.core.limits import GRAPH_NODES
 from podwall.define.annotations import fits

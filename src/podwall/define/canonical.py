@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import BaseModel, RootModel, SecretBytes, SecretStr
 from pydantic_core import to_json
 
-from podwall.core.errors import LimitError
+from podwall.base.errors import LimitError
 from podwall.core.graph import Path
 from podwall.core.limits import PAYLOAD_BYTES, PAYLOAD_LEVELS
 from podwall.define.usercode import shown

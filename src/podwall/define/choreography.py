@@ -8,10 +8,10 @@ from copy import copy
 from dataclasses import dataclass, replace
 from typing import Any
 
-from podwall.core.choreography import MAX_HOPS, Subscriber, Wiring
-from podwall.core.errors import DefinitionError
+from podwall.base.errors import DefinitionError
+from podwall.choreography.rules import MAX_HOPS, ChoreographySpec, Subscriber
+from podwall.choreography.undo import CLOSING, undo_name
 from podwall.core.graph import DEFAULT_OWNER, INPUT, Block, Graph, NodeKind, Source
-from podwall.core.undoing import CLOSING, undo_name
 from podwall.define.builder import Builder
 from podwall.define.contracts import Contract
 from podwall.define.envelopes import Envelopes, event_types
@@ -66,7 +66,7 @@ class Choreography:
         in_saga = {member.name for member in saga}
         self._subscriptions = [self._subscribe(m, m.name in in_saga) for m in members.values()]
         subscribers = tuple(each.subscriber for each in self._subscriptions)
-        self._wiring = Wiring(name, owner, subscribers, count(max_hops, "max_hops="))
+        self._wiring = ChoreographySpec(name, owner, subscribers, count(max_hops, "max_hops="))
         self._programs = [each.program for each in self._subscriptions]
         if saga:
             self._programs.append(self._undo_program())

@@ -6,7 +6,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Generic, Protocol, Self, TypeVar
 
-from podwall.core.errors import CutShort, PodwallError
+from podwall.base.errors import CutShort, PodwallError
 
 T = TypeVar("T")
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from pydantic import GetCoreSchemaHandler, PydanticUserError, TypeAdapter
 from pydantic_core import CoreSchema, PydanticCustomError, core_schema
 
-from podwall.core.errors import ContractError, DefinitionError
+from podwall.base.errors import ContractError, DefinitionError
 from podwall.core.graph import ContractSpec
 from podwall.core.values import digest_of
 from podwall.define import canonical, digits, scalars

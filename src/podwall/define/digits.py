@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from decimal import Context, Decimal
 from typing import Any, Self
 
-from podwall.core.errors import ContractError, LimitError
+from podwall.base.errors import ContractError, LimitError
 from podwall.core.graph import Path
 from podwall.core.limits import PAYLOAD_LEVELS
 from podwall.define.canonical import TOO_DEEP, field_name

@@ -8,8 +8,8 @@ import json
 from collections.abc import Mapping
 from typing import Any, get_args, get_origin
 
-from podwall.core.choreography import ENVELOPES, envelope
-from podwall.core.errors import ContractError, DefinitionError, LimitError
+from podwall.base.errors import ContractError, DefinitionError, LimitError
+from podwall.choreography.rules import ENVELOPES, envelope
 from podwall.core.limits import EACH_ITEMS
 from podwall.define import canonical
 from podwall.define.annotations import NoneType, is_open, item_of, members

@@ -11,7 +11,7 @@ import yaml
 from pydantic import BaseModel, Field, StringConstraints, ValidationError
 from pydantic_core import ErrorDetails
 
-from podwall.core.errors import DefinitionError
+from podwall.base.errors import DefinitionError
 from podwall.define.functions import name_of
 from podwall.define.naming import Identity, describe, identity_of
 from podwall.define.policies import check_name

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from enum import Enum
 from typing import Any, Literal, TypeVar, get_args, get_origin, overload
 
-from podwall.core.errors import ContractError, DefinitionError
+from podwall.base.errors import ContractError, DefinitionError
 from podwall.core.graph import OTHERWISE, Node, NodeKind
 from podwall.core.values import Failure
 from podwall.define.annotations import NoneType, fits, item_of, members, union

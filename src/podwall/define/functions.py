@@ -9,7 +9,7 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any, get_type_hints
 
-from podwall.core.errors import DefinitionError
+from podwall.base.errors import DefinitionError
 from podwall.define.contracts import Contract
 from podwall.define.policies import Breaker, Rate, check_name
 

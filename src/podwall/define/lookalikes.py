@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 from uuid import UUID
 
-from podwall.core.errors import DefinitionError
+from podwall.base.errors import DefinitionError
 from podwall.define.annotations import NoneType, fields_of, fits, item_of, members
 from podwall.define.compatibility import breaks
 from podwall.define.contracts import Contract

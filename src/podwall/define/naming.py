@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeVar, get_args, get_origin
 from pydantic import TypeAdapter, ValidationError
 from pydantic_core import to_json, to_jsonable_python
 
-from podwall.core.errors import ContractError, DefinitionError
+from podwall.base.errors import ContractError, DefinitionError
 from podwall.define.annotations import NoneType, bare, fields_of, item_of, members
 from podwall.define.policies import check_name
 from podwall.define.usercode import is_from_signal, shown

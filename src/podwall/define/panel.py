@@ -9,10 +9,9 @@ from typing import Any, Literal, NoReturn, get_origin
 
 from pydantic_core import to_jsonable_python
 
-from podwall.core.errors import ContractError, DefinitionError, Fatal
+from podwall.base.errors import ContractError, DefinitionError, Fatal
 from podwall.core.graph import Backoff
 from podwall.core.limits import NAME_LENGTH
-from podwall.core.wall import Reason, Rejection
 from podwall.define import canonical
 from podwall.define.annotations import fields_of, fits, is_open
 from podwall.define.contracts import Contract
@@ -21,6 +20,7 @@ from podwall.define.naming import describe
 from podwall.define.policies import Retry, backoff_of
 from podwall.define.positions import Outcome, Position, Proposal, Transcript
 from podwall.define.usercode import is_from_signal, shown
+from podwall.define.wall import Reason, Rejection
 from podwall.define.wiring import Wireable
 
 AgreeOn = str | Sequence[str] | Callable[[Any], object]
@@ -57,7 +57,7 @@ def member_of(
     return Member(name, speak, case, position, backoff_of(retry) if retry else _ONCE, has_tools)
 
 
-class Panel:
+class PodCode:
     """It stands where a stage's function would. Its parts are found by name, like stages."""
 
     def __init__(

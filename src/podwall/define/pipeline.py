@@ -6,7 +6,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, TypeVar, TypeVarTuple, get_args, get_origin, overload
 
-from podwall.core.errors import DefinitionError
+from podwall.base.errors import DefinitionError
+from podwall.core.constructs import construct_of, looped_nodes
 from podwall.core.graph import DEFAULT_OWNER, INPUT, Block, Cap, Graph, Node, NodeKind, Source
 from podwall.define.annotations import NoneType
 from podwall.define.builder import Builder, check_distinct, check_fit
@@ -65,12 +66,7 @@ class _Inliner:
         self._inputs = {_input_id(index): source for index, source in enumerate(sources)}
         self._prefix = builder.new_id(program.outline.name)
         self._ids: dict[str, str] = {}
-        self._depths = Counter(
-            inner.id
-            for node in program.outline.nodes.values()
-            if node.kind in (NodeKind.EACH, NodeKind.REPEAT)
-            for inner in program.outline.within(node.blocks[0])
-        )
+        self._depths = Counter(node.id for node in looped_nodes(program.outline))
 
     def inline(self, after: tuple[str, ...]) -> Source:
         graph = self._program.outline
@@ -256,7 +252,7 @@ def _check_awaited(graph: Graph) -> None:
     used = {graph.root.result.node, *(name for n in graph.nodes.values() for name in n.needs())}
     for node in graph.within(graph.root):
         used.update(node.fallbacks)
-        if node.id in used or node.kind is NodeKind.REPEAT:
+        if node.id in used or construct_of(node).tests_each_frame:
             used.update(block.result.node for block in node.blocks)
         elif node.kind in _MUST_BE_AWAITED:
             raise DefinitionError(

@@ -5,10 +5,10 @@ from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, Generic, Literal, TypeVar
 
-from podwall.core.errors import DefinitionError
+from podwall.base.errors import DefinitionError
 from podwall.core.graph import Node, NodeKind, Terms
 from podwall.define.builder import Builder
-from podwall.define.panel import AgreeOn, Member, Panel
+from podwall.define.panel import AgreeOn, Member, PodCode
 from podwall.define.policies import Duration, check_name, count, seconds
 from podwall.define.positions import Outcome, Position, Proposal, Transcript
 from podwall.define.refs import Ref
@@ -65,7 +65,7 @@ class Pod(Wireable[Outcome[V], C], Generic[V, C]):
             raise DefinitionError(
                 f"Pod '{name}': agreement= is 'unanimous' or 'majority', not {agreement!r:.60}."
             )
-        self._panel = Panel(name, members, verdict, checkpoint, default, agree_on)
+        self._panel = PodCode(name, members, verdict, checkpoint, default, agree_on)
         self._terms = Terms(
             tuple(self._panel.members),
             self._panel.checkpoint_name,

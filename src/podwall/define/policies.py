@@ -5,7 +5,7 @@ import re
 from dataclasses import KW_ONLY, dataclass
 from datetime import timedelta
 
-from podwall.core.errors import DefinitionError
+from podwall.base.errors import DefinitionError
 from podwall.core.graph import Backoff
 from podwall.core.limits import NAME_LENGTH
 

@@ -7,10 +7,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
+from podwall.core.constructs import rules_needed
 from podwall.core.graph import Graph
 from podwall.define.contracts import Contract
 from podwall.define.functions import Function, Input, body_of
-from podwall.define.panel import Panel
+from podwall.define.panel import PodCode
 
 # Of the functions in every pipeline so far. A Runtime learns of a pipeline only when it runs it,
 # so its own cannot tell a misspelt name from that of a stage which is yet to come.
@@ -28,13 +29,13 @@ class Program:
     def __post_init__(self) -> None:
         DEFINED_NAMES.update(self.functions)
         for function in self.functions.values():
-            if isinstance(panel := function.fn, Panel):
+            if isinstance(panel := function.fn, PodCode):
                 DEFINED_NAMES.update(panel.members, [panel.checkpoint_name])
 
     @cached_property
     def graph(self) -> Graph:
         specs = {key: contract.spec for key, contract in self.contracts.items()}
-        return replace(self.outline, contracts=specs)
+        return replace(self.outline, contracts=specs, rules=rules_needed(self.outline))
 
     @cached_property
     def revision(self) -> str:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar, get_args, get
 
 from typing_extensions import is_typeddict
 
-from podwall.core.errors import ContractError, DefinitionError
+from podwall.base.errors import ContractError, DefinitionError
 from podwall.core.graph import Path, Source
 from podwall.define.annotations import fields_of, is_open, item_of, members, type_of, union
 from podwall.define.contracts import Contract

@@ -5,7 +5,7 @@ from copy import copy
 from dataclasses import replace
 from typing import Any, Protocol, Self, TypedDict, TypeVar, TypeVarTuple, Unpack, cast, overload
 
-from podwall.core.errors import DefinitionError
+from podwall.base.errors import DefinitionError
 from podwall.core.graph import DEFAULT_TIMEOUT, Backoff, Node, NodeKind
 from podwall.define.annotations import NoneType, fits, union
 from podwall.define.builder import Builder

@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 from pydantic_core import SchemaSerializer, SchemaValidator
 
-from podwall.core.errors import ContractError, LimitError
+from podwall.base.errors import ContractError, LimitError
 from podwall.define import binary, canonical
 from podwall.define.usercode import is_from_signal, shown
 

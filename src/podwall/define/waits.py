@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
-from podwall.core.errors import ContractError, DefinitionError
+from podwall.base.errors import ContractError, DefinitionError
 from podwall.core.graph import Node, NodeKind
 from podwall.define.annotations import NoneType, union
 from podwall.define.builder import Builder

@@ -3,12 +3,12 @@
 import os
 from typing import Protocol
 
-from podwall.core.errors import InputError
-from podwall.core.extras import needs_extra
+from podwall.base.errors import InputError
+from podwall.base.extras import needs_extra
 from podwall.ledger.runs import RunSummary
-from podwall.work.starts import Start
-from podwall.work.watch import Watch
-from podwall.work.workshop import Workshop
+from podwall.work.runs.starts import Start
+from podwall.work.runs.watcher import RunWatcher
+from podwall.work.worker_context import WorkerContext
 
 
 class Engine(Protocol):
@@ -31,17 +31,17 @@ class Engine(Protocol):
         """Go on for at most about `drain` seconds, and hand the rest back."""
 
 
-def engine_for(setting: str | None, workshop: Workshop, watch: Watch) -> Engine:
+def engine_for(setting: str | None, worker: WorkerContext, watcher: RunWatcher) -> Engine:
     setting = setting or os.environ.get("PODWALL_ENGINE") or "local"
     if setting == "local":
         from podwall.engines.local.engine import LocalEngine
 
-        return LocalEngine(workshop, watch)
+        return LocalEngine(worker, watcher)
     if setting.startswith("temporal://"):
         with needs_extra("temporal", "The Temporal engine"):
             from podwall.engines.temporal.engine import TemporalEngine
 
-        return TemporalEngine(setting, workshop, watch)
+        return TemporalEngine(setting, worker, watcher)
     raise InputError(
         f"An engine is 'local' or temporal://host:port/namespace, not {setting!r:.80}."
     )

@@ -15,16 +15,16 @@ from podwall.ledger.database import Database
 from podwall.ledger.location import Location
 from podwall.ledger.runs import RunSummary
 from podwall.ledger.store import Ledger
-from podwall.work.brokers import Broker, broker_of
+from podwall.telemetry import open_tracing
+from podwall.work.bus.brokers import Broker, broker_of
+from podwall.work.bus.publisher import Publisher
+from podwall.work.bus.relay import Relay
 from podwall.work.clock import Clock
-from podwall.work.code import Catalog
-from podwall.work.pager import Notify, Pager, targets_of
-from podwall.work.publishing import Publisher
-from podwall.work.relay import Relay
-from podwall.work.requests import Requests
-from podwall.work.tracing import open_tracing
-from podwall.work.watch import POLL, Watch
-from podwall.work.workshop import Workshop
+from podwall.work.paging import Notify, Pager, targets_of
+from podwall.work.programs import ProgramRegistry
+from podwall.work.runs.requests import Requests
+from podwall.work.runs.watcher import POLL, RunWatcher
+from podwall.work.worker_context import WorkerContext
 
 _TO_PAGE = 10.0  # seconds for the last pages, as the worker leaves
 _TO_SEND = 5.0  # and for the last events
@@ -45,9 +45,9 @@ class _LedgerClock(Clock):
 @dataclass(frozen=True)
 class Worker:
     ledger: Ledger
-    workshop: Workshop
+    context: WorkerContext
     engine: Engine
-    watch: Watch
+    watcher: RunWatcher
     requests: Requests
     publisher: Publisher
     relay: Relay | None
@@ -72,7 +72,7 @@ class Worker:
 async def open_worker(
     location: Location,
     engine_setting: str | None,
-    catalog: Catalog,
+    programs: ProgramRegistry,
     serves: frozenset[str],
     resources: Mapping[Resource[Any], object],
     clock: Clock | None,
@@ -86,38 +86,38 @@ async def open_worker(
         ledger = Ledger(Database(location, now=clock.now if clock else time.time))
         clock = clock or _LedgerClock(ledger.database)
         stack.push_async_callback(ledger.close)
-        workshop = Workshop(ledger, clock, catalog, resources, serves)
-        workshop.tracing = open_tracing(ledger, workshop.name)
-        if workshop.tracing is not None:
-            stack.push_async_callback(workshop.tracing.close)
-        watch = Watch(workshop)
-        stack.callback(watch.close)
+        worker = WorkerContext(ledger, clock, programs, resources, serves)
+        worker.tracing = open_tracing(ledger, worker.name)
+        if worker.tracing is not None:
+            stack.push_async_callback(worker.tracing.close)
+        watcher = RunWatcher(worker)
+        stack.callback(watcher.close)
         if targets:
             stack.push_async_callback(Pager(ledger, targets).close, _TO_PAGE)
-        engine = engine_for(engine_setting, workshop, watch)
-        publisher, relay = await _join_bus(stack, workshop, engine, choreographies, broker)
-        watch.is_held = engine.holds
+        engine = engine_for(engine_setting, worker, watcher)
+        publisher, relay = await _join_bus(stack, worker, engine, choreographies, broker)
+        watcher.is_held = engine.holds
         stack.push_async_callback(engine.close, drain)
         await engine.open()
-        yield Worker(ledger, workshop, engine, watch, Requests(workshop), publisher, relay)
+        yield Worker(ledger, worker, engine, watcher, Requests(worker), publisher, relay)
 
 
 async def _join_bus(
     stack: AsyncExitStack,
-    workshop: Workshop,
+    worker: WorkerContext,
     engine: Engine,
     choreographies: Sequence[Choreography],
     broker: Broker | str | None,
 ) -> tuple[Publisher, Relay | None]:
     def wake_delivery(run: RunSummary) -> None:
-        if run.due is not None and run.pipeline in workshop.serves:
+        if run.due is not None and run.pipeline in worker.serves:
             engine.wake(run.id)
 
     is_remote = isinstance(broker, Broker)
-    publisher = Publisher(workshop, has_broker=None if broker is None else is_remote)
+    publisher = Publisher(worker, has_broker=None if broker is None else is_remote)
     relay = None
     if isinstance(broker, Broker):
-        relay = Relay(workshop, publisher, broker, choreographies)
+        relay = Relay(worker, publisher, broker, choreographies)
     if choreographies:
         with_broker = await publisher.subscribe(*choreographies)
         for name in () if is_remote else with_broker:
@@ -126,8 +126,8 @@ async def _join_bus(
                 "wait in the ledger. Give --broker URL, or --broker local to stop using one.",
                 name,
             )
-        workshop.ledger.writer.on_news.append(wake_delivery)
-        workshop.ledger.journal.on_unclaimed.append(workshop.shelf.put)
+        worker.ledger.writer.on_news.append(wake_delivery)
+        worker.ledger.journal.on_unclaimed.append(worker.payloads.put)
     if relay is not None:
         relay.open()
         stack.push_async_callback(relay.close, _TO_SEND)

@@ -9,15 +9,15 @@ from urllib.parse import urlsplit
 
 from pydantic_core import to_json
 
+from podwall.base.errors import DefinitionError
+from podwall.base.text import safe
 from podwall.core.budget import Usage
-from podwall.core.errors import DefinitionError
 from podwall.core.limits import NAME_LENGTH
-from podwall.core.text import safe
 from podwall.define.context import CURRENT
 from podwall.define.policies import Breaker
 from podwall.define.stage import StageOptions
-from podwall.work.breaking import Passage
-from podwall.work.purse import Purse, Reservation
+from podwall.work.budgets import Reservation, TokenBudget
+from podwall.work.calls.breakers import BreakerCall
 
 _PER_REQUEST = 128  # a chat template's default system prompt and date
 _PER_PIECE = 16  # a role and its markers
@@ -50,11 +50,11 @@ def refuse_irreversible(who: str, options: StageOptions) -> None:
         )
 
 
-def purse() -> Purse | None:
+def token_budget() -> TokenBudget | None:
     """That of the running stage or member. None where no Runtime runs the code."""
     current = CURRENT.get(None)
     budget = current and current.budget
-    return budget if isinstance(budget, Purse) else None
+    return budget if isinstance(budget, TokenBudget) else None
 
 
 def note_usage(spend: object, model: str, provider: str | None, input: int, output: int) -> None:
@@ -80,14 +80,14 @@ async def guarded(
     breaker: Breaker | None, is_outage: Callable[[Exception], bool]
 ) -> AsyncIterator[None]:
     """Pass a breaker, and count how the block ends. Raises a `Fault` if it is open."""
-    paying = purse()
+    paying = token_budget()
     if breaker is None or paying is None:
         yield
         return
     attempt = paying.attempt
-    passage = Passage(attempt, breaker)
+    breaker_call = BreakerCall(attempt, breaker)
     succeeded: bool | None = None
-    async with passage.admitted():
+    async with breaker_call.admitted():
         try:
             yield
             succeeded = True
@@ -98,6 +98,6 @@ async def guarded(
             succeeded = False if is_outage(error) else None
             raise
         finally:
-            count = partial(passage.count, succeeded=succeeded)
+            count = partial(breaker_call.count, succeeded=succeeded)
             # Not awaited, so that a cancelled call counts too. Later writes queue behind it.
-            attempt.workshop.ledger.write(count, insistent=True).cancel()
+            attempt.worker.ledger.write(count, retry_forever=True).cancel()

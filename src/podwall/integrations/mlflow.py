@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ConfigDict
 from pydantic_core import to_json
 
-from podwall.core.errors import ContractError, InputError
-from podwall.core.extras import needs_extra
+from podwall.base.errors import ContractError, InputError
+from podwall.base.extras import needs_extra
 from podwall.define import digits
 from podwall.define.pipeline import AnyPipeline, program_of
 from podwall.define.policies import Duration, seconds
@@ -21,7 +21,7 @@ from podwall.investigate import views
 from podwall.ledger import runs
 from podwall.ledger.sql import Tx
 from podwall.runtime import IMPOSED, Runtime
-from podwall.work.starts import Start
+from podwall.work.runs.starts import Start
 
 with needs_extra("mlflow", "Serving a pipeline as an MLflow model"):
     from mlflow.exceptions import MlflowException

@@ -6,8 +6,8 @@ import re
 from collections.abc import Mapping
 from typing import Any, Literal, TypeVar, Unpack, get_args, overload
 
-from podwall.core.errors import DefinitionError, Fatal
-from podwall.core.extras import needs_extra
+from podwall.base.errors import DefinitionError, Fatal
+from podwall.base.extras import needs_extra
 from podwall.define import digits
 from podwall.define.context import context
 from podwall.define.policies import count

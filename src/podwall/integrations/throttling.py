@@ -6,7 +6,7 @@ import time
 from contextlib import suppress
 from email.utils import mktime_tz, parsedate_tz
 
-from podwall.core.errors import RetryAfter
+from podwall.base.errors import RetryAfter
 
 _PASSING = (408, 409, 425, 429)
 _SECONDS_IN = {"ms": 0.001, "millisecond": 0.001, "s": 1, "sec": 1, "second": 1, "m": 60, "min": 60}

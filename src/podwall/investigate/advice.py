@@ -2,16 +2,17 @@
 
 from collections.abc import Sequence
 
+from podwall.base.shell import command
+from podwall.choreography.rules import State
 from podwall.core import events
-from podwall.core.choreography import State
 from podwall.core.graph import NodeKind
-from podwall.core.shell import command
 from podwall.core.state import Step
 from podwall.core.values import ACTIVE, Status
 from podwall.investigate.effects import GONE, effect_handed_to, effects_of, has_effect
 from podwall.investigate.offers import Offer, offers
-from podwall.investigate.story import Story
-from podwall.ledger import closing, inbox, liveness, messages
+from podwall.ledger import inbox, liveness
+from podwall.ledger.analysis import RunAnalysis
+from podwall.ledger.bus import closing, messages
 from podwall.ledger.sql import Tx
 
 Advice = list[dict[str, str]]
@@ -19,15 +20,17 @@ Advice = list[dict[str, str]]
 _MOST_BLOCKERS = 3
 
 
-def advice(tx: Tx, story: Story, *, open_breakers: list[str], rejected: list[str]) -> Advice:
+def advice(
+    tx: Tx, analysis: RunAnalysis, *, open_breakers: list[str], rejected: list[str]
+) -> Advice:
     """`rejected` are the pods whose checkpoint said no."""
-    state, run = story.state, story.id
+    state, run = analysis.state, analysis.id
     found: Advice = []
     if state.stranded:
         found += _type("with the code that the run began on, or with upgrade=", "worker", "APP")
     if state.overrun:
         found += _type("if it never ends: stop its worker, and start another", "worker", "APP")
-    offered = offers(tx, story.history, _MOST_BLOCKERS)
+    offered = offers(tx, analysis.history, _MOST_BLOCKERS)
     cancel = [one for one in offered if isinstance(one.request, events.CancelRequested)]
     found += [_offer(one) for one in offered if one not in cancel]
     for step in list(state.waits.values())[:_MOST_BLOCKERS]:
@@ -40,14 +43,14 @@ def advice(tx: Tx, story: Story, *, open_breakers: list[str], rejected: list[str
     for name in open_breakers:
         found += _type("to see when the breaker lets a call through", "breakers", name)
     if "delivery" in state.links and state.status in (Status.FAILED, Status.CANCELLED):
-        found += _after_delivery(tx, story)
+        found += _after_delivery(tx, analysis)
     elif state.status is Status.FAILED:
-        found += _after_failure(story)
+        found += _after_failure(analysis)
     for pod in rejected[:1]:
         reason = "to try a changed checkpoint on this proposal, with no model call"
         found += _type(reason, "replay", "APP", run, options=["--stage", pod])
     if state.status in ACTIVE:
-        found += _while_active(tx, story)
+        found += _while_active(tx, analysis)
     found += map(_offer, cancel)
     if state.status is Status.COMPLETED and not found:
         found += _type("to see one version whole", "show", run, options=["--version", "N"])
@@ -65,22 +68,22 @@ def _offer(offer: Offer) -> dict[str, str]:
     return {"command": offer.command, "reason": reason, "follows": offer.follows}
 
 
-def _to_replay(story: Story) -> Advice:
-    step = story.failed_step(story.state.saga)
+def _to_replay(analysis: RunAnalysis) -> Advice:
+    step = analysis.failed_step(analysis.state.saga)
     if step is None or step.node.kind is not NodeKind.STAGE:
         return []
-    if has_effect(step.node) or effect_handed_to(story, step):
+    if has_effect(step.node) or effect_handed_to(analysis, step):
         return []
     reason = "to try today's code on the same inputs"
-    return _type(reason, "replay", "APP", story.id, options=["--stage", step.id])
+    return _type(reason, "replay", "APP", analysis.id, options=["--stage", step.id])
 
 
-def _after_delivery(tx: Tx, story: Story) -> Advice:
+def _after_delivery(tx: Tx, analysis: RunAnalysis) -> Advice:
     """A fork would publish nothing, and is refused."""
-    links = story.state.links
-    found = _to_replay(story) if story.state.status is Status.FAILED else []
+    links = analysis.state.links
+    found = _to_replay(analysis) if analysis.state.status is Status.FAILED else []
     letter = messages.find_delivery(tx, links["delivery"])
-    if letter and letter.state is State.DEAD and letter.run == story.id:
+    if letter and letter.state is State.DEAD and letter.run == analysis.id:
         closure = messages.closures_of(tx, letter.correlation).get(letter.choreography)
         if closure is None or closing.may_reopen(tx, closure):
             reason, option = "once the cause is mended, to deliver the event again", "--redeliver"
@@ -91,19 +94,19 @@ def _after_delivery(tx: Tx, story: Story) -> Advice:
     return found + _type("to see what became of each event", "trace", links["correlation"])
 
 
-def _after_failure(story: Story) -> Advice:
-    step = story.failed_step(story.state.saga)
+def _after_failure(analysis: RunAnalysis) -> Advice:
+    step = analysis.failed_step(analysis.state.saga)
     if step is None:
         return []
-    undone = [one.primary or one for one, effect in effects_of(story).items() if effect in GONE]
-    options = [word for name in earliest(story, [*undone, step]) for word in ("--from", name)]
+    undone = [one.primary or one for one, effect in effects_of(analysis).items() if effect in GONE]
+    options = [word for name in earliest(analysis, [*undone, step]) for word in ("--from", name)]
     reason = "to run it again from there" + (", making the undone effects anew" if undone else "")
-    return _to_replay(story) + _type(reason, "fork", "APP", story.id, options=options)
+    return _to_replay(analysis) + _type(reason, "fork", "APP", analysis.id, options=options)
 
 
-def earliest(story: Story, steps: list[Step]) -> list[str]:
+def earliest(analysis: RunAnalysis, steps: list[Step]) -> list[str]:
     """The nodes of some steps, but for those that wait for another of them anyway."""
-    graph = story.history.graph
+    graph = analysis.history.graph
     names = dict.fromkeys(step.node.id for step in steps)
     later: set[str] = set()
     for node in graph.within(graph.root):
@@ -112,8 +115,8 @@ def earliest(story: Story, steps: list[Step]) -> list[str]:
     return [name for name in names if name not in later]
 
 
-def _while_active(tx: Tx, story: Story) -> Advice:
-    run = story.history.summary
+def _while_active(tx: Tx, analysis: RunAnalysis) -> Advice:
+    run = analysis.history.summary
     if liveness.is_attended(tx, run):
         return _type("if its worker has died, to take the run over", "worker", "APP")
     return _type(f"since no worker serves '{run.pipeline}'", "worker", "APP")

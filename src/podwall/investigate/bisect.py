@@ -10,10 +10,10 @@ from collections.abc import Callable, Sequence
 from functools import cache, partial
 
 from podwall.investigate import views
-from podwall.investigate.story import Story
 from podwall.investigate.views import View
 from podwall.investigate.why import source
 from podwall.ledger import payloads
+from podwall.ledger.analysis import RunAnalysis
 from podwall.ledger.history import History
 from podwall.ledger.sql import Tx
 
@@ -36,7 +36,7 @@ def bisect(tx: Tx, history: History, check: Check, *, every: bool = False) -> Vi
     together = None
     if first is not None:
         first, together = search.blame(first)
-    describe = partial(_describe, tx, Story(history))
+    describe = partial(_describe, tx, RunAnalysis(history))
     healed = search.healed()
     return {
         "run": history.summary.id,
@@ -117,15 +117,15 @@ class _Search:
         return frozenset(found)
 
 
-def _describe(tx: Tx, story: Story, number: int) -> View:
-    version = story.history.versions[number]
-    attempt = story.sealed_by(version)
+def _describe(tx: Tx, analysis: RunAnalysis, number: int) -> View:
+    version = analysis.history.versions[number]
+    attempt = analysis.sealed_by(version)
     return {
         "version": number,
         "stage": version.stage,
-        "step": story.place_of(version),
+        "step": analysis.place_of(version),
         "fallback": version.fallback,
-        "revision": story.history.entries[version.seq].revision,
-        "data": json.loads(payloads.get(tx, version.digest)),
-        "inputs": [source(tx, story, value) for value in attempt.inputs] if attempt else [],
+        "revision": analysis.history.entries[version.seq].revision,
+        "data": payloads.data(tx, version.digest),
+        "inputs": [source(tx, analysis, value) for value in attempt.inputs] if attempt else [],
     }

@@ -1,16 +1,15 @@
 """A run's debates as plain data, and the replay of a checkpoint on a stored proposal."""
 
-import json
 from dataclasses import dataclass
 from typing import Any
 
-from podwall.core.errors import NotFoundError
+from podwall.base.errors import NotFoundError
 from podwall.core.events import Entry
 from podwall.core.graph import Terms
 from podwall.core.pods import DebateOpened, TurnEnded, TurnFailed, TurnTaken, WallDecided
-from podwall.core.wall import Rejection
-from podwall.define.panel import Panel, judge
+from podwall.define.panel import PodCode, judge
 from podwall.define.program import Program
+from podwall.define.wall import Rejection
 from podwall.ledger import payloads
 from podwall.ledger.history import History
 from podwall.ledger.sql import Tx
@@ -102,13 +101,13 @@ def replay_checkpoint(tx: Tx, history: History, step: str, program: Program) -> 
         raise NotFoundError(f"In run '{history.summary.id}', '{step}' reached no checkpoint.")
     name = history.graph.node_of(step).function or ""
     panel = program.functions[name].fn if name in program.functions else None
-    if not isinstance(panel, Panel):
+    if not isinstance(panel, PodCode):
         raise NotFoundError(f"Pipeline '{program.outline.name}' has no pod '{name}'.")
     [case] = history.state.steps[step].inputs
     return judge(
         program.functions[panel.part(panel.checkpoint_name)].fn,
-        panel.proposal.read(payloads.get(tx, debate.decision.digest), debate.decision.versions),
-        panel.case.read(payloads.raw_of(tx, case), case.versions),
+        panel.proposal.read(payloads.raw(tx, debate.decision.digest), debate.decision.versions),
+        panel.case.read(payloads.raw(tx, case), case.contract_versions),
     )
 
 
@@ -120,7 +119,7 @@ def _debate(tx: Tx, history: History, step: str, entries: list[Entry]) -> Debate
     for _, at, event, *_ in entries:
         match event:
             case DebateOpened():
-                evidence = json.loads(payloads.get(tx, event.digest))
+                evidence = payloads.data(tx, event.digest)
             case TurnTaken():
                 turns.append(_turn(tx, event, at))
             case TurnFailed():
@@ -148,14 +147,14 @@ def _debate(tx: Tx, history: History, step: str, entries: list[Entry]) -> Debate
 
 
 def _turn(tx: Tx, event: TurnTaken, at: float) -> Turn:
-    said = json.loads(payloads.get(tx, event.digest))
+    said = payloads.data(tx, event.digest)
     claims = [Claim(**claim) for claim in said["claims"]]
     what = (said["verdict"], event.stance, claims, said["dissent"])
     return Turn(event.member, event.round, *what, event.tokens, event.began, at)
 
 
 def _decision(tx: Tx, event: WallDecided, at: float) -> Decision:
-    proposed = json.loads(payloads.get(tx, event.digest))["verdict"] if event.digest else None
+    proposed = payloads.data(tx, event.digest)["verdict"] if event.digest else None
     said = (event.reason is None, event.reason, event.detail)
     return Decision(*said, proposed, event.digest is not None, event.rounds, event.tokens, at)
 

@@ -6,18 +6,18 @@ from dataclasses import dataclass, field
 from functools import cache, partial
 from itertools import product
 
-from podwall.core.choreography import ENVELOPES
-from podwall.core.errors import DefinitionError
+from podwall.base.errors import DefinitionError
+from podwall.choreography.rules import ENVELOPES
 from podwall.core.graph import ContractSpec, Graph
 from podwall.core.values import ENDED, ErrorKind, Failure, Status
 from podwall.define.compatibility import Schema, breaks
 from podwall.define.contracts import Contract
 from podwall.define.naming import Identity, classes_in
 from podwall.define.program import Program
-from podwall.ledger import history, payloads, runs
+from podwall.ledger import graphs, history, runs
 from podwall.ledger.runs import RunSummary
 from podwall.ledger.sql import Tx
-from podwall.work.code import Catalog
+from podwall.work.programs import ProgramRegistry
 
 
 @dataclass(frozen=True)
@@ -48,26 +48,26 @@ class Findings:
 
 
 def check(tx: Tx, programs: Sequence[Program]) -> Findings:
-    catalog, findings = Catalog(), Findings()
-    stored = cache(partial(payloads.get_graph, tx))
+    catalog, findings = ProgramRegistry(), Findings()
+    stored = cache(partial(graphs.get, tx))
     names = [catalog.add(program).graph.name for program in programs]
     # The latest run tells what is deployed, even where nothing is unfinished.
     latest = [run for name in names for run in runs.search(tx, pipeline=name, limit=1)]
-    graphs = {run.graph: stored(run.graph).graph for run in latest}
+    in_use = {run.graph: stored(run.graph).graph for run in latest}
     unused = [p for p in programs if all(run.pipeline != p.graph.name for run in latest)]
     foreign: dict[str, int] = {}
     for run in reversed(runs.search(tx, statuses=set(Status) - ENDED)):
         graph = stored(run.graph).graph
         if code := catalog.bind(stored(run.graph)):
-            misfit = code.misfit(tx, history.load(tx, run.id).state)
-        elif (misfit := _renamed(run, graph, unused)) is None:
+            incompatibility = code.incompatibility(tx, history.load(tx, run.id).state)
+        elif (incompatibility := _renamed(run, graph, unused)) is None:
             foreign[run.pipeline] = foreign.get(run.pipeline, 0) + 1
             continue
         findings.runs += 1
-        graphs[run.graph] = graph
-        if misfit:
-            findings.stranded.append(Stranded(run.id, run.pipeline, run.status, misfit))
-    findings.contracts = _changed(graphs.values(), programs)
+        in_use[run.graph] = graph
+        if incompatibility:
+            findings.stranded.append(Stranded(run.id, run.pipeline, run.status, incompatibility))
+    findings.contracts = _changed(in_use.values(), programs)
     findings.warnings = [
         f"This code has no pipeline '{name}', so another app must serve its {number:,} "
         f"unfinished {'run' if number == 1 else 'runs'}."
@@ -89,10 +89,10 @@ def _renamed(run: RunSummary, graph: Graph, unused: Sequence[Program]) -> Failur
     return None
 
 
-def _changed(graphs: Collection[Graph], programs: Sequence[Program]) -> list[Changed]:
+def _changed(in_use: Collection[Graph], programs: Sequence[Program]) -> list[Changed]:
     found: dict[Identity, dict[str, None]] = {}
     for program in programs:
-        own = [graph for graph in graphs if graph.name == program.graph.name]
+        own = [graph for graph in in_use if graph.name == program.graph.name]
         specs = [spec for graph in own for spec in graph.contracts.values()]
         for identity, change in _changes(specs, program):
             found.setdefault(identity, {})[change] = None

@@ -10,9 +10,9 @@ from podwall.core import events
 from podwall.core.commands import Task
 from podwall.core.state import Step
 from podwall.core.values import Value
-from podwall.investigate.story import Story
 from podwall.investigate.views import View
 from podwall.ledger import codec, payloads
+from podwall.ledger.analysis import RunAnalysis
 from podwall.ledger.history import History, Version
 from podwall.ledger.sql import Tx
 
@@ -41,8 +41,8 @@ def diff_runs(tx: Tx, before: History, after: History) -> View:
     follows     it ended differently, on different inputs or because its run stopped it
     only_before, only_after
     """
-    stories = Story(before), Story(after)
-    old, new = (_steps(story) for story in stories)
+    stories = RunAnalysis(before), RunAnalysis(after)
+    old, new = (_steps(analysis) for analysis in stories)
     found = []
     for name in _merged(list(old), list(new)):
         (was, given_then), (now, given_now) = old.get(name, _NOT_RUN), new.get(name, _NOT_RUN)
@@ -71,15 +71,15 @@ def _run(history: History) -> View:
     return about | {"graph": run.graph, "revision": history.entries[0].revision}
 
 
-def _steps(story: Story) -> dict[str, _Ended]:
-    first = _side("sealed", version=0, digest=story.history.versions[0].digest)
+def _steps(analysis: RunAnalysis) -> dict[str, _Ended]:
+    first = _side("sealed", version=0, digest=analysis.history.versions[0].digest)
     found: dict[str, _Ended] = {"input": (first, [])}
-    for name in (*story.tries, *story.state.waits):
-        step = story.state.steps[name]
+    for name in (*analysis.attempts, *analysis.state.waits):
+        step = analysis.state.steps[name]
         step = step.primary or step
-        asked = story.last(step.id, Task.CHOOSE, Task.GATHER)
+        asked = analysis.last(step.id, Task.CHOOSE, Task.GATHER)
         given = [identity(value) for value in (asked.inputs if asked else step.inputs)]
-        found[step.id] = (_ending(story, story.chain(step)), given)
+        found[step.id] = (_ending(analysis, analysis.chain(step)), given)
     return found
 
 
@@ -88,10 +88,12 @@ def identity(value: Value) -> object:
     return value.digest, value.literal, value.path
 
 
-def _ending(story: Story, chain: list[Step]) -> View:
-    if chain[-1].id in story.state.waits:
+def _ending(analysis: RunAnalysis, chain: list[Step]) -> View:
+    if chain[-1].id in analysis.state.waits:
         return _side("waiting")
-    tries = [t for s in chain for t in story.tries.get(s.id, []) if t.task is not Task.COMPENSATE]
+    tries = [
+        t for s in chain for t in analysis.attempts.get(s.id, []) if t.task is not Task.COMPENSATE
+    ]
     match ending := tries[-1].ending:
         case events.Sealed(version=version, digest=digest, fallback=fallback):
             return _side("sealed", version=version, digest=digest, fallback=fallback)
@@ -122,7 +124,7 @@ def _merged(old: list[str], new: list[str]) -> list[str]:
 
 
 def _between(tx: Tx, before: str, after: str) -> list[View]:
-    return changes(json.loads(payloads.get(tx, before)), json.loads(payloads.get(tx, after)))
+    return changes(payloads.data(tx, before), payloads.data(tx, after))
 
 
 def _changes(before: Any, after: Any, path: str) -> Iterator[View]:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from podwall.core.constructs import CONSTRUCTS, construct_of
 from podwall.core.graph import INPUT, Block, Graph, Node, NodeKind, Source
 
 OUTPUT = "$output"
@@ -93,13 +94,12 @@ def as_mermaid(graph: Graph) -> str:
     return "\n".join(lines)
 
 
-_SHAPES = {
+_SHAPES = dict.fromkeys(map(str, CONSTRUCTS), ("[[", "]]")) | {
     "input": ("([", "])"),
     "output": ("([", "])"),
     "switch": ("{", "}"),
     "ask": ("[/", "/]"),
     "wait": ("[/", "/]"),
-    **dict.fromkeys(("each", "repeat", "recover"), ("[[", "]]")),
 }
 
 
@@ -142,11 +142,9 @@ def _notes(graph: Graph, node: Node) -> Iterator[str]:
             yield f"asks {node.owner}: {' '.join((node.text or '').split())}"
         case NodeKind.WAIT:
             yield "waits for a signal"
-        case NodeKind.EACH:
-            yield f"{node.bound} at a time"
-        case NodeKind.REPEAT:
-            yield f"until {node.function}, at most {node.bound} times"
-        case NodeKind.STAGE | NodeKind.SWITCH | NodeKind.RECOVER:
+        case _ if node.blocks:
+            yield from filter(None, [construct_of(node).describe(node)])
+        case NodeKind.STAGE:
             pass
         case other:
             yield other.value

@@ -2,15 +2,15 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 
-from podwall.core.choreography import Subscriber, Wiring
+from podwall.base.text import count
+from podwall.choreography.rules import ChoreographySpec, Subscriber
 from podwall.core.graph import Graph, Node, NodeKind
 from podwall.core.requests import has_landed
 from podwall.core.state import Step
-from podwall.core.text import count
 from podwall.investigate.mishaps import Mishap, Night, mishaps_of
 from podwall.investigate.routes import Route, Routes, shortened
-from podwall.investigate.story import listing
 from podwall.investigate.views import View
+from podwall.ledger.analysis import listing
 
 
 def drill(graph: Graph) -> View:
@@ -44,7 +44,7 @@ def drill(graph: Graph) -> View:
     }
 
 
-def drill_subscribers(wiring: Wiring, graphs: Mapping[str, Graph]) -> Iterator[View]:
+def drill_subscribers(wiring: ChoreographySpec, graphs: Mapping[str, Graph]) -> Iterator[View]:
     """Each alone, and in a saga with the subscribers that follow from what it publishes."""
     for subscriber in wiring.subscribers:
         found = drill(graph := graphs[subscriber.pipeline])
@@ -60,7 +60,7 @@ def drill_subscribers(wiring: Wiring, graphs: Mapping[str, Graph]) -> Iterator[V
         yield found
 
 
-def _following(wiring: Wiring, first: Subscriber) -> list[Subscriber]:
+def _following(wiring: ChoreographySpec, first: Subscriber) -> list[Subscriber]:
     found: list[Subscriber] = []
     pending = [first]
     while pending:
@@ -106,8 +106,8 @@ def _ending(night: Night) -> View:
 def _served(night: Night) -> str | None:
     steps = night.dry.state.steps
     victim = steps[night.victim or ""]
-    if victim.slot.value is None:
-        caught = [s.recover for s in victim.frame.saga.lineage if s.recover and s.recover.failure]
+    if victim.promise.value is None:
+        caught = [s.opener for s in victim.frame.saga.lineage if s.opener and s.is_undone]
         return caught[-1].node.id if caught else None
     fallbacks = (victim.primary or victim).node.fallbacks
     reached = filter(None, (steps.get(name + victim.frame.suffix) for name in fallbacks))

@@ -23,7 +23,7 @@ class DryRun:
     def started(cls, run_id: str, graph: Graph, digest: str = "") -> "DryRun":
         """`digest` is that of its input."""
         dry = cls(RunState(run_id, graph))
-        dry.append(events.RunStarted("", digest, "", events.FORMAT, events.RULES))
+        dry.append(events.RunStarted("", digest, "", events.FORMAT, graph.rules))
         dry.told.clear()
         return dry
 

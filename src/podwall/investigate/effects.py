@@ -10,7 +10,7 @@ from podwall.core.graph import Node
 from podwall.core.state import Step
 from podwall.core.values import Value
 from podwall.define.context import Context
-from podwall.investigate.story import Story
+from podwall.ledger.analysis import RunAnalysis
 
 
 class Effect(StrEnum):
@@ -32,30 +32,31 @@ def has_effect(node: Node) -> bool:
     return node.irreversible or node.compensation is not None
 
 
-def effects_of(story: Story) -> dict[Step, Effect]:
+def effects_of(analysis: RunAnalysis) -> dict[Step, Effect]:
     """Of each compensable or irreversible stage that was called, in the order of their starts."""
-    steps = (story.state.steps[name] for name in story.tries)
-    found = {step: _effect_of(story, step) for step in steps if has_effect(step.node)}
+    steps = (analysis.state.steps[name] for name in analysis.attempts)
+    found = {step: _effect_of(analysis, step) for step in steps if has_effect(step.node)}
     return {step: effect for step, effect in found.items() if effect is not None}
 
 
-def effect_handed_to(story: Story, step: Step) -> Step | None:
+def effect_handed_to(analysis: RunAnalysis, step: Step) -> Step | None:
     """A plain stage that takes the result of an effect, such as a hold, may well act on it."""
-    return next((one for one in makers_of(story, step.inputs) if has_effect(one.node)), None)
+    return next((one for one in makers_of(analysis, step.inputs) if has_effect(one.node)), None)
 
 
-def makers_of(story: Story, values: Sequence[Value | None]) -> Iterator[Step]:
+def makers_of(analysis: RunAnalysis, values: Sequence[Value | None]) -> Iterator[Step]:
     """An `each` only gathers, so its list was made by the steps of its items."""
     for value in values:
         if value is None or not value.version:
             continue
-        maker = story.state.steps[story.history.versions[value.version].step]
-        if maker.items is None:
+        maker = analysis.state.steps[analysis.history.versions[value.version].step]
+        items = maker.construct.items() if maker.construct else None
+        if items is None:
             yield maker
         elif value.path and isinstance(index := value.path[0], int):
-            yield from makers_of(story, maker.items[index : index + 1 or None])
+            yield from makers_of(analysis, items[index : index + 1 or None])
         else:
-            yield from makers_of(story, maker.items)
+            yield from makers_of(analysis, items)
 
 
 def key_of(run_id: str, step: Step) -> str:
@@ -64,9 +65,9 @@ def key_of(run_id: str, step: Step) -> str:
     return Context(run_id, step.node.stage, 1, 0, step.id, no_host).key
 
 
-def _effect_of(story: Story, step: Step) -> Effect | None:
-    job, blocker = story.state.jobs.get(step.id), story.state.blockers.get(step.id)
-    said = story.findings[step.id].event if step.id in story.findings else None
+def _effect_of(analysis: RunAnalysis, step: Step) -> Effect | None:
+    job, blocker = analysis.state.jobs.get(step.id), analysis.state.blockers.get(step.id)
+    said = analysis.findings[step.id].event if step.id in analysis.findings else None
     if isinstance(said, events.Resolved) and blocker is None and not said.digest:
         if said.finding is events.Finding.UNDONE:
             return Effect.UNDONE_BY_HAND

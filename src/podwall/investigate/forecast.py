@@ -110,7 +110,7 @@ def _see_through(dry: DryRun, step: Step, found: Forecast) -> None:
         dry.append(events.Compensated(*place))
     else:
         found.awaited += [step.id] if is_awaited else []
-        dry.append(events.Sealed(*place, "", "", version=dry.state.versions))
+        dry.append(events.Sealed(*place, "", "", version=dry.state.version_count))
 
 
 def _reason(state: RunState, blocker: Blocker) -> str:

@@ -5,24 +5,23 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from podwall.base.errors import ConflictError, InputError
 from podwall.core import events
-from podwall.core.errors import ConflictError, InputError
-from podwall.core.graph import NodeKind
 from podwall.core.state import RunState, Step
 from podwall.core.values import ENDED
 from podwall.define.program import Program
 from podwall.investigate.effects import GONE, Effect, effects_of, has_effect, makers_of
 from podwall.investigate.reuse import NOTHING, Reuse
-from podwall.investigate.story import SET, Story
 from podwall.investigate.views import View
-from podwall.ledger import evidence, history, payloads, runs, workers
-from podwall.ledger.evidence import FORKED_FROM
+from podwall.ledger import history, lookups, payloads, runs, workers
+from podwall.ledger.analysis import SET, RunAnalysis
 from podwall.ledger.history import History
 from podwall.ledger.journal import Author, Journal
+from podwall.ledger.lookups import FORKED_FROM
 from podwall.ledger.sql import Tx
 from podwall.runtime import Runtime
-from podwall.work.code import Catalog, Code
-from podwall.work.starts import check_id
+from podwall.work.programs import Code, ProgramRegistry
+from podwall.work.runs.starts import check_id
 
 _RISKS = ("repeated", "reused_undone", "reused_open", "raced")
 
@@ -48,11 +47,11 @@ class Fork:
         A reused effect was `handed_to` some stages, and the ledger cannot know what they did to it.
         Nor does it know what tools did: `tools` are the agents that have some, and may run again.
         """
-        return self._plan(tx, Catalog().add(self.program))[0]
+        return self._plan(tx, ProgramRegistry().add(self.program))[0]
 
     async def start(self, runtime: Runtime, by: str, *, despite_risks: bool = False) -> View:
         """The plan, with `started`. A fork that has this id already is joined."""
-        worker, code = runtime._worker, runtime._catalog.add(self.program)
+        worker, code = runtime._worker, runtime._programs.add(self.program)
         author = Author(by, self.program.revision)
 
         def write(tx: Tx) -> View:
@@ -65,7 +64,7 @@ class Fork:
             else:
                 self._write(tx, worker.ledger.journal, code, plan["id"], reuse, author)
             if runs.get(tx, plan["id"]).status not in ENDED:
-                workers.join(tx, plan["id"], worker.workshop.name)
+                workers.join(tx, plan["id"], worker.context.name)
             return plan | {"started": True}
 
         # Not `ledger.write`: an app's Runtime may live on another loop than its caller.
@@ -78,36 +77,36 @@ class Fork:
         return {FORKED_FROM: self.original, "at_stage": ", ".join(self.names)}
 
     def _plan(self, tx: Tx, code: Code) -> tuple[View, Reuse]:
-        story = Story(history.load(tx, self.original))
-        if (pipeline := story.history.summary.pipeline) != code.graph.name:
+        analysis = RunAnalysis(history.load(tx, self.original))
+        if (pipeline := analysis.history.summary.pipeline) != code.graph.name:
             raise InputError(
-                f"Run '{story.id}' is of the pipeline '{pipeline}', not '{code.graph.name}'."
+                f"Run '{analysis.id}' is of the pipeline '{pipeline}', not '{code.graph.name}'."
             )
-        if "correlation" in story.links:
+        if "correlation" in analysis.links:
             raise InputError(
-                f"Run '{story.id}' is part of a choreography, where a fork would publish nothing. "
-                "To deliver its event again, see: podwall dead-letters"
+                f"Run '{analysis.id}' is part of a choreography, where a fork would publish "
+                "nothing. To deliver its event again, see: podwall dead-letters"
             )
-        reuse = Reuse(tx, story, code, self.names, self.change)
+        reuse = Reuse(tx, analysis, code, self.names, self.change)
         if reuse.dry.state.ended and reuse.given is None:
             raise InputError(
-                f"Run '{story.id}' took a way that does not pass {', '.join(self.names)}, so a "
+                f"Run '{analysis.id}' took a way that does not pass {', '.join(self.names)}, so a "
                 "fork would run nothing. Fork from the test that chose the way."
             )
         new_id = self._free_id(tx) if self.id is None else check_id(self.id)
-        effects = [*_fates(tx, story, reuse.dry.state)]
+        effects = [*_fates(tx, analysis, reuse.dry.state)]
         listed = {(one["run"], one["step"]) for one in effects}
-        for other in _family(tx, story.history):
-            if other not in (story.id, new_id):
-                theirs = _of_relative(Story(history.load(tx, other)), reuse.dry.state)
+        for other in _family(tx, analysis.history):
+            if other not in (analysis.id, new_id):
+                theirs = _of_relative(RunAnalysis(history.load(tx, other)), reuse.dry.state)
                 effects += (one for one in theirs if (other, one["step"]) not in listed)
         copies = [e for e in reuse.dry.told if isinstance(e, events.Sealed) and e.origin]
         plan = {
             "id": new_id,
-            "forked_from": story.id,
+            "forked_from": analysis.id,
             "reused": [{"step": e.step, "version": e.origin and e.origin[1]} for e in copies],
             "effects": effects,
-            "tools": _agents_with_tools(story, code, reuse.dry.state),
+            "tools": _agents_with_tools(analysis, code, reuse.dry.state),
             "risky": any(effect["risky"] for effect in effects),
         }
         return plan, reuse
@@ -137,25 +136,25 @@ class Fork:
             raise ConflictError(f"Run '{run_id}' exists, and is not this fork. Use another id.")
 
 
-def _fates(tx: Tx, story: Story, fork: RunState) -> Iterator[View]:
-    ahead, takers = _ahead(fork), _takers(story)
-    for step, own in effects_of(story).items():
-        owner, effect = _traced(tx, story, step, own)
+def _fates(tx: Tx, analysis: RunAnalysis, fork: RunState) -> Iterator[View]:
+    ahead, takers = _ahead(fork), _takers(analysis)
+    for step, own in effects_of(analysis).items():
+        owner, effect = _traced(tx, analysis, step, own)
         there = fork.steps.get(step.id)
         if _may_call(fork, ahead, step):
             yield _fate(step.id, owner, effect, "made_anew" if effect in GONE else "repeated")
         elif there and _has_result_of(there, step) and not _is_caught(there):
             fate = _fate(step.id, owner, effect, _reuse_of(tx, step, owner, effect))
             yield fate | {"handed_to": takers.get(step, [])}
-    yield from _races(story, ahead)
+    yield from _races(analysis, ahead)
 
 
-def _agents_with_tools(story: Story, code: Code, fork: RunState) -> list[str]:
+def _agents_with_tools(analysis: RunAnalysis, code: Code, fork: RunState) -> list[str]:
     """The steps that the original has called, and that the fork may call again."""
     ahead = _ahead(fork)
     return [
         step.id
-        for step in story.state.steps.values()
+        for step in analysis.state.steps.values()
         if (step.called or step.reused) and _may_call(fork, ahead, step)
         if (function := code.functions.get(step.node.function or "")) and function.has_tools()
     ]
@@ -168,12 +167,12 @@ def _reuse_of(tx: Tx, step: Step, owner: str, effect: Effect) -> str:
     return "reused_open" if step.node.compensation and run and run.status not in ENDED else "reused"
 
 
-def _takers(story: Story) -> dict[Step, list[str]]:
+def _takers(analysis: RunAnalysis) -> dict[Step, list[str]]:
     """By step, the stages that were called with its result."""
     found: dict[Step, list[str]] = {}
-    for step in story.state.steps.values():
+    for step in analysis.state.steps.values():
         if step.called and not step.node.pod:
-            for maker in set(makers_of(story, step.inputs)):
+            for maker in set(makers_of(analysis, step.inputs)):
                 found.setdefault(maker, []).append(step.id)
     return found
 
@@ -183,28 +182,28 @@ def _family(tx: Tx, run: History) -> list[str]:
     pipeline = run.summary.pipeline
     while earlier := run.state.links.get(FORKED_FROM):
         if runs.find(tx, earlier) is None:  # pruned
-            return evidence.forks_of(tx, earlier, pipeline, since=0.0)
+            return lookups.forks_of(tx, earlier, pipeline, since=0.0)
         run = history.load(tx, earlier)
     first = run.summary
-    return [first.id, *evidence.forks_of(tx, first.id, pipeline, first.created)]
+    return [first.id, *lookups.forks_of(tx, first.id, pipeline, first.created)]
 
 
-def _of_relative(story: Story, fork: RunState) -> Iterator[View]:
+def _of_relative(analysis: RunAnalysis, fork: RunState) -> Iterator[View]:
     ahead = _ahead(fork)
-    for step, effect in effects_of(story).items():
+    for step, effect in effects_of(analysis).items():
         if effect not in (*GONE, Effect.REUSED) and _may_call(fork, ahead, step):
-            yield _fate(step.id, story.id, effect, "repeated")
-    yield from _races(story, ahead)
+            yield _fate(step.id, analysis.id, effect, "repeated")
+    yield from _races(analysis, ahead)
 
 
-def _races(story: Story, ahead: set[str]) -> Iterator[View]:
-    state = story.state
+def _races(analysis: RunAnalysis, ahead: set[str]) -> Iterator[View]:
+    state = analysis.state
     # A run that has failed after an irreversible stage can still be sent forward.
     if not state.ended and (not state.saga.halted or state.saga.landed):
-        begun = {step.id for step in effects_of(story)}
+        begun = {step.id for step in effects_of(analysis)}
         for name in sorted((ahead & _ahead(state)) - begun):
             if has_effect(state.graph.nodes[name]):
-                yield _fate(name, story.id, None, "raced")
+                yield _fate(name, analysis.id, None, "raced")
 
 
 def _may_call(fork: RunState, ahead: set[str], step: Step) -> bool:
@@ -215,11 +214,10 @@ def _may_call(fork: RunState, ahead: set[str], step: Step) -> bool:
 def _ahead(state: RunState) -> set[str]:
     """The nodes that may yet be called: unfinished steps, their fallbacks, and unopened blocks."""
     found: set[str] = set()
-    chosen = {step.frame.opener for step in state.steps.values()}
     for step in filter(_is_unfinished, state.steps.values()):
         found |= {step.node.id, *step.node.fallbacks}
-        if step.node.kind is not NodeKind.SWITCH or step not in chosen:
-            found |= {one.id for block in step.node.blocks for one in state.graph.within(block)}
+        if step.construct is None or step.construct.may_open_more():
+            found |= {one.id for one in state.graph.inside(step.node)}
     return found
 
 
@@ -228,23 +226,23 @@ def _has_result_of(new: Step, old: Step) -> bool:
 
 
 def _is_unfinished(step: Step) -> bool:
-    return step.slot.value is None and not _is_caught(step)
+    return step.promise.value is None and not _is_caught(step)
 
 
 def _is_caught(step: Step) -> bool:
-    return any(saga.recover and saga.recover.failure for saga in step.frame.saga.lineage)
+    return step.frame.saga.caught() is not None
 
 
-def _traced(tx: Tx, story: Story, step: Step, effect: Effect) -> tuple[str, Effect]:
+def _traced(tx: Tx, analysis: RunAnalysis, step: Step, effect: Effect) -> tuple[str, Effect]:
     """An effect that the original had itself reused is as its own run left it."""
     while effect is Effect.REUSED:
-        earlier = story.links.get(FORKED_FROM, "")
+        earlier = analysis.links.get(FORKED_FROM, "")
         if runs.find(tx, earlier) is None:  # pruned, so nothing is known against it
             return earlier, Effect.LANDED
-        story = Story(history.load(tx, earlier))
-        found = {one.id: state for one, state in effects_of(story).items()}
+        analysis = RunAnalysis(history.load(tx, earlier))
+        found = {one.id: state for one, state in effects_of(analysis).items()}
         effect = found.get(step.id, Effect.NOT_DONE)
-    return story.id, effect
+    return analysis.id, effect
 
 
 def _fate(step: str, run: str, effect: Effect | None, fate: str) -> View:

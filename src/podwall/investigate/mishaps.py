@@ -5,12 +5,13 @@ from enum import StrEnum
 
 from podwall.core import events, pods
 from podwall.core.commands import Task
+from podwall.core.constructs import construct_of
 from podwall.core.graph import OTHERWISE, Graph, Node, NodeKind
 from podwall.core.state import Step
 from podwall.core.values import ErrorKind, Failure
-from podwall.core.wall import Reason
+from podwall.define.wall import Reason
 from podwall.investigate.dry import DryRun
-from podwall.investigate.routes import TURNS, Route
+from podwall.investigate.routes import Route
 
 
 class Mishap(StrEnum):
@@ -34,13 +35,13 @@ def mishaps_of(node: Node) -> Iterator[Mishap]:
     is_stage = node.kind is NodeKind.STAGE
     is_wait = node.kind in (NodeKind.ASK, NodeKind.WAIT)
     possible = {
-        Mishap.FAILS: is_stage or node.kind in (NodeKind.SWITCH, NodeKind.REPEAT),
+        Mishap.FAILS: is_stage or bool(node.blocks and node.function),
         Mishap.REFUSES: node.irreversible,
         Mishap.TIMES_OUT: is_stage or (is_wait and node.timeout is not None),
         Mishap.BREAKER_OPEN: node.breaker is not None,
         Mishap.UNDO_FAILS: node.compensation is not None,
         Mishap.MISSES: node.kind is NodeKind.CACHED,
-        Mishap.REACHES_LIMIT: node.kind is NodeKind.REPEAT,
+        Mishap.REACHES_LIMIT: construct_of(node).tests_each_frame,
         Mishap.REJECTED: node.kind is NodeKind.POD,
     }
     return (mishap for mishap, can in possible.items() if can)
@@ -81,7 +82,7 @@ class Night:
                 return
 
     def _is_due(self, step: Step) -> bool:
-        return step.node.kind is not NodeKind.REPEAT or step.opened >= step.node.bound
+        return step.construct is None or step.construct.is_at_last_job()
 
     def _strike(self, step: Step) -> None:
         dry, mishap, self.has_struck = self.dry, self._mishap, True
@@ -91,7 +92,7 @@ class Night:
             place = dry.begin(step)
             dry.append(pods.DebateOpened(*place, ""))
             dry.append(pods.WallDecided(*place, Reason.NO_AGREEMENT, "", 1, 0))
-            dry.append(events.Sealed(*place, "", "", version=dry.state.versions))
+            dry.append(events.Sealed(*place, "", "", version=dry.state.version_count))
         else:
             self._fail(step, mishap)
 
@@ -114,7 +115,7 @@ class Night:
         return is_ahead or self._route.get(first.id) in later or self._is_given_up(step)
 
     def _is_given_up(self, step: Step) -> bool:
-        recovers = (saga.recover for saga in step.frame.saga.lineage if saga.recover)
+        recovers = (saga.opener for saga in step.frame.saga.lineage if saga.opener)
         return any(self._route.get(one.node.id) == OTHERWISE for one in recovers)
 
     def _answer(self, step: Step) -> None:
@@ -144,11 +145,7 @@ class Night:
                 if self.has_struck and not self._is_given_up(step):  # by the mishap, not the route
                     self.undone.append(step)
                 dry.append(events.Compensated(*place))
-        elif call.task is Task.COUNT:
-            dry.append(events.Counted(*place, TURNS))
-        elif call.task is Task.CHOOSE:
-            is_last = "true" if step.opened >= node.bound else "false"
-            usual = is_last if node.kind is NodeKind.REPEAT else node.blocks[0].label
-            dry.append(events.Chose(*place, self._route.get(node.id, usual)))
         else:
-            dry.append(events.Sealed(*place, "", "", version=dry.state.versions))
+            job, arm = dry.state.jobs[step.id], self._route.get(node.id)
+            report = step.construct.dry_report(job, place[1], arm) if step.construct else None
+            dry.append(report or events.Sealed(*place, "", "", version=dry.state.version_count))

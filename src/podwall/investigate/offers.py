@@ -2,16 +2,16 @@
 
 from dataclasses import dataclass
 
+from podwall.base.shell import command, resolve_command
 from podwall.core import events
 from podwall.core.admission import refusal
 from podwall.core.events import Event, Finding
 from podwall.core.requests import is_cancelled
-from podwall.core.shell import command, resolve_command
 from podwall.core.state import RunState
 from podwall.investigate.forecast import forecast
 from podwall.ledger.history import History
 from podwall.ledger.sql import Tx
-from podwall.work.requests import late_result_refusal
+from podwall.work.runs.requests import late_result_refusal
 
 _FINDINGS = {
     Finding.RESULT: ("It happened, with this result", "--result", "JSON"),

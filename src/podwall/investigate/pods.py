@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean, median
 
-from podwall.core import wall
 from podwall.core.graph import Graph, Node, Terms
 from podwall.core.pods import DebateOpened, TurnTaken, WallDecided
-from podwall.core.wall import Reason
+from podwall.define import wall
+from podwall.define.wall import Reason
 from podwall.investigate.views import View, timestamp
-from podwall.ledger import evidence, payloads
+from podwall.ledger import graphs, lookups
 from podwall.ledger.sql import Tx
 
 ENOUGH = 20  # decided debates, below which no remark is made
@@ -41,8 +41,8 @@ def pods(tx: Tx, *, since: float = 0.0, pipeline: str | None = None) -> list[Vie
     tied        no stance had had the most votes
     """
     found: dict[tuple[str, str], list[_Debate]] = {}
-    for digest in evidence.graph_digests(tx):
-        graph = payloads.get_graph(tx, digest).graph
+    for digest in graphs.digests(tx):
+        graph = graphs.get(tx, digest).graph
         if pipeline in (None, graph.name) and any(node.pod for node in graph.nodes.values()):
             for debate in _debates(tx, digest, graph, since):
                 found.setdefault((graph.name, debate.node.stage), []).append(debate)
@@ -51,7 +51,7 @@ def pods(tx: Tx, *, since: float = 0.0, pipeline: str | None = None) -> list[Vie
 
 def _debates(tx: Tx, digest: str, graph: Graph, since: float) -> Iterator[_Debate]:
     debates: dict[tuple[str, str], _Debate] = {}
-    for run, at, event in evidence.events_of_graph(tx, graph.name, digest, _KINDS, since):
+    for run, at, event in lookups.events_of_graph(tx, graph.name, digest, _KINDS, since):
         match event:
             case DebateOpened(step=step):
                 node = graph.node_of(step)

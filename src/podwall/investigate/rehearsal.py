@@ -14,20 +14,20 @@ from podwall.core.graph import INPUT, Block, Node, NodeKind, Source
 from podwall.core.state import Step
 from podwall.define.context import Resource
 from podwall.define.contracts import Contract, Payload
-from podwall.investigate.story import Try
-from podwall.ledger import evidence, payloads
+from podwall.ledger import lookups, payloads
+from podwall.ledger.analysis import AttemptRecord
 from podwall.ledger.database import Database
+from podwall.ledger.graphs import StoredGraph
 from podwall.ledger.location import MEMORY
-from podwall.ledger.payloads import StoredGraph
 from podwall.ledger.sql import Tx
 from podwall.ledger.store import Ledger
-from podwall.work.attempt import Attempt, Ending
+from podwall.work.calls.attempt import Attempt, Ending
 from podwall.work.clock import Clock
-from podwall.work.code import Catalog, Code
+from podwall.work.programs import Code, ProgramRegistry
 from podwall.work.records import Records
-from podwall.work.starts import new_id
+from podwall.work.runs.starts import new_id
 from podwall.work.tasks import perform
-from podwall.work.workshop import Workshop
+from podwall.work.worker_context import WorkerContext
 
 Key = tuple[str, str]  # of a record: its family's name, and its own
 
@@ -36,45 +36,45 @@ Key = tuple[str, str]  # of a record: its family's name, and its own
 class Past:
     run: str
     step: Step
-    attempt: Try
+    attempt: AttemptRecord
     records: dict[Key, int]  # the version that each had when the step first touched it
 
 
 @asynccontextmanager
-async def scratch_workshop(
-    catalog: Catalog, resources: Mapping[Resource[Any], object]
-) -> AsyncIterator[Workshop]:
+async def scratch_worker(
+    programs: ProgramRegistry, resources: Mapping[Resource[Any], object]
+) -> AsyncIterator[WorkerContext]:
     ledger = Ledger(Database(MEMORY))
     try:
-        yield Workshop(ledger, Clock(), catalog, resources, frozenset())
+        yield WorkerContext(ledger, Clock(), programs, resources, frozenset())
     finally:
         await ledger.close()
 
 
-async def rehearse(source: Database, workshop: Workshop, code: Code, past: Past) -> Ending:
+async def rehearse(source: Database, worker: WorkerContext, code: Code, past: Past) -> Ending:
     """One attempt, with no retry, breaker or fallback. Rates and token caps hold."""
     node = _today(code, past.step.node)
-    inputs, journal = past.attempt.inputs, workshop.ledger.journal
+    inputs, journal = past.attempt.inputs, worker.ledger.journal
     with source.read() as tx:
-        raws = {v.digest: payloads.get(tx, v.digest) for v in inputs if v.digest}
+        raws = {v.digest: payloads.raw(tx, v.digest) for v in inputs if v.digest}
     stage = _alone(code, node)
 
     def open_run(tx: Tx) -> tuple[str, Call]:
         for digest, raw in raws.items():
             payloads.put(tx, digest, raw)
-        run = journal.begin(tx, new_id(), stage, *Payload.of(b"null"), workshop.author(code))
+        run = journal.begin(tx, new_id(), stage, *Payload.of(b"null"), worker.author(code))
         assert run is not None
         call = run.state.jobs[node.id].call
         assert call is not None
         return run.id, call
 
-    run_id, call = await workshop.ledger.write(open_run)
+    run_id, call = await worker.ledger.write(open_run)
     call = replace(call, node=node, task=past.attempt.task, inputs=inputs)
     call = replace(call, origin=(past.run, past.step.id), iteration=past.step.frame.iteration)
-    attempt = Attempt(workshop, code, run_id, call)
+    attempt = Attempt(worker, code, run_id, call)
     attempt.other_records = _PastRecords(source, past)
-    async with workshop.gates.passage(attempt):
-        await workshop.ledger.write(lambda tx: attempt.begin(tx, journal.open(tx, run_id)))
+    async with worker.limiter.admitted(attempt):
+        await worker.ledger.write(lambda tx: attempt.begin(tx, journal.open(tx, run_id)))
         return await perform(attempt)
 
 
@@ -108,7 +108,7 @@ class _PastRecords:
             return contract.read(self._updated[place], contract.versions)
         version, at = self._past.records.get(place), self._past.attempt.start.at
         with self._source.read() as tx:
-            stored = evidence.record_then(tx, *place, version, at)
+            stored = lookups.record_then(tx, *place, version, at)
         return contract.read(stored.raw, stored.versions) if stored else None
 
     def update(self, family: Records[Any], key: str, fn: Callable[[Any], Any]) -> Any:

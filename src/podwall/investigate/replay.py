@@ -8,25 +8,26 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from podwall.base.errors import ContractError, InputError, NotFoundError
 from podwall.core import events
 from podwall.core.commands import Task
-from podwall.core.errors import ContractError, InputError, NotFoundError
-from podwall.core.graph import OTHERWISE, NodeKind
-from podwall.core.records import RecordRead, RecordWritten
+from podwall.core.constructs import construct_of
+from podwall.core.events import RecordRead, RecordWritten
+from podwall.core.graph import OTHERWISE
 from podwall.core.state import Step
 from podwall.define.context import Resource
 from podwall.define.program import Program
 from podwall.investigate.debates import replay_checkpoint
 from podwall.investigate.diff import changes
 from podwall.investigate.effects import effect_handed_to, has_effect
-from podwall.investigate.rehearsal import Key, Past, rehearse, scratch_workshop
-from podwall.investigate.story import Story, Try, is_named, listing
+from podwall.investigate.rehearsal import Key, Past, rehearse, scratch_worker
 from podwall.investigate.views import View
-from podwall.ledger import codec, history, payloads
+from podwall.ledger import codec, graphs, history, payloads
+from podwall.ledger.analysis import AttemptRecord, RunAnalysis, is_named, listing
 from podwall.ledger.database import Database
-from podwall.work.attempt import Ending
-from podwall.work.code import Catalog, Code, Overrides
-from podwall.work.workshop import Workshop
+from podwall.work.calls.attempt import Ending
+from podwall.work.programs import Code, Overrides, ProgramRegistry
+from podwall.work.worker_context import WorkerContext
 
 _AT_ONCE = 8  # runs
 
@@ -46,20 +47,20 @@ async def replay(
     `before` and `after` hold a `result`, an `error`, or a pod's `accepted` and `reason`. `flipped`
     marks a pod that would now be accepted instead of rejected, or the other way round.
     """
-    catalog = Catalog(overrides)
+    catalog = ProgramRegistry(overrides)
     for program in programs:
         functions = catalog.add(program).functions
         functions |= {name: replace(one, breaker=None) for name, one in functions.items()}
     found: dict[str, list[View]] = {run_id: [] for run_id in run_ids}
     pending = iter(found)
 
-    async def take_runs(workshop: Workshop) -> None:
+    async def take_runs(worker: WorkerContext) -> None:
         for run_id in pending:
-            found[run_id] = await _Replay(source, workshop, run_id).steps(stage)
+            found[run_id] = await _Replay(source, worker, run_id).steps(stage)
             after_each(run_id)
 
-    async with scratch_workshop(catalog, resources or {}) as workshop:
-        tasks = [asyncio.create_task(take_runs(workshop)) for _ in range(_AT_ONCE)]
+    async with scratch_worker(catalog, resources or {}) as worker:
+        tasks = [asyncio.create_task(take_runs(worker)) for _ in range(_AT_ONCE)]
         try:
             await asyncio.gather(*tasks)
         finally:
@@ -83,63 +84,68 @@ def _totals(steps: list[View]) -> list[View]:
 
 
 class _Replay:
-    def __init__(self, source: Database, workshop: Workshop, run_id: str) -> None:
-        self._source, self._workshop = source, workshop
+    def __init__(self, source: Database, worker: WorkerContext, run_id: str) -> None:
+        self._source, self._worker = source, worker
         with source.read() as tx:
-            self._story = Story(history.load(tx, run_id))
-            run = self._story.history.summary
-            code = workshop.catalog.bind(payloads.get_graph(tx, run.graph))
+            self._analysis = RunAnalysis(history.load(tx, run_id))
+            run = self._analysis.history.summary
+            code = worker.programs.bind(graphs.get(tx, run.graph))
         if code is None:
             raise InputError(
                 f"Run '{run_id}' is of '{run.pipeline}', which this app does not have."
             )
         self._code: Code = code
         self._records: dict[str, dict[Key, int]] = {}
-        for _, _, event, *_ in self._story.history.entries:
+        for _, _, event, *_ in self._analysis.history.entries:
             if isinstance(event, RecordRead):
                 seen = self._records.setdefault(event.step, {})
                 before = event.version - isinstance(event, RecordWritten)
                 seen.setdefault((event.name, event.key), before)
 
     async def steps(self, name: str | None) -> list[View]:
-        story, found = self._story, []
+        analysis, found = self._analysis, []
         if name is not None:
             self._check_name(name)
-        for step in map(story.state.steps.__getitem__, story.tries):
+        for step in map(analysis.state.steps.__getitem__, analysis.attempts):
             if name is None or is_named(step, name) or name == step.node.function:
                 for attempt in self._attempts(step):
                     found.append(await self._one(step, attempt, is_named=name is not None))
         return found
 
     def _check_name(self, name: str) -> None:
-        graphs = (self._story.history.graph, self._code.program.graph)
+        graphs = (self._analysis.history.graph, self._code.program.graph)
         nodes = [node for graph in graphs for node in graph.nodes.values() if node.function]
         if not any(name.partition("[")[0] in (n.id, n.stage, n.function) for n in nodes):
             known = listing([node.function or "" for node in nodes])
             raise NotFoundError(f"'{graphs[0].name}' has no stage {name!r:.80}. It has {known}.")
 
-    def _attempts(self, step: Step) -> list[Try]:
+    def _attempts(self, step: Step) -> list[AttemptRecord]:
         """A stage's last attempt that came to an end of its own, or each choice of a test."""
         ended = events.Sealed | events.Chose | events.AttemptFailed
         tries = [
             one
-            for one in self._story.tries[step.id]
+            for one in self._analysis.attempts[step.id]
             if one.task in (Task.STAGE, Task.CHOOSE) and isinstance(one.ending, ended)
         ]
-        return tries if step.node.kind is NodeKind.REPEAT else tries[-1:]
+        return tries if construct_of(step.node).tests_each_frame else tries[-1:]
 
-    async def _one(self, step: Step, attempt: Try, *, is_named: bool) -> View:
+    async def _one(self, step: Step, attempt: AttemptRecord, *, is_named: bool) -> View:
         node = step.node
         kind = "pod" if node.pod else "test" if node.blocks else "stage"
-        view: View = {"run": self._story.id, "step": step.id, "stage": node.function, "kind": kind}
+        view: View = {
+            "run": self._analysis.id,
+            "step": step.id,
+            "stage": node.function,
+            "kind": kind,
+        }
         view |= {"verdict": "skipped", "reason": None, "flipped": False}
         view |= {"before": None, "after": None, "changes": []}
         if reason := self._objection(step, is_named=is_named):
             return view | {"reason": reason}
         if node.pod:
             return view | await asyncio.to_thread(self._checkpoint, step)
-        past = Past(self._story.id, step, attempt, self._records.get(step.id, {}))
-        after = _outcome(await rehearse(self._source, self._workshop, self._code, past))
+        past = Past(self._analysis.id, step, attempt, self._records.get(step.id, {}))
+        after = _outcome(await rehearse(self._source, self._worker, self._code, past))
         before = self._stored(step, attempt)
         if "result" in before and "result" in after:
             view["changes"] = changes(before["result"], after["result"])
@@ -159,19 +165,19 @@ class _Replay:
             return "today's code takes other inputs"
         if not (is_named or node.pod) and function.has_tools():
             return "its tools may have effects; --stage calls it"
-        if not (is_named or node.pod) and (maker := effect_handed_to(self._story, step)):
+        if not (is_named or node.pod) and (maker := effect_handed_to(self._analysis, step)):
             return f"it takes the result of {maker.node.stage}, and may act on it; --stage calls it"
         return None
 
     def _checkpoint(self, step: Step) -> View:
-        story = self._story
-        debate = story.state.debates.get(step.id)
+        analysis = self._analysis
+        debate = analysis.state.debates.get(step.id)
         if debate is None or debate.decision is None or debate.decision.digest is None:
             return {"reason": "it did not reach its checkpoint"}
         program = replace(self._code.program, functions=self._code.functions)
         try:
             with self._source.read() as tx:
-                rejection = replay_checkpoint(tx, story.history, step.id, program)
+                rejection = replay_checkpoint(tx, analysis.history, step.id, program)
         except (ContractError, NotFoundError) as error:
             return {"reason": f"today's code cannot read its proposal: {error}"}
         was, now = debate.decision.reason, rejection and rejection.reason
@@ -182,13 +188,13 @@ class _Replay:
             "after": {"accepted": now is None, "reason": now, "detail": rejection and rejection[1]},
         }
 
-    def _stored(self, step: Step, attempt: Try) -> View:
+    def _stored(self, step: Step, attempt: AttemptRecord) -> View:
         ending = attempt.ending
         assert isinstance(ending, events.Report)
         if not isinstance(ending, events.Sealed):
             return _outcome(Ending(ending))
         with self._source.read() as tx:
-            raw = payloads.get(tx, ending.digest)
+            raw = payloads.raw(tx, ending.digest)
         contract = self._code.contract(step.node)
         if ending.versions != contract.versions:  # a new version's shape alone is no change
             with suppress(ContractError):

@@ -9,9 +9,10 @@ from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import replace
 
+from podwall.base.errors import ContractError, InputError, NotFoundError
 from podwall.core import events
 from podwall.core.commands import Task
-from podwall.core.errors import ContractError, InputError, NotFoundError
+from podwall.core.constructs import construct_of
 from podwall.core.graph import NodeKind
 from podwall.core.state import Step
 from podwall.core.values import Value
@@ -19,11 +20,11 @@ from podwall.define import digits
 from podwall.define.contracts import Contract, Payload
 from podwall.investigate.diff import identity
 from podwall.investigate.dry import DryRun
-from podwall.investigate.story import SET, Story, is_named, listing
 from podwall.ledger import payloads
+from podwall.ledger.analysis import SET, RunAnalysis, is_named, listing
 from podwall.ledger.sql import Tx
-from podwall.work.code import Code
-from podwall.work.offers import as_json
+from podwall.work.outside_values import as_json
+from podwall.work.programs import Code
 
 INPUT_NAME = "input"
 NOTHING = object()
@@ -34,15 +35,20 @@ class Reuse:
     """`dry.told` are the events that follow the fork's start, and `given` what was set."""
 
     def __init__(
-        self, tx: Tx, story: Story, code: Code, names: Sequence[str], change: object = NOTHING
+        self,
+        tx: Tx,
+        analysis: RunAnalysis,
+        code: Code,
+        names: Sequence[str],
+        change: object = NOTHING,
     ) -> None:
-        self._tx, self._story, self._code, self._names = tx, story, code, names
+        self._tx, self._analysis, self._code, self._names = tx, analysis, code, names
         self._check_names()
         self.given: Payload | None = None
         self.input = self._input(change if INPUT_NAME in names else NOTHING)
-        self.dry = DryRun.started(story.id, code.graph, self.input.digest)
+        self.dry = DryRun.started(analysis.id, code.graph, self.input.digest)
         self._choices = self._choices_made()
-        named = (step for step in story.state.steps.values() if self._runs_again(step))
+        named = (step for step in analysis.state.steps.values() if self._runs_again(step))
         self._reopened = {saga for step in named for saga in step.frame.saga.lineage}
         while INPUT_NAME not in names and (step := self.dry.next_step()):
             if not self._runs_again(step):
@@ -51,7 +57,7 @@ class Reuse:
             self._set(change)
 
     def _check_names(self) -> None:
-        steps, nodes = self._story.state.steps.values(), self._code.graph.nodes.values()
+        steps, nodes = self._analysis.state.steps.values(), self._code.graph.nodes.values()
         known = {INPUT_NAME, *(node.stage for node in nodes), *(node.id for node in nodes)}
         for name in self._names:
             if name not in known and not (
@@ -66,23 +72,23 @@ class Reuse:
         return any(is_named(step, name) for name in self._names)
 
     def _input(self, change: object) -> Payload:
-        contract, first = self._code.program.inputs[0].contract, self._story.state.input
+        contract, first = self._code.program.inputs[0].contract, self._analysis.state.input
         if change is not NOTHING:
             return self._changed(contract, first, change, "the input")
         try:
-            value = contract.read(payloads.raw_of(self._tx, first), first.versions)
+            value = contract.read(payloads.raw(self._tx, first), first.contract_versions)
             return contract.seal(value, require=False)
         except ContractError as error:
             raise ContractError(
-                f"Today's code cannot read the input of run '{self._story.id}' as "
+                f"Today's code cannot read the input of run '{self._analysis.id}' as "
                 f"{contract.label}: {error}. Give the contract a new version and upgrade=."
             ) from None
 
     def _choices_made(self) -> dict[tuple[str, Task], deque[tuple[list[object], events.Event]]]:
         """The endings of each construct's own work. A repeat has one for each iteration."""
         made: dict[tuple[str, Task], deque[tuple[list[object], events.Event]]] = defaultdict(deque)
-        for name, tries in self._story.tries.items():
-            for one in tries if self._story.state.steps[name].node.blocks else ():
+        for name, tries in self._analysis.attempts.items():
+            for one in tries if self._analysis.state.steps[name].node.blocks else ():
                 if isinstance(one.ending, events.Sealed | events.Chose | events.Counted):
                     made[name, one.task].append((self._as_today(one.inputs), one.ending))
         return made
@@ -95,7 +101,7 @@ class Reuse:
         ]
 
     def _take_over(self, step: Step) -> None:
-        old = self._story.state.steps.get(step.id)
+        old = self._analysis.state.steps.get(step.id)
         if old is None or (old.node.kind, old.node.function, old.node.text) != (
             (step.node.kind, step.node.function, step.node.text)
         ):
@@ -109,7 +115,7 @@ class Reuse:
         elif self._as_today(old.inputs) != given:
             return
         elif old.result and old.result.version is not None:
-            sealed = self._story.sealing(self._story.history.versions[old.result.version])
+            sealed = self._analysis.sealing(self._analysis.history.versions[old.result.version])
             assert sealed is not None
             self._copy(step, sealed)
         elif old.failure and self._was_got_past(old):
@@ -122,8 +128,8 @@ class Reuse:
     def _was_got_past(self, old: Step) -> bool:
         """A failure is history too, if a fallback served or a `recover` caught it."""
         saga = old.frame.saga
-        was_caught = saga.recover is not None and saga.recover.failure is not None
-        return old.slot.value is not None or (was_caught and saga not in self._reopened)
+        was_caught = saga.opener is not None and saga.is_undone
+        return old.promise.value is not None or (was_caught and saga not in self._reopened)
 
     def _choose(self, step: Step, ending: events.Event) -> None:
         if isinstance(ending, events.Sealed):
@@ -131,20 +137,20 @@ class Reuse:
         elif isinstance(ending, events.Counted):
             self.dry.append(events.Counted(*self.dry.begin(step), ending.items))
         elif isinstance(ending, events.Chose) and (
-            step.node.kind is NodeKind.REPEAT
+            construct_of(step.node).tests_each_frame
             or any(block.label == ending.arm for block in step.node.blocks)
         ):
             self.dry.append(events.Chose(*self.dry.begin(step), ending.arm, ending.skipped))
 
     def _copy(self, step: Step, sealed: events.Sealed) -> None:
         """A result that today's contract cannot read is made again."""
-        raw = payloads.get(self._tx, sealed.digest)
+        raw = payloads.raw(self._tx, sealed.digest)
         try:
             if raw != b"null":  # what a skip or a timeout gives, whatever the contract
                 self._code.contract(step.node).read(raw, sealed.versions)
         except ContractError:
             return
-        self._seal(step, replace(sealed, origin=(self._story.id, sealed.version)))
+        self._seal(step, replace(sealed, origin=(self._analysis.id, sealed.version)))
 
     def _seal(self, step: Step, sealed: events.Sealed) -> None:
         self.dry.append(events.Reused(step.id))
@@ -152,7 +158,7 @@ class Reuse:
         assert call is not None
         parents = tuple(dict.fromkeys(v.version for v in call.inputs if v.version is not None))
         _, token = self.dry.begin(step)
-        number = self.dry.state.versions
+        number = self.dry.state.version_count
         self.dry.append(replace(sealed, token=token, parents=parents, version=number))
 
     def _set(self, change: object) -> None:
@@ -170,8 +176,8 @@ class Reuse:
                 f"--set gives the result of a stage, a question or a signal, and '{step.id}' is "
                 f"a {step.node.kind}. Set what comes before it."
             )
-        contract, old = self._code.contract(step.node), self._story.state.steps.get(step.id)
-        was = old.slot.value if old else None
+        contract, old = self._code.contract(step.node), self._analysis.state.steps.get(step.id)
+        was = old.promise.value if old else None
         digest = self._changed(contract, was, change, f"'{step.id}'").digest
         about = (digest, contract.label, (), contract.versions, SET)
         self._seal(step, events.Sealed(step.id, "", *about))
@@ -196,7 +202,7 @@ class Reuse:
 
     def _fields_of(self, contract: Contract, old: Value) -> object:
         try:
-            value = contract.read(payloads.raw_of(self._tx, old), old.versions)
+            value = contract.read(payloads.raw(self._tx, old), old.contract_versions)
             return json.loads(contract.seal(value, require=False).raw)
         except ContractError:  # it was skipped, or is of an older shape
             return None

@@ -3,7 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from podwall.core.graph import Backoff, Block, Graph, Node, NodeKind, Source
+from podwall.core.constructs import construct_of
+from podwall.core.graph import Backoff, Block, Graph, Node, Source
+from podwall.core.state import Construct
 from podwall.investigate.effects import has_effect
 
 # The label of the block that each switch and recover ends in, and the node that serves for each
@@ -11,19 +13,20 @@ from podwall.investigate.effects import has_effect
 Route = dict[str, str]
 Arm = tuple[str, str]
 
-TURNS = 2  # items of an each and iterations of a repeat: one that goes well, and one that does not
-_LOOPS = (NodeKind.EACH, NodeKind.REPEAT)
-
 
 def shortened(graph: Graph) -> Graph:
     """With single attempts and short loops, which leave the same things behind."""
 
     def short(node: Node) -> Node:
-        bound = min(node.bound, TURNS)
+        bound = min(node.bound, Construct.DRY_ITEMS)
         undo = node.compensation and Backoff()
         return replace(node, retry=Backoff(), compensation=undo, bound=bound)
 
     return replace(graph, nodes={name: short(node) for name, node in graph.nodes.items()})
+
+
+def _is_loop(node: Node) -> bool:
+    return construct_of(node).is_loop
 
 
 class Routes:
@@ -35,14 +38,16 @@ class Routes:
 
     def step_of(self, node: Node) -> str:
         """Its step in the last item or iteration of each loop around it."""
-        loops = (outer for outer, _ in self._around[node.id] if outer.kind in _LOOPS)
-        lasts = (TURNS if loop.kind is NodeKind.EACH else loop.bound for loop in loops)
-        return node.id + "".join(f"[{last - 1}]" for last in lasts)
+        return node.id + "".join(
+            f"[{construct_of(outer).last_dry_index(outer, outer.blocks.index(block))}]"
+            for outer, block in self._around[node.id]
+            if _is_loop(outer)
+        )
 
     def through(self, node: Node | None) -> Iterator[Route]:
         """Routes that reach the node, and between them take every arm that goes with it."""
         around = self._around[node.id] if node else []
-        fixed = {outer.id: block.label for outer, block in around if outer.kind not in _LOOPS}
+        fixed = {outer.id: block.label for outer, block in around if not _is_loop(outer)}
         if node is not None and node.id in self._first:  # its own chain goes as the mishap says
             fixed[self._first[node.id]] = self._first[node.id]
         taken: set[Arm] = set()
@@ -75,12 +80,12 @@ class Routes:
     def _choose(self, block: Block, fixed: Route, taken: set[Arm], route: Route) -> None:
         for node, blocks in self._options(block, fixed):
             chosen = next((b for b in blocks if self._is_new(node, b, fixed, taken)), blocks[0])
-            if node.kind not in _LOOPS:
+            if not _is_loop(node):
                 route[node.id] = chosen.label
             self._choose(chosen, fixed, taken, route)
 
     def _is_new(self, node: Node, block: Block, fixed: Route, taken: set[Arm]) -> bool:
-        is_new = node.kind not in _LOOPS and (node.id, block.label) not in taken
+        is_new = not _is_loop(node) and (node.id, block.label) not in taken
         return is_new or self._has_untaken(block, fixed, taken)
 
     def _has_untaken(self, block: Block, fixed: Route, taken: set[Arm]) -> bool:

@@ -8,11 +8,12 @@ import json
 from collections import defaultdict
 from typing import Any
 
-from podwall.core.choreography import Message, State, Subscriber, source_of
-from podwall.core.errors import NotFoundError
+from podwall.base.errors import NotFoundError
+from podwall.choreography.rules import Message, State, Subscriber, source_of
 from podwall.investigate.views import View, timestamp
-from podwall.ledger import codec, history, liveness, messages, payloads, runs
-from podwall.ledger.messages import Closure, Delivery, Published
+from podwall.ledger import codec, history, liveness, payloads, runs
+from podwall.ledger.bus import messages
+from podwall.ledger.bus.messages import Closure, Delivery, Published
 from podwall.ledger.sql import Tx
 
 NEVER_PUBLISHED = "never_published"
@@ -192,5 +193,5 @@ def _closure(tx: Tx, closure: Closure) -> View:
 
 def _data(tx: Tx, message: Message) -> Any:
     """A message that is not JSON is given as text, cut short."""
-    raw = payloads.get(tx, message.digest)
+    raw = payloads.raw(tx, message.digest)
     return json.loads(raw) if message.is_json else raw[:_SHOWN_BYTES].decode(errors="replace")

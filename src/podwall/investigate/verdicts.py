@@ -1,6 +1,6 @@
 """What a person needs to judge a pod's decision: claims beside their evidence, and who gave in."""
 
-from podwall.core.wall import Reason
+from podwall.define.wall import Reason
 from podwall.investigate.debates import Change, Claim, Debate, Turn
 from podwall.investigate.views import View
 

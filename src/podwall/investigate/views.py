@@ -1,14 +1,13 @@
 """Runs, inbox entries and breakers as JSON data: the one shape for the CLI and the HTTP API."""
 
-import json
 from dataclasses import asdict
 from datetime import UTC, datetime
 from typing import Any
 
-from podwall.core.breaker import Circuit, Position
+from podwall.core.breaker import Circuit, CircuitState
 from podwall.core.events import Entry, Progress
 from podwall.investigate.debates import debates
-from podwall.ledger import breakers, codec, payloads, runs
+from podwall.ledger import breakers, codec, graphs, payloads, runs
 from podwall.ledger.history import History, Version
 from podwall.ledger.inbox import Item
 from podwall.ledger.runs import RunSummary
@@ -25,7 +24,7 @@ def outcome(tx: Tx, run: RunSummary) -> View:
     return {
         "id": run.id,
         "status": run.status.value,
-        "output": run.output and json.loads(payloads.raw_of(tx, run.output)),
+        "output": run.output and payloads.data(tx, run.output),
         "error": run.error and codec.plain(run.error),
     }
 
@@ -48,7 +47,7 @@ def version(tx: Tx, sealed: Version) -> View:
         "version": sealed.version,
         "stage": sealed.stage,
         "parents": list(sealed.parents),
-        "data": json.loads(payloads.get(tx, sealed.digest)),
+        "data": payloads.data(tx, sealed.digest),
         "step": sealed.step,
         "contract": sealed.contract,
         "fallback": sealed.fallback,
@@ -63,7 +62,7 @@ def event(tx: Tx, entry: Entry) -> View:
     view |= {"actor": entry.actor, "revision": entry.revision}
     view |= {key: value for key, value in codec.plain(entry.event).items() if key not in view}
     if isinstance(entry.event, Progress):
-        view["data"] = json.loads(payloads.get(tx, entry.event.digest))
+        view["data"] = payloads.data(tx, entry.event.digest)
     if isinstance(view.get("until"), float):
         view["until"] = timestamp(view["until"])
     return view
@@ -86,7 +85,7 @@ def inbox_detail(tx: Tx, item: Item) -> View:
     """With the values that a question is about, and the JSON Schema of its answer."""
     schema = None
     if item.kind == "question" and item.run:
-        graph = payloads.get_graph(tx, runs.get(tx, item.run).graph).graph
+        graph = graphs.get(tx, runs.get(tx, item.run).graph).graph
         schema = graph.contracts[graph.node_of(item.subject).contract or ""].schema
     about = [payloads.shown(tx, value) for value in item.about]
     return inbox_entry(item) | {"about": about, "schema": schema}
@@ -97,7 +96,7 @@ def breaker(name: str, circuit: Circuit) -> View:
         "name": name,
         "state": circuit.position.value,
         "failures": circuit.failures,
-        "until": None if circuit.position is Position.CLOSED else timestamp(circuit.until),
+        "until": None if circuit.position is CircuitState.CLOSED else timestamp(circuit.until),
     }
 
 

@@ -3,21 +3,20 @@
 from typing import Any
 
 from podwall.core import events
-from podwall.core.breaker import BreakerChanged, Position
+from podwall.core.breaker import BreakerChanged, CircuitState
 from podwall.core.commands import Task
-from podwall.core.events import Entry
+from podwall.core.events import Entry, RecordRead, RecordWritten
 from podwall.core.graph import NodeKind
-from podwall.core.records import RecordRead, RecordWritten
 from podwall.core.state import Step
 from podwall.core.values import ErrorKind, Failure, Value
 from podwall.investigate import views
 from podwall.investigate.advice import advice
 from podwall.investigate.debates import debates
 from podwall.investigate.effects import effects_of, key_of
-from podwall.investigate.story import SET, Story, Try
 from podwall.investigate.verdicts import verdict
 from podwall.investigate.views import View, timestamp
-from podwall.ledger import breakers, codec, evidence, inbox, payloads
+from podwall.ledger import breakers, codec, inbox, lookups, payloads
+from podwall.ledger.analysis import SET, AttemptRecord, RunAnalysis
 from podwall.ledger.history import History, entries
 from podwall.ledger.sql import Tx
 
@@ -47,54 +46,54 @@ def why(tx: Tx, history: History) -> View:
     steps       who acted, in which order, on which versions
     next        commands to type, each with its reason, and for a request what `follows`
     """
-    story = Story(history)
-    met, pods = _breakers(tx, story), [verdict(debate) for debate in debates(tx, history)]
-    items = inbox.open_items(tx, run_id=story.id)
+    analysis = RunAnalysis(history)
+    met, pods = _breakers(tx, analysis), [verdict(debate) for debate in debates(tx, history)]
+    items = inbox.open_items(tx, run_id=analysis.id)
     return views.summary(tx, history.summary) | {
-        "links": story.links,
+        "links": analysis.links,
         "revision": history.entries[0].revision,
-        "causes": _causes(tx, story),
-        "fallbacks": _fallbacks(story),
+        "causes": _causes(tx, analysis),
+        "fallbacks": _fallbacks(analysis),
         "breakers": met,
-        "effects": _effects(story),
+        "effects": _effects(analysis),
         "records": [_record(e.event) for e in history.entries if isinstance(e.event, RecordRead)],
-        "waiting": _waiting(story),
+        "waiting": _waiting(analysis),
         "pages": [views.inbox_entry(i) | {"cause": i.subject} for i in items if i.kind == "page"],
-        "requests": [_request(story, e, k) for e in history.entries if (k := _asked(e.event))],
+        "requests": [_request(analysis, e, k) for e in history.entries if (k := _asked(e.event))],
         "pods": pods,
-        "steps": _steps(tx, story),
+        "steps": _steps(tx, analysis),
         "next": advice(
             tx,
-            story,
+            analysis,
             open_breakers=[one["name"] for one in met if one["state"] != "closed"],
             rejected=[pod["step"] for pod in pods if pod["checked"] and not pod["accepted"]],
         ),
     }
 
 
-def source(tx: Tx, story: Story, value: Value) -> View:
+def source(tx: Tx, analysis: RunAnalysis, value: Value) -> View:
     """An input: its data, the version that it is or is part of, and who made that."""
     view: View = {"version": value.version, "stage": value.stage, "path": list(value.path)}
     view |= {"contract": None, "fallback": None, "data": payloads.shown(tx, value)}
     if value.version is not None:
-        made = story.history.versions[value.version]
-        view |= {"stage": story.place_of(made), "contract": made.contract}
+        made = analysis.history.versions[value.version]
+        view |= {"stage": analysis.place_of(made), "contract": made.contract}
         view["fallback"] = made.fallback
     return view
 
 
-def _steps(tx: Tx, story: Story) -> list[View]:
+def _steps(tx: Tx, analysis: RunAnalysis) -> list[View]:
     """The input, and then each step that began."""
-    history = story.history
+    history = analysis.history
     first: View = {"step": "input", "stage": "input", "outcome": "sealed", "version": 0}
     first |= {"inputs": [], "attempts": 0, "began": timestamp(history.summary.created)}
     first |= {"seconds": 0.0, "origin": None, "detail": _preview(tx, history.versions[0].digest)}
-    return [first, *(_step(tx, story, name) for name in story.tries)]
+    return [first, *(_step(tx, analysis, name) for name in analysis.attempts)]
 
 
-def _step(tx: Tx, story: Story, name: str) -> View:
-    step = story.state.steps[name]
-    tries = [one for one in story.tries[name] if one.task is not Task.COMPENSATE]
+def _step(tx: Tx, analysis: RunAnalysis, name: str) -> View:
+    step = analysis.state.steps[name]
+    tries = [one for one in analysis.attempts[name] if one.task is not Task.COMPENSATE]
     if step.doubt and step.result is None:  # a refused result is not how the stage ended
         tries = [one for one in tries if one.task is Task.STAGE]
     last, view = tries[-1], dict[str, Any](version=None, origin=None, detail="")
@@ -120,20 +119,20 @@ def _step(tx: Tx, story: Story, name: str) -> View:
 
 
 def _preview(tx: Tx, digest: str) -> str:
-    return payloads.get(tx, digest)[: 4 * _PREVIEW].decode(errors="ignore")[:_PREVIEW]
+    return payloads.raw(tx, digest)[: 4 * _PREVIEW].decode(errors="ignore")[:_PREVIEW]
 
 
 def _origin(sealed: events.Sealed) -> View | None:
     return {"run": sealed.origin[0], "version": sealed.origin[1]} if sealed.origin else None
 
 
-def _outcome(attempt: Try) -> str:
+def _outcome(attempt: AttemptRecord) -> str:
     if isinstance(attempt.ending, events.AttemptFailed):
         return "failed"
     return attempt.ending.kind if attempt.ending else "running"
 
 
-def _attempt(attempt: Try) -> View:
+def _attempt(attempt: AttemptRecord) -> View:
     start, ending = attempt.start, attempt.ending
     failure = ending.failure if isinstance(ending, events.AttemptFailed) else None
     return {
@@ -149,8 +148,8 @@ def _attempt(attempt: Try) -> View:
     }
 
 
-def _causes(tx: Tx, story: Story) -> list[View]:
-    state, found = story.state, []
+def _causes(tx: Tx, analysis: RunAnalysis) -> list[View]:
+    state, found = analysis.state, []
     if state.stranded:
         nothing: View = {"traceback": None, "inputs": [], "attempts": [], "fallbacks": []}
         nothing |= {"refused": [], "finding": None}
@@ -158,56 +157,58 @@ def _causes(tx: Tx, story: Story) -> list[View]:
     # A `recover` can be stuck in its undoing, while the run's own saga has not failed.
     blocked = (blocker.step.frame.saga.outermost_halted() for blocker in state.blockers.values())
     for saga in dict.fromkeys([state.saga, *blocked]):
-        if saga and saga.failure and (failed := story.failed_step(saga)):
-            found.append(_cause(tx, story, failed, saga.failure, undoing=False))
+        if saga and saga.failure and (failed := analysis.failed_step(saga)):
+            found.append(_cause(tx, analysis, failed, saga.failure, undoing=False))
     for blocker in state.blockers.values():
         step, undoing = blocker.step, blocker.job is not None
         if step not in state.saga.landed:  # that is an effect to mind, and no fault of its own
-            found.append(_cause(tx, story, step, blocker.failure, undoing=undoing))
+            found.append(_cause(tx, analysis, step, blocker.failure, undoing=undoing))
     return found
 
 
-def _cause(tx: Tx, story: Story, step: Step, failure: Failure, *, undoing: bool) -> View:
-    tries = [t for t in story.tries.get(step.id, []) if (t.task is Task.COMPENSATE) == undoing]
+def _cause(tx: Tx, analysis: RunAnalysis, step: Step, failure: Failure, *, undoing: bool) -> View:
+    tries = [
+        t for t in analysis.attempts.get(step.id, []) if (t.task is Task.COMPENSATE) == undoing
+    ]
     # A worker's check of a value that a person gave is no attempt at the stage.
     checks = [t.ending for t in tries if t.task is Task.ACCEPT]
     tries = [t for t in tries if t.task is not Task.ACCEPT]
     endings = [t.ending for t in tries if isinstance(t.ending, events.AttemptFailed)]
     view: View = codec.plain(failure)
-    if step.id in story.state.blockers and endings and endings[-1] is tries[-1].ending:
+    if step.id in analysis.state.blockers and endings and endings[-1] is tries[-1].ending:
         view["message"] = endings[-1].failure.message  # a blocker's own is mostly advice
-    elif step.id in story.state.blockers and step.doubt:
+    elif step.id in analysis.state.blockers and step.doubt:
         view["message"] = f"It gave no result: {step.doubt}."
-    stand_ins = [] if undoing or step.primary else story.chain(step)[1:]
+    stand_ins = [] if undoing or step.primary else analysis.chain(step)[1:]
     if stand_ins and step.failure:
         view["message"] = step.failure.message
     return view | {
         "step": step.id,
         "fallbacks": [{"step": s.id, **codec.plain(s.failure)} for s in stand_ins if s.failure],
         "traceback": next((e.traceback for e in reversed(endings) if e.traceback), None),
-        "inputs": [source(tx, story, v) for v in (tries[-1].inputs if tries else step.inputs)],
+        "inputs": [source(tx, analysis, v) for v in (tries[-1].inputs if tries else step.inputs)],
         "attempts": [_attempt(one) for one in tries],
         "refused": [e.failure.message for e in checks if isinstance(e, events.AttemptFailed)],
-        "finding": _finding(story, step),
+        "finding": _finding(analysis, step),
     }
 
 
-def _finding(story: Story, step: Step) -> str | None:
+def _finding(analysis: RunAnalysis, step: Step) -> str | None:
     """What a person said to settle a doubt."""
-    said = story.findings.get(step.id)
-    if said is None or step.doubt is None or step.id in story.state.blockers:
+    said = analysis.findings.get(step.id)
+    if said is None or step.doubt is None or step.id in analysis.state.blockers:
         return None
     assert isinstance(said.event, events.Resolved)
     return said.event.finding.value
 
 
-def _fallbacks(story: Story) -> list[View]:
+def _fallbacks(analysis: RunAnalysis) -> list[View]:
     """A `recover` that caught a failure is one too."""
     found = []
-    for step in story.state.steps.values():
+    for step in analysis.state.steps.values():
         if step.primary or step.failure is None:
             continue
-        last, view = story.chain(step)[-1], dict[str, Any](version=None, origin=None)
+        last, view = analysis.chain(step)[-1], dict[str, Any](version=None, origin=None)
         if step.node.kind is NodeKind.RECOVER:
             view["served"] = "recover"
         elif last is step or last.failure:
@@ -216,28 +217,28 @@ def _fallbacks(story: Story) -> list[View]:
             is_stage = last.node.kind is NodeKind.STAGE
             view["served"] = f"use:{last.node.function}" if is_stage else last.node.kind.value
             if last.result and last.result.version is not None:
-                sealed = story.sealing(story.history.versions[last.result.version])
+                sealed = analysis.sealing(analysis.history.versions[last.result.version])
                 view |= {"version": last.result.version, "origin": sealed and _origin(sealed)}
-        tries = sum(one.task is Task.STAGE for one in story.tries.get(step.id, []))
+        tries = sum(one.task is Task.STAGE for one in analysis.attempts.get(step.id, []))
         found.append({"step": step.id, **codec.plain(step.failure), "attempts": tries, **view})
     return found
 
 
-def _breakers(tx: Tx, story: Story) -> list[View]:
+def _breakers(tx: Tx, analysis: RunAnalysis) -> list[View]:
     circuits = breakers.circuits(tx)
     met: dict[str, float] = {}  # and when last
-    for _, at, event, *_ in story.history.entries:
+    for _, at, event, *_ in analysis.history.entries:
         if isinstance(event, BreakerChanged):
             met[event.name] = at
         elif isinstance(event, events.AttemptFailed):
-            own = story.history.graph.node_of(event.step).breaker
+            own = analysis.history.graph.node_of(event.step).breaker
             if event.failure.kind is ErrorKind.BREAKER_OPEN:  # a model's is in no graph
                 met |= {name: at for name in circuits if f"'{name}'" in event.failure.message}
             elif own in circuits and event.called:
                 met[own or ""] = at
     found = []
     for name, at in met.items():
-        changes = evidence.breaker_changes_until(tx, name, at, _BREAKER_CHANGES)
+        changes = lookups.breaker_changes_until(tx, name, at, _BREAKER_CHANGES)
         now = views.breaker(name, breakers.circuit(tx, name))
         found.append(now | {"changes": [_change(tx, change) for change in changes]})
     return found
@@ -246,7 +247,7 @@ def _breakers(tx: Tx, story: Story) -> list[View]:
 def _change(tx: Tx, change: breakers.Change) -> View:
     """With the error that opened the breaker, which a run that it refused has never seen."""
     cause = None
-    if change.position is Position.OPEN and change.run:
+    if change.position is CircuitState.OPEN and change.run:
         step = None
         for entry in entries(tx, change.run):
             event = entry.event
@@ -261,7 +262,7 @@ def _change(tx: Tx, change: breakers.Change) -> View:
     return views.breaker_change(change) | {"cause": cause}
 
 
-def _effects(story: Story) -> list[View]:
+def _effects(analysis: RunAnalysis) -> list[View]:
     return [
         {
             "step": step.id,
@@ -269,9 +270,9 @@ def _effects(story: Story) -> list[View]:
             "state": effect.value,
             "irreversible": step.node.irreversible,
             "version": step.result.version if step.result else None,
-            "key": key_of(story.id, step) if step.called or not step.result else None,
+            "key": key_of(analysis.id, step) if step.called or not step.result else None,
         }
-        for step, effect in effects_of(story).items()
+        for step, effect in effects_of(analysis).items()
     ]
 
 
@@ -280,14 +281,14 @@ def _record(event: RecordRead) -> View:
     return place | {"written": isinstance(event, RecordWritten)}
 
 
-def _waiting(story: Story) -> list[View]:
-    state, found = story.state, []
+def _waiting(analysis: RunAnalysis) -> list[View]:
+    state, found = analysis.state, []
     for name, step in state.waits.items():
         kind = "question" if step.node.kind is NodeKind.ASK else "signal"
         what = {"kind": kind, "owner": step.node.owner, "text": step.node.text}
         found.append({"step": name, **what, "until": timestamp(step.deadline)})
     for name in state.timers.keys() & state.jobs.keys():
-        ending = story.tries[name][-1].ending
+        ending = analysis.attempts[name][-1].ending
         text = ending.failure.message if isinstance(ending, events.AttemptFailed) else "It crashed."
         what = {"kind": "backoff", "owner": None, "text": text}
         found.append({"step": name, **what, "until": timestamp(state.timers[name])})
@@ -296,18 +297,18 @@ def _waiting(story: Story) -> list[View]:
 
 def _asked(event: events.Event) -> str | None:
     """The kind of request, if it was a person who caused the event."""
-    if isinstance(event, events.RunStarted) and evidence.FORKED_FROM in event.links:
+    if isinstance(event, events.RunStarted) and lookups.FORKED_FROM in event.links:
         return "forked"
     if isinstance(event, events.Sealed) and event.fallback == SET:
         return SET
     return event.kind if isinstance(event, _REQUESTS) else None
 
 
-def _request(story: Story, entry: Entry, kind: str) -> View:
+def _request(analysis: RunAnalysis, entry: Entry, kind: str) -> View:
     event = entry.event
     about = getattr(event, "step", None) or getattr(event, "name", None)
     finding = event.finding.value if isinstance(event, events.Resolved) else None
-    is_refused = entry.seq in story.refused
+    is_refused = entry.seq in analysis.refused
     who: View = {"by": entry.actor, "at": timestamp(entry.at)}
-    who["took_cancel_back"] = entry.seq in story.cancels_taken_back
+    who["took_cancel_back"] = entry.seq in analysis.cancels_taken_back
     return {"kind": kind, "about": about, "finding": finding, "refused": is_refused, **who}

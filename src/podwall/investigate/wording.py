@@ -4,7 +4,7 @@ import json
 from collections import Counter
 from collections.abc import Sequence
 
-from podwall.core.text import count
+from podwall.base.text import count
 from podwall.investigate.traces import NEVER_PUBLISHED, NO_SUBSCRIBER
 from podwall.investigate.views import View
 

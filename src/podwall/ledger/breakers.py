@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from sqlalchemy import bindparam, select
 
+from podwall.base.errors import NotFoundError
 from podwall.core import breaker
-from podwall.core.breaker import Circuit, Position
-from podwall.core.errors import NotFoundError
+from podwall.core.breaker import Circuit, CircuitState
 from podwall.ledger.schema import breaker_changes, breakers
 from podwall.ledger.sql import Query, Row, Tx, upsert
 
@@ -16,7 +16,7 @@ from podwall.ledger.sql import Query, Row, Tx, upsert
 @dataclass(frozen=True, slots=True)
 class Change:
     name: str
-    position: Position
+    position: CircuitState
     at: float
     actor: str
     run: str | None
@@ -69,8 +69,8 @@ def circuits(tx: Tx) -> dict[str, Circuit]:
 def changes(tx: Tx, name: str, most: int, until: float = math.inf) -> list[Change]:
     """The latest first."""
     rows = tx.all(_CHANGES, name=name, most=most, until=until)
-    return [Change(name, Position(position), at, by, run) for _, position, at, by, run in rows]
+    return [Change(name, CircuitState(position), at, by, run) for _, position, at, by, run in rows]
 
 
 def _circuit_of(row: Row) -> Circuit:
-    return Circuit(Position(row[1]), *row[2:])
+    return Circuit(CircuitState(row[1]), *row[2:])

@@ -8,13 +8,14 @@ from typing import Any, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
-from podwall.core import breaker, budget, pods, records  # noqa: F401 - they declare events
-from podwall.core.errors import LedgerError
-from podwall.core.events import KINDS, Entry, Event
+from podwall.base.errors import LedgerError
+from podwall.core.decide import EVENTS
+from podwall.core.events import Entry, Event
 
 T = TypeVar("T")
 
 
+_KINDS = {event.kind: event for event in EVENTS}
 _adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
 
 
@@ -48,9 +49,9 @@ def plain(value: object) -> Any:
 
 
 def event_of(kind: str, body: str) -> Event:
-    if kind not in KINDS:
+    if kind not in _KINDS:
         raise LedgerError(f"The event '{kind}' is from a newer podwall. Upgrade podwall.")
-    return decode(KINDS[kind], body)
+    return decode(_KINDS[kind], body)
 
 
 def link(previous: bytes, run_id: str, entry: Entry, body: str) -> bytes:

@@ -14,7 +14,7 @@ from typing import Any
 from filelock import FileLock
 from sqlalchemy import URL, Connection, Engine, PoolProxiedConnection, create_engine, event, exc
 
-from podwall.core.errors import LedgerError, NotFoundError
+from podwall.base.errors import LedgerError, NotFoundError
 from podwall.ledger import files, liveness, migrations, postgres
 from podwall.ledger.location import DEFAULT_LOCATION, MEMORY, Location, parse, without_password
 from podwall.ledger.sql import Tx
@@ -29,14 +29,14 @@ class UnavailableError(LedgerError):
 
 
 @dataclass(slots=True)
-class Line:
+class KeptConnection:
     """A SQLite connection that one thread keeps, so that it can tell when others have written."""
 
     connection: PoolProxiedConnection | None = None
     data_version: int | None = None
-    spell: object | None = None
+    epoch: object | None = None
 
-    def hang_up(self) -> None:
+    def release(self) -> None:
         if self.connection is not None:
             self.connection.close()  # back to the pool, which rolls back what is left
         self.connection = self.data_version = None
@@ -89,15 +89,15 @@ class Database:
         _OPEN.add(self)
 
     @cached_property
-    def locks(self) -> Path:
+    def locks(self) -> Path | None:
         """The folder of the lock files that go with a SQLite ledger."""
-        return Path(f"{self.path}-locks")
+        return Path(f"{self.path}-locks") if self.path else None
 
     def read(self) -> AbstractContextManager[Tx]:
         """A transaction in which every query sees the same moment."""
         return self._transaction("BEGIN" if self.path else postgres.BEGIN_READ)
 
-    def write(self, line: Line | None = None) -> AbstractContextManager[Tx]:
+    def write(self, line: KeptConnection | None = None) -> AbstractContextManager[Tx]:
         if self._is_behind:
             with self._opening():
                 self._create_or_migrate()
@@ -124,18 +124,18 @@ class Database:
             self._scratch.remove()
 
     @contextmanager
-    def _transaction(self, begin: str, kept: Line | None = None) -> Iterator[Tx]:
+    def _transaction(self, begin: str, kept: KeptConnection | None = None) -> Iterator[Tx]:
         self.check_process()
         self._check_files()
-        line, tx, committed = kept or Line(), None, False
+        line, tx, committed = kept or KeptConnection(), None, False
         try:
             cursor = self._begin(begin, line)
             tx = self._tx_on(cursor)
             if kept:
                 [(data_version,)] = cursor.execute("PRAGMA data_version").fetchall()
                 if data_version != kept.data_version:
-                    kept.data_version, kept.spell = data_version, object()
-                tx.spell = kept.spell
+                    kept.data_version, kept.epoch = data_version, object()
+                tx.epoch = kept.epoch
             yield tx
             tx.flush()
             cursor.execute("COMMIT")
@@ -158,10 +158,10 @@ class Database:
                 then()
         finally:
             if not (kept and committed):
-                line.hang_up()
+                line.release()
 
     def _tx_on(self, cursor: Any) -> Tx:
-        tx = Tx(cursor, self._engine.dialect, self.now, self.locks if self.path else None)
+        tx = Tx(cursor, self._engine.dialect, self.now, self.locks)
         tx.on_format_1 = self._is_behind
         return tx
 
@@ -179,7 +179,7 @@ class Database:
         if self._replaced is not None:
             raise files.ReplacedError(*self._replaced.args)
 
-    def _begin(self, begin: str, line: Line, *, again: bool = True) -> Any:
+    def _begin(self, begin: str, line: KeptConnection, *, again: bool = True) -> Any:
         connection = line.connection = line.connection or self._engine.raw_connection()
         try:
             cursor = connection.cursor()
@@ -188,7 +188,7 @@ class Database:
                 self._clock.set_from(cursor)
         except self._driver.Error:
             connection.invalidate()
-            line.hang_up()
+            line.release()
             if self.path or not again:
                 raise
             self._engine.pool.dispose()  # after a server's restart, every pooled one is dead
@@ -247,7 +247,7 @@ class Database:
     def _create_or_migrate(self) -> None:
         """In one transaction, so that a kill leaves the ledger in one format or the other."""
         # SQLite's switch to WAL does not wait for a rival, so creators take turns on a file.
-        turn = FileLock(self.locks / "setup") if self.path else nullcontext()
+        turn = FileLock(self.locks / "setup") if self.locks else nullcontext()
         with turn, self._engine.connect() as connection:
             run = connection.exec_driver_sql
             run("BEGIN IMMEDIATE" if self.path else "BEGIN; SELECT pg_advisory_xact_lock(0)")

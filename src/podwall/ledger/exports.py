@@ -4,8 +4,6 @@ The ledger has no global order, and on PostgreSQL neither times nor a sequence w
 transactions commit out of turn. But any snapshot holds a whole prefix of each run's events.
 """
 
-from collections.abc import Sequence
-
 from sqlalchemy import bindparam, func, select
 
 from podwall.core.events import RunStarted
@@ -21,7 +19,6 @@ _STARTS = select(runs.c.id, runs.c.created).order_by(runs.c.created)
 _ALL_STARTS = Query(_STARTS)
 _STARTS_SINCE = Query(_STARTS.where(runs.c.created >= bindparam("since")))
 _PRUNED = Query(select(tombstones.c.run))
-_LAST_SEQ = select(func.max(events.c.seq)).where(events.c.run == runs.c.id).scalar_subquery()
 _FIRST_EVENT = Query(
     select(events.c.body).where(events.c.run == bindparam("run"), events.c.seq == 0)
 )
@@ -44,10 +41,6 @@ def starts(tx: Tx, since: float | None = None) -> dict[str, float]:
 
 def pruned(tx: Tx) -> list[str]:
     return [run_id for (run_id,) in tx.all(_PRUNED)]
-
-
-def last_seqs(tx: Tx, ids: Sequence[str]) -> dict[str, int]:
-    return dict(tx.all(Query(select(runs.c.id, _LAST_SEQ).where(runs.c.id.in_(ids)))))
 
 
 def start_event(tx: Tx, run_id: str) -> RunStarted:

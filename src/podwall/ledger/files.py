@@ -12,7 +12,7 @@ import tempfile
 import weakref
 from pathlib import Path
 
-from podwall.core.errors import LedgerError
+from podwall.base.errors import LedgerError
 
 _inherited: set[tuple[int, int]] = set()  # the ledgers that were open when this process was forked
 

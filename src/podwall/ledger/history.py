@@ -7,13 +7,13 @@ from functools import cached_property
 
 from sqlalchemy import bindparam, func, select
 
+from podwall.base.errors import LedgerError
 from podwall.core.decide import fold
-from podwall.core.errors import LedgerError
-from podwall.core.events import Entry, RunStarted
+from podwall.core.events import FORMAT, RULES, Entry, RunStarted
 from podwall.core.graph import Graph
 from podwall.core.state import RunState
 from podwall.core.values import Value
-from podwall.ledger import codec, payloads, runs, schema
+from podwall.ledger import codec, graphs, runs, schema
 from podwall.ledger.runs import RunSummary
 from podwall.ledger.schema import events, versions
 from podwall.ledger.sql import Query, Row, Tx
@@ -101,8 +101,15 @@ def linked_entries(
                 if codec.link(previous, run_id, entry, body) != link:
                     raise ValueError
                 found.append((entry, link))
+                if isinstance(entry.event, RunStarted):
+                    _refuse_newer(run_id, entry.event)
         previous = link
     return found
+
+
+def _refuse_newer(run_id: str, started: RunStarted) -> None:
+    if started.format > FORMAT or started.rules > RULES:
+        raise LedgerError(f"Run '{run_id}' is from a newer podwall. Upgrade podwall.")
 
 
 def entries(tx: Tx, run_id: str, after: int = -1) -> list[Entry]:
@@ -119,7 +126,7 @@ def input_of(tx: Tx, run_id: str) -> Value:
     """Version 0 of a run that exists."""
     started = codec.event_of(*tx.all(_FIRST, run=run_id)[0])
     assert isinstance(started, RunStarted)
-    return Value(0, started.digest, versions=started.versions)
+    return Value(0, started.digest, contract_versions=started.versions)
 
 
 def version_of(row: Row) -> Version:
@@ -133,5 +140,5 @@ def versions_of(tx: Tx, run_id: str) -> list[Version]:
 
 def load(tx: Tx, run_id: str) -> History:
     summary = runs.get(tx, run_id)
-    graph = payloads.get_graph(tx, summary.graph).graph
+    graph = graphs.get(tx, summary.graph).graph
     return History(summary, graph, entries(tx, run_id), versions_of(tx, run_id))

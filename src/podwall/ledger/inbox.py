@@ -8,8 +8,8 @@ from typing import Literal
 
 from sqlalchemy import bindparam, func, select, tuple_
 
+from podwall.base.errors import ConflictError, InputError, NotFoundError
 from podwall.core import events
-from podwall.core.errors import ConflictError, InputError, NotFoundError
 from podwall.core.values import Value
 from podwall.ledger import codec
 from podwall.ledger.schema import inbox

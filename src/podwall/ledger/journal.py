@@ -12,17 +12,17 @@ from weakref import WeakValueDictionary
 
 from sqlalchemy import bindparam
 
+from podwall.base.errors import LedgerError
 from podwall.core import events
 from podwall.core.admission import refusal, refused
 from podwall.core.commands import Call, Interrupt, Note
 from podwall.core.decide import decide, outstanding
-from podwall.core.errors import LedgerError
 from podwall.core.events import Entry, Event
 from podwall.core.graph import INPUT
 from podwall.core.state import RunState
 from podwall.core.values import ACTIVE, Status
-from podwall.ledger import codec, history, inbox, payloads, runs, schema
-from podwall.ledger.payloads import StoredGraph
+from podwall.ledger import codec, graphs, history, inbox, payloads, runs, schema
+from podwall.ledger.graphs import StoredGraph
 from podwall.ledger.runs import RunSummary
 from podwall.ledger.sql import Append, Query, Tx
 
@@ -52,26 +52,22 @@ class OpenRun:
     def __init__(self, summary: RunSummary, stored: StoredGraph, journal: "Journal") -> None:
         self.id, self.summary, self.stored = summary.id, summary, stored
         self._journal = journal
-        self.parsed: OrderedDict[str, Any] = OrderedDict()  # payloads by digest: see `Shelf`
+        self.parsed: OrderedDict[str, Any] = OrderedDict()  # payloads by digest: see `PayloadCache`
         self.forget()
 
     def forget(self) -> None:
         """The state may hold events that were rolled back, so the next use folds them anew."""
         self.state = RunState(self.id, self.stored.graph)
         self._head = b""
-        self.spell: object | None = None  # in which it was last known to be up to date
+        self.epoch: object | None = None  # in which it was last known to be up to date
         self._fresh: list[Call | Interrupt] | None = None
 
     def catch_up(self, tx: Tx) -> None:
-        if tx.spell is not None and tx.spell is self.spell:
+        if tx.epoch is not None and tx.epoch is self.epoch:
             return
         length = history.least_length(tx, self.id) if self.state.seq < 0 else 0
         for entry, link in history.linked_entries(tx, self.id, self.state.seq, head=self._head):
             event = entry.event
-            if isinstance(event, events.RunStarted) and (
-                event.format > events.FORMAT or event.rules > events.RULES
-            ):
-                raise LedgerError(f"Run '{self.id}' is from a newer podwall. Upgrade podwall.")
             if entry.seq != self.state.seq + 1:
                 raise self._lost_events()
             self._head = link
@@ -80,7 +76,7 @@ class OpenRun:
                 self._sum_up(entry.at)
         if self.state.seq + 1 < length:  # going on from here could call a sealed stage again
             raise self._lost_events()
-        self.spell = tx.spell
+        self.epoch = tx.epoch
 
     def take_commands(self) -> list[Call | Interrupt]:
         """Those issued since the last time. After a fold, all that are outstanding."""
@@ -91,14 +87,28 @@ class OpenRun:
     def repeat_commands(self) -> None:
         self._fresh = None
 
-    def append(self, tx: Tx, event: Event, by: Author, *, call: bytes | None = None) -> None:
-        """`call` is a sealed result's key for the cached fallback."""
+    def append(
+        self,
+        tx: Tx,
+        event: Event,
+        by: Author,
+        payload: bytes | None = None,
+        *,
+        call_key: bytes | None = None,
+    ) -> None:
+        """Append an event, or raise `ConflictError` and write nothing.
+
+        `payload` is the one that the event names, unless the ledger has it already. `call_key` is
+        what the cached fallback finds a sealed result by.
+        """
         if reason := refusal(self.state, event):
             raise refused(self.id, reason)
+        if payload is not None:
+            payloads.put(tx, vars(event)["digest"], payload)
         if isinstance(event, events.Sealed):
-            fields: dict[str, Any] = {**vars(event), "version": self.state.versions}
+            fields: dict[str, Any] = {**vars(event), "version": self.state.version_count}
             event = events.Sealed(**fields)  # `replace` takes twice as long
-            self._add_version(tx, event, call)
+            self._add_version(tx, event, call_key)
         with_notes, written = [event], []
         for each in with_notes:
             written.append(entry := self._write(tx, each, by))
@@ -133,24 +143,51 @@ class OpenRun:
         entry = Entry(self.state.seq + 1, tx.now, event, *by)
         body = codec.encode(event)
         self._head = codec.link(self._head, self.id, entry, body)
-        payload = getattr(event, "digest", None)
-        tx.add(_ADD_EVENT, self.id, entry.seq, entry.at, event.kind, body, *by, payload, self._head)
+        tx.add(
+            _ADD_EVENT,
+            run=self.id,
+            seq=entry.seq,
+            at=entry.at,
+            kind=event.kind,
+            body=body,
+            actor=by.actor,
+            revision=by.revision,
+            payload=getattr(event, "digest", None),
+            hash=self._head,
+        )
         return entry
 
-    def _add_version(self, tx: Tx, event: events.Sealed, call: bytes | None) -> None:
-        step = self.state.steps[event.step]
-        where = (self.id, event.version, self.state.seq + 1, tx.now)
-        what = (event.step, (step.primary or step).node.stage, event.contract, event.digest)
-        parents = str([*event.parents])  # for integers, the same as json.dumps, and quicker
-        tx.add(_ADD_VERSION, *where, *what, parents, event.fallback, call)
+    def _add_version(self, tx: Tx, event: events.Sealed, call_key: bytes | None) -> None:
+        step = self.state.steps.get(event.step)  # the run's input has none
+        tx.add(
+            _ADD_VERSION,
+            run=self.id,
+            version=event.version,
+            seq=self.state.seq + 1,
+            at=tx.now,
+            step=event.step,
+            stage=(step.primary or step).node.stage if step else "input",
+            contract=event.contract,
+            digest=event.digest,
+            parents=str([*event.parents]),  # for integers, the same as json.dumps, and quicker
+            fallback=event.fallback,
+            call=call_key,
+        )
 
     def _sum_up(self, at: float) -> RunSummary:
         state, old = self.state, self.summary
         if state.status not in ACTIVE:
             self.parsed = OrderedDict()
-        identity = (old.id, old.pipeline, old.owner, old.graph)
         self.summary = RunSummary(
-            *identity, state.status, old.created, at, state.output, state.error
+            id=old.id,
+            pipeline=old.pipeline,
+            owner=old.owner,
+            graph=old.graph,
+            status=state.status,
+            created=old.created,
+            updated=at,
+            output=state.output,
+            error=state.error,
         )
         return self.summary
 
@@ -189,7 +226,7 @@ class Journal:
         tx.lock(f"run:{run_id}")
         run = self._runs.get(run_id)
         unclaimed = self._unclaimed.pop(run_id, None)
-        is_stale = unclaimed is not None and (tx.spell is None or tx.spell is not unclaimed.spell)
+        is_stale = unclaimed is not None and (tx.epoch is None or tx.epoch is not unclaimed.epoch)
         if run is None:
             summary = runs.get(tx, run_id)
             run = self._remember(OpenRun(summary, self.graph(tx, summary.graph), self))
@@ -205,7 +242,7 @@ class Journal:
 
     def graph(self, tx: Tx, digest: str) -> StoredGraph:
         if digest not in self._graphs:
-            self._graphs[digest] = payloads.get_graph(tx, digest)
+            self._graphs[digest] = graphs.get(tx, digest)
         return self._graphs[digest]
 
     def begin(
@@ -233,7 +270,13 @@ class Journal:
         graph = stored.graph
         spec = graph.contracts[graph.input or ""]
         summary = RunSummary(
-            run_id, graph.name, graph.owner, stored.digest, Status.RUNNING, tx.now, tx.now
+            id=run_id,
+            pipeline=graph.name,
+            owner=graph.owner,
+            graph=stored.digest,
+            status=Status.RUNNING,
+            created=tx.now,
+            updated=tx.now,
         )
         tx.run(
             _ADD_RUN,
@@ -250,18 +293,20 @@ class Journal:
             worker=worker,
             starter=worker,
         )
-        payloads.put(tx, digest, raw)
-        what = (INPUT, "input", spec.label, digest)
-        tx.add(_ADD_VERSION, run_id, 0, 0, tx.now, *what, "[]", None, None)
         run = self._remember(OpenRun(summary, self._graphs[stored.digest], self))
         tx.on_rollback += [run.forget, partial(self._forget_run, run_id)]
-        run.spell = tx.spell
-        rules = (events.FORMAT, events.RULES)
-        versions = spec.versions if versions is None else versions
+        run.epoch = tx.epoch
+        run._add_version(tx, events.Sealed(INPUT, "", digest, spec.label), None)
         started = events.RunStarted(
-            stored.digest, digest, spec.label, *rules, versions, dict(links or {})
+            graph=stored.digest,
+            digest=digest,
+            contract=spec.label,
+            format=events.FORMAT,
+            rules=graph.rules,  # no newer than the run needs
+            versions=spec.versions if versions is None else versions,
+            links=dict(links or {}),
         )
-        run.append(tx, started, by)
+        run.append(tx, started, by, raw)
         if worker is None and self.on_unclaimed:
             self._unclaimed[run_id] = run
             if len(self._unclaimed) > _UNCLAIMED_RUNS:
@@ -273,11 +318,11 @@ class Journal:
     def _put_graph(self, tx: Tx, stored: StoredGraph) -> None:
         """It looks again whenever others have written: they may have restored a backup."""
         digest = stored.digest
-        if tx.spell is None or self._graphs_seen.get(digest) is not tx.spell:
-            if not payloads.has_graph(tx, digest):
-                payloads.put_graph(tx, stored)
+        if tx.epoch is None or self._graphs_seen.get(digest) is not tx.epoch:
+            if not graphs.has(tx, digest):
+                graphs.put(tx, stored)
             self._graphs.setdefault(digest, stored)
-            self._graphs_seen[digest] = tx.spell
+            self._graphs_seen[digest] = tx.epoch
             tx.on_rollback.append(self._graphs_seen.clear)
 
     def _remember(self, run: OpenRun) -> OpenRun:

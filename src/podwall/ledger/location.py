@@ -5,8 +5,8 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from podwall.core.errors import InputError, PodwallError
-from podwall.core.extras import needs_extra
+from podwall.base.errors import InputError, PodwallError
+from podwall.base.extras import needs_extra
 
 if TYPE_CHECKING:
     from sqlalchemy import URL

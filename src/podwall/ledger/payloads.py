@@ -1,86 +1,106 @@
-"""Payloads and graphs, each kept once under its SHA-256."""
+"""The payload store: canonical JSON, kept once under its SHA-256, and checked at every read.
+
+No other module touches the `payloads` table. A payload enters with the event that names it, through
+`OpenRun.append`. A worker reads through `work.payload_cache`, and everyone else from here.
+"""
 
 import json
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from sqlalchemy import bindparam, select
+from sqlalchemy import bindparam, func, select, text
 
-from podwall.core.errors import ContractError, LedgerError
-from podwall.core.graph import Graph, Path
+from podwall.base.errors import ContractError, LedgerError
+from podwall.core.graph import Path
 from podwall.core.values import Value, digest_of
-from podwall.ledger import codec
-from podwall.ledger.schema import graphs, payloads
-from podwall.ledger.sql import Append, Query, Tx, upsert
+from podwall.ledger.schema import payloads, pruning
+from podwall.ledger.sql import Append, Query, Tx
+
+Address = str | Value  # a whole payload's digest, or a value: part of a payload, or a constant
 
 _PUT = Append(payloads, keep_first=True)
 _GET = Query(select(payloads.c.data).where(payloads.c.digest == bindparam("digest")))
-_PUT_GRAPH = upsert(graphs, overwrite=False)
-_HAS_GRAPH = Query(select(graphs.c.digest).where(graphs.c.digest == bindparam("digest")))
-_GET_GRAPH = Query(select(graphs.c.data).where(graphs.c.digest == bindparam("digest")))
-
-
-class StoredGraph:
-    def __init__(self, graph: Graph, raw: bytes | None = None) -> None:
-        self.graph = graph
-        self.raw = raw or codec.encode(graph).encode()
-        self.digest = digest_of(self.raw)
+_SIZES = Query(select(payloads.c.digest, func.length(payloads.c.data)))
+_LOCK = Query(text("LOCK TABLE payloads IN SHARE ROW EXCLUSIVE MODE"))
 
 
 def put(tx: Tx, digest: str, raw: bytes) -> None:
-    tx.add(_PUT, digest, raw)
+    tx.add(_PUT, digest=digest, data=raw)
 
 
-def get(tx: Tx, digest: str) -> bytes:
-    return _checked(tx, _GET, digest)
+def raw(tx: Tx, address: Address) -> bytes:
+    """Canonical JSON. A value whose path finds nothing raises `ContractError`."""
+    if isinstance(address, Value):
+        whole = raw(tx, address.digest) if address.digest else constant(address)
+        return pick(json.loads(whole), address.path) if address.path else whole
+    return checked(address, tx.one(_GET, digest=address))
 
 
-def put_graph(tx: Tx, stored: StoredGraph) -> None:
-    tx.run(_PUT_GRAPH, digest=stored.digest, data=stored.raw)
-
-
-def has_graph(tx: Tx, digest: str) -> bool:
-    return tx.one(_HAS_GRAPH, digest=digest) is not None
-
-
-def get_graph(tx: Tx, digest: str) -> StoredGraph:
-    raw = _checked(tx, _GET_GRAPH, digest)
-    return StoredGraph(codec.decode(Graph, raw), raw)
-
-
-def raw_of(tx: Tx, value: Value) -> bytes:
-    """The canonical JSON that a value points to."""
-    whole = get(tx, value.digest) if value.digest else (value.literal or "null").encode()
-    return part_of(whole, value.path)
+def data(tx: Tx, address: Address) -> Any:
+    """The same as plain JSON data."""
+    return json.loads(raw(tx, address))
 
 
 def shown(tx: Tx, value: Value) -> Any:
-    """Its data for people, or None where a pick finds nothing: that may be why they are asked."""
+    """Its data for people, or None where its path finds nothing: that may be why they are asked."""
     try:
-        return json.loads(raw_of(tx, value))
+        return data(tx, value)
     except ContractError:
         return None
 
 
-def part_of(raw: bytes, path: Path) -> bytes:
-    return pick(json.loads(raw), path) if path else raw
+def constant(value: Value) -> bytes:
+    """The whole of a value that the graph holds, and no payload."""
+    return (value.literal or "null").encode()
 
 
-def pick(data: Any, path: Path) -> bytes:
+def pick(parsed: Any, path: Path) -> bytes:
     for key in path:
         try:
-            data = data[key]
+            parsed = parsed[key]
         except (LookupError, TypeError):
             raise ContractError(f"it has no field or item {key!r}") from None
-    return compact(data)
+    return compact(parsed)
 
 
-def compact(data: Any) -> bytes:
-    """A part of canonical JSON, which is canonical too."""
-    return json.dumps(data, separators=(",", ":"), ensure_ascii=False).encode()
+def compact(part: Any) -> bytes:
+    """Write a part of parsed canonical JSON. Its keys are in order, so it is canonical too."""
+    return json.dumps(part, separators=(",", ":"), ensure_ascii=False).encode()
 
 
-def _checked(tx: Tx, query: Query, digest: str) -> bytes:
-    row = tx.one(query, digest=digest)
-    if row is None or not isinstance(row[0], bytes) or digest_of(row[0]) != digest:
+def checked(digest: str, row: Sequence[Any] | None) -> bytes:
+    """The bytes in a row that was found by its digest, if they still have that digest."""
+    if row is None or not is_intact(digest, row[0]):
         raise LedgerError(f"The ledger has lost or changed {digest[:12]}. See: podwall verify")
-    return row[0]
+    found: bytes = row[0]
+    return found
+
+
+def is_intact(digest: str, found: object) -> bool:
+    return isinstance(found, bytes) and digest_of(found) == digest
+
+
+def damage(tx: Tx, digest: str) -> str | None:
+    """Whether a payload is "lost" or "changed"."""
+    row = tx.one(_GET, digest=digest)
+    return "lost" if row is None else None if is_intact(digest, row[0]) else "changed"
+
+
+def sizes(tx: Tx) -> Iterator[tuple[str, int]]:
+    """Of every payload, by digest. No other query may run until they have been read."""
+    return tx.stream(_SIZES)
+
+
+def lock_out_writers(tx: Tx) -> None:
+    """Wait for every insert in flight, even of a payload that exists, and hold back new ones."""
+    if tx.dialect != "sqlite":  # there a writer has the whole ledger already
+        tx.run(_LOCK)
+
+
+def delete(tx: Tx, digests: Sequence[str]) -> list[str]:
+    """Gives those that existed. A row in `pruning` is what lets this past the triggers."""
+    tx.run(Query(pruning.insert().values(actor="prune")))
+    doomed = payloads.delete().where(payloads.c.digest.in_(digests))
+    deleted = tx.all(Query(doomed.returning(payloads.c.digest)))
+    tx.run(Query(pruning.delete()))
+    return [digest for (digest,) in deleted]

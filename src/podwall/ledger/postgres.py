@@ -5,8 +5,8 @@ from typing import Any
 
 from sqlalchemy import URL, Connection, Engine, create_engine
 
-from podwall.core.errors import LedgerError
-from podwall.core.extras import needs_extra
+from podwall.base.errors import LedgerError
+from podwall.base.extras import needs_extra
 
 FROZEN = 15  # seconds for which a silent worker may sit on a transaction's locks
 

@@ -10,13 +10,14 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
-from sqlalchemy import Select, exists, func, literal, null, select, text
+from sqlalchemy import Select, exists, literal, null, select
 
 from podwall.core.events import RunStarted, Sealed
 from podwall.core.values import ENDED
-from podwall.ledger import belongings, codec, correlations
+from podwall.ledger import codec, payloads, references
+from podwall.ledger.bus import pruning
 from podwall.ledger.database import Database, UnavailableError
-from podwall.ledger.schema import events, payloads, pruning, published, runs, tombstones
+from podwall.ledger.schema import events, published, runs, tombstones
 from podwall.ledger.sql import Query, Tx
 from podwall.ledger.writer import PATIENCE
 
@@ -33,8 +34,6 @@ _REFERENCES = Query(
         events.c.run.in_(_OPEN_RUNS), events.c.kind.in_([RunStarted.kind, Sealed.kind])
     )
 )
-# An insert takes a rival lock even when the payload exists, so none is in flight after this.
-_HOLD_PAYLOADS = Query(text("LOCK TABLE payloads IN SHARE ROW EXCLUSIVE MODE"))
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,7 +62,7 @@ def prune(
         found = len(tx.all(Query(old)))
         referenced = _referenced(tx)
         doomed = [row[0] for row in tx.all(Query(_unneeded(old))) if row[0] not in referenced]
-        spent = [] if pipeline else correlations.spent(tx, before, set(doomed))
+        spent = [] if pipeline else pruning.spent(tx, before, set(doomed))
         if dry_run:
             sizes = _unused_payloads(tx, set(doomed), set(spent))
             return Pruned(
@@ -74,7 +73,7 @@ def prune(
         for ids in _chunks(sorted(doomed), _RUNS_AT_ONCE)
     )
     forgotten = sum(
-        _write(database, partial(correlations.remove, names=names, before=before))
+        _write(database, partial(pruning.remove, names=names, before=before))
         for names in _chunks(spent, _RUNS_AT_ONCE)
     )
     with database.read() as tx:
@@ -100,7 +99,7 @@ def _referenced(tx: Tx) -> set[str]:
 
 
 def _unneeded(query: Select[Any]) -> Select[Any]:
-    for needed in belongings.NEEDED_RUNS:
+    for needed in references.NEEDED_RUNS:
         ids = needed.subquery()
         query = query.where(~exists().where(ids.c[0] == runs.c.id))
     return query
@@ -113,20 +112,19 @@ def _remove_runs(tx: Tx, ids: Sequence[str], actor: str) -> int:
     stones = select(runs.c.id, runs.c.pipeline, runs.c.status, literal(tx.now), literal(actor))
     names = ["run", "pipeline", "status", "at", "actor"]
     tx.run(Query(tombstones.insert().from_select(names, stones.where(runs.c.id.in_(ids)))))
-    for column in (*belongings.RUN_COLUMNS, runs.c.id):
+    for column in (*references.RUN_COLUMNS, runs.c.id):
         tx.run(Query(column.table.delete().where(column.in_(ids))))
     return len(ids)
 
 
 def _unused_payloads(tx: Tx, without: set[str], spent: Container[str] = ()) -> dict[str, int]:
     """The size of each that nothing names but the runs `without` and the correlations `spent`."""
-    sizes = Query(select(payloads.c.digest, func.length(payloads.c.data)))
-    unused: dict[str, int] = dict(tx.stream(sizes))
+    unused = dict(payloads.sizes(tx))
     named = select(events.c.run, events.c.payload).where(events.c.payload.is_not(None))
     for run_id, digest in tx.stream(Query(named)):
         if run_id not in without:
             unused.pop(digest, None)
-    for column in belongings.PAYLOAD_COLUMNS:
+    for column in references.PAYLOAD_COLUMNS:
         correlation = published.c.correlation if column.table is published else null()
         for digest, name in tx.stream(Query(select(column, correlation))):
             if name not in spent:
@@ -136,19 +134,14 @@ def _unused_payloads(tx: Tx, without: set[str], spent: Container[str] = ()) -> d
 
 def _remove_payloads(tx: Tx, digests: Sequence[str], since: float) -> list[str]:
     """A run may have made the same value since the search, but only one that was open then."""
-    if tx.dialect != "sqlite":
-        tx.run(_HOLD_PAYLOADS)
+    payloads.lock_out_writers(tx)
     recent = select(runs.c.id).where(~_ENDED | (runs.c.updated >= since))
     users = [
         select(events.c.payload).where(events.c.run.in_(recent), events.c.payload.in_(digests)),
-        *(select(column).where(column.in_(digests)) for column in belongings.PAYLOAD_COLUMNS),
+        *(select(column).where(column.in_(digests)) for column in references.PAYLOAD_COLUMNS),
     ]
     used = {row[0] for query in users for row in tx.all(Query(query))}
-    unused = payloads.c.digest.in_([digest for digest in digests if digest not in used])
-    tx.run(Query(pruning.insert().values(actor="prune")))
-    deleted = tx.all(Query(payloads.delete().where(unused).returning(payloads.c.digest)))
-    tx.run(Query(pruning.delete()))
-    return [row[0] for row in deleted]
+    return payloads.delete(tx, [digest for digest in digests if digest not in used])
 
 
 def _write(database: Database, write: Callable[[Tx], T]) -> T:

@@ -1,15 +1,15 @@
 """The row that sums up each run, and finding runs by it."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from sqlalchemy import bindparam, func, select, tuple_
 
-from podwall.core.errors import ConflictError, NotFoundError
+from podwall.base.errors import ConflictError, NotFoundError
 from podwall.core.values import Failure, Status, Value
 from podwall.ledger import codec
-from podwall.ledger.schema import runs, tombstones
+from podwall.ledger.schema import events, runs, tombstones
 from podwall.ledger.sql import Query, Row, Tx
 
 _AT_ONCE = 500  # ids in one query
@@ -99,11 +99,19 @@ def names(tx: Tx, column: Literal["pipeline", "owner"], most: int) -> list[str]:
 
 
 def among(tx: Tx, ids: Sequence[str]) -> list[RunSummary]:
-    return [
-        summary_of(row)
-        for start in range(0, len(ids), _AT_ONCE)
-        for row in tx.all(Query(SUMMARIES.where(runs.c.id.in_(ids[start : start + _AT_ONCE]))))
-    ]
+    return [summary_of(row) for row in _rows_of(tx, SUMMARIES, ids)]
+
+
+def last_seqs(tx: Tx, ids: Collection[str]) -> dict[str, int]:
+    """The seq of each run's last event."""
+    last = select(func.max(events.c.seq)).where(events.c.run == runs.c.id).scalar_subquery()
+    return dict(_rows_of(tx, select(runs.c.id, last), ids))
+
+
+def _rows_of(tx: Tx, query: Any, ids: Collection[str]) -> Iterator[Row]:
+    ids = list(ids)
+    for start in range(0, len(ids), _AT_ONCE):
+        yield from tx.all(Query(query.where(runs.c.id.in_(ids[start : start + _AT_ONCE]))))
 
 
 def search(

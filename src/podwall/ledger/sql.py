@@ -5,25 +5,42 @@ fifth of the time of `Connection.execute`, which would otherwise be most of a du
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cache
 from importlib import import_module
+from operator import itemgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from sqlalchemy import ClauseElement, Column, Dialect, Table, bindparam, cast, func, null, select
+from sqlalchemy import (
+    ClauseElement,
+    Column,
+    Dialect,
+    Table,
+    TextClause,
+    bindparam,
+    cast,
+    func,
+    null,
+    select,
+)
 from sqlalchemy.sql import visitors
 
 Row = tuple[Any, ...]
 
 
+class Compiled(NamedTuple):
+    sql: str
+    values: dict[str, Any]  # those that the statement itself binds
+    tables: frozenset[str] | None  # that it reads or writes; None for plain SQL, which may use any
+
+
 class Query:
     def __init__(self, statement: ClauseElement | Callable[[Dialect], ClauseElement]) -> None:
         self._statement = statement
-        self._compiled: dict[tuple[str, bool], tuple[str, dict[str, Any]]] = {}
+        self._compiled: dict[tuple[str, bool], Compiled] = {}
 
-    def compiled(self, dialect: Dialect, on_format_1: bool) -> tuple[str, dict[str, Any]]:
-        """The SQL, and the values that the statement itself binds."""
+    def compiled(self, dialect: Dialect, on_format_1: bool) -> Compiled:
         key = (dialect.name, on_format_1)
         if key not in self._compiled:
             given = self._statement
@@ -32,8 +49,15 @@ class Query:
                 statement = visitors.replacement_traverse(statement, {}, _null_if_added)
             compiled = statement.compile(dialect=dialect)
             expanded = compiled.construct_expanded_state(compiled.params)
-            self._compiled[key] = expanded.statement, dict(expanded.parameters)
+            values = dict(expanded.parameters)
+            self._compiled[key] = Compiled(expanded.statement, values, _tables_of(statement))
         return self._compiled[key]
+
+
+def _tables_of(statement: ClauseElement) -> frozenset[str] | None:
+    if isinstance(statement, TextClause):
+        return None
+    return frozenset(part.name for part in visitors.iterate(statement) if isinstance(part, Table))
 
 
 def _null_if_added(element: Any, **_: Any) -> Any:
@@ -65,6 +89,7 @@ class Append:
     def __init__(self, table: Table, *, keep_first: bool = False) -> None:
         self.table = table.name
         self._columns = ", ".join(f'"{column.name}"' for column in table.c)
+        self.in_order = itemgetter(*table.c.keys())  # from a row's values by name
         self._width = len(table.c)
         self._ending = " ON CONFLICT DO NOTHING" if keep_first else ""
         self.most = self._width * _ROWS_AT_ONCE[0]  # values in one statement
@@ -101,15 +126,16 @@ class Tx:
         self._kept: dict[Query, dict[Row, Sequence[Row]]] = {}
         self._waiting: defaultdict[Append, list[Any]] = defaultdict(list)  # row after row
         # The same object in two transactions only if nobody else wrote between them.
-        self.spell: object | None = None
+        self.epoch: object | None = None
 
-    def add(self, append: Append, *row: Any) -> None:
-        """Insert a row, in the table's column order, by the next query of its table or commit."""
-        self._waiting[append] += row
+    def add(self, append: Append, /, **row: Any) -> None:
+        """Insert a row by the commit, or before the next query that uses its table."""
+        self._waiting[append] += append.in_order(row)
 
-    def flush(self, before: str | None = None) -> None:
+    def flush(self, tables: Collection[str] | None = None) -> None:
+        """Insert the rows that wait for these tables, or for any."""
         for append in [*self._waiting]:
-            if before is None or append.table in before:
+            if tables is None or append.table in tables:
                 values = self._waiting.pop(append)
                 while values:
                     sql, count = append.statement(self.dialect, min(len(values), append.most))
@@ -118,8 +144,8 @@ class Tx:
 
     def run(self, query: Query, /, **values: Any) -> int:
         """Execute, and give the number of rows changed."""
-        sql, bound = query.compiled(self._dialect, self.on_format_1)
-        self.flush(before=sql)
+        sql, bound, tables = query.compiled(self._dialect, self.on_format_1)
+        self.flush(tables)
         self._cursor.execute(sql, bound | values)
         changed: int = self._cursor.rowcount
         return changed
@@ -141,8 +167,8 @@ class Tx:
 
     def stream(self, query: Query, /, **values: Any) -> Iterator[Row]:
         """For more rows than fit in memory. No other query may run until they have been read."""
-        sql, bound = query.compiled(self._dialect, self.on_format_1)
-        self.flush(before=sql)
+        sql, bound, tables = query.compiled(self._dialect, self.on_format_1)
+        self.flush(tables)
         read = self._cursor.execute if self.dialect == "sqlite" else self._cursor.stream
         yield from read(sql, bound | values)
 

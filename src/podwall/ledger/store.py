@@ -7,11 +7,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any, TypeVar
 
-from podwall.core.errors import LedgerError
-from podwall.ledger.bus import new_journal
+from podwall.base.errors import LedgerError
+from podwall.ledger.bus.routing import new_journal
 from podwall.ledger.database import Database, UnavailableError
 from podwall.ledger.sql import Tx
-from podwall.ledger.writer import Job, Writer
+from podwall.ledger.writer import Write, Writer
 
 T = TypeVar("T")
 
@@ -27,14 +27,14 @@ class Ledger:
         # Not the loop's own executor, which users' code may fill.
         self._readers = ThreadPoolExecutor(4, "podwall-reader")
 
-    async def read(self, read: Callable[[Tx], T], *, insistent: bool = False) -> T:
+    async def read(self, read: Callable[[Tx], T], *, retry_forever: bool = False) -> T:
         """An insistent read or write, a worker's own, waits for as long as the ledger is down."""
         self.database.check_process()
         while True:
             try:
                 return await self.loop.run_in_executor(self._readers, self.read_blocking, read)
             except UnavailableError:
-                if not insistent:
+                if not retry_forever:
                     raise
                 await asyncio.sleep(0.2)
 
@@ -46,15 +46,15 @@ class Ledger:
         with self.database.read() as tx:
             return read(tx)
 
-    def write(self, write: Callable[[Tx], T], *, insistent: bool = False) -> asyncio.Future[T]:
+    def write(self, write: Callable[[Tx], T], *, retry_forever: bool = False) -> asyncio.Future[T]:
         """The write is queued at once, and happens even if nobody awaits it."""
         future: asyncio.Future[T] = self.loop.create_future()
-        self.writer.submit(Job(write, partial(settle, future), insistent))
+        self.writer.submit(Write(write, partial(settle, future), retry_forever))
         return future
 
-    def write_blocking(self, write: Callable[[Tx], T], *, insistent: bool = False) -> T:
+    def write_blocking(self, write: Callable[[Tx], T], *, retry_forever: bool = False) -> T:
         future: Future[T] = Future()
-        self.writer.submit(Job(write, partial(settle, future), insistent, on_loop=False))
+        self.writer.submit(Write(write, partial(settle, future), retry_forever, on_loop=False))
         return future.result()
 
     def give_up(self, error: LedgerError) -> None:

@@ -7,13 +7,13 @@ working out a whole new chain, or from removing every trace of a run.
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from sqlalchemy import Table, bindparam, exists, select, text
+from sqlalchemy import bindparam, exists, select, text
 
-from podwall.core.errors import LedgerError
+from podwall.base.errors import LedgerError
 from podwall.core.events import Entry, RunStarted, Sealed, StatusChanged
 from podwall.core.graph import INPUT
-from podwall.core.values import Status, digest_of
-from podwall.ledger import belongings, codec, history, runs, schema, triggers
+from podwall.core.values import Status
+from podwall.ledger import codec, graphs, history, payloads, references, runs, schema, triggers
 from podwall.ledger.database import Database, UnavailableError
 from podwall.ledger.runs import RunSummary
 from podwall.ledger.sql import Query, Tx
@@ -28,15 +28,8 @@ _ROWS = Query(
     .order_by(_events.seq)
 )
 _NAMED = Query(
-    select(_events.payload, schema.payloads.c.digest)
-    .outerjoin(schema.payloads, schema.payloads.c.digest == _events.payload)
-    .where(_events.run == _RUN, _events.payload.is_not(None))
-    .distinct()
+    select(_events.payload).where(_events.run == _RUN, _events.payload.is_not(None)).distinct()
 )
-_DATA = {
-    table: Query(select(table.c.data).where(table.c.digest == bindparam("digest")))
-    for table in (schema.payloads, schema.graphs)
-}
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,16 +40,16 @@ class Problem:
 
 
 @dataclass(slots=True)
-class Report:
+class Verification:
     runs: int = 0
     events: int = 0
     payloads: int = 0
     problems: list[Problem] = field(default_factory=list)
 
 
-def verify(database: Database, run_id: str | None = None) -> Report:
+def verify(database: Database, run_id: str | None = None) -> Verification:
     """Check one run and what it names, or everything. It sees one moment, and blocks nobody."""
-    report = Report()
+    report = Verification()
     try:
         with database.read() as tx:
             for problem in _Check(tx, report).problems(run_id):
@@ -69,9 +62,9 @@ def verify(database: Database, run_id: str | None = None) -> Report:
 
 
 class _Check:
-    def __init__(self, tx: Tx, report: Report) -> None:
-        self._tx, self._report = tx, report
-        self._payloads: dict[str, bool] = {}  # by digest: whether it is intact
+    def __init__(self, tx: Tx, report: Verification) -> None:
+        self._tx, self._found = tx, report
+        self._payloads: dict[str, str | None] = {}  # by digest: its damage
         self._graphs: dict[str, bool] = {}
 
     def problems(self, only: str | None) -> Iterator[Problem]:
@@ -86,17 +79,17 @@ class _Check:
         if only is not None and not (only.isprintable() and tx.one(_MARK, run=only)):
             runs.get(tx, only)  # says why not
         for run_id in [only] if only else [row[0] for row in tx.all(_IDS)]:
-            self._report.runs += 1
+            self._found.runs += 1
             yield from (Problem(run_id, kind, message) for kind, message in self._run(run_id))
         if only is None:
             yield from self._strays()
-        self._report.payloads = len(self._payloads)
+        self._found.payloads = len(self._payloads)
 
     def _run(self, run_id: str) -> Iterator[tuple[str, str]]:
         entries: list[Entry] = []
         links = [b""]
         for seq, at, kind, body, actor, revision, payload, link in self._tx.all(_ROWS, run=run_id):
-            self._report.events += 1
+            self._found.events += 1
             if seq != len(entries):
                 yield "history", f"Event {len(entries)} is lost."
                 return
@@ -121,15 +114,15 @@ class _Check:
             yield from self._tables(runs.get(self._tx, run_id), entries)
         except (LedgerError, TypeError, ValueError) as error:
             yield "summary", f"Its rows cannot be read: {error}"
-        for digest, found in self._tx.all(_NAMED, run=run_id):
-            if not (found and self._is_intact(schema.payloads, digest)):
-                yield "payload", f"Payload {digest[:12]} is {'changed' if found else 'lost'}."
+        for (digest,) in self._tx.all(_NAMED, run=run_id):
+            if damage := self._damage(digest):
+                yield "payload", f"Payload {digest[:12]} is {damage}."
 
     def _tables(self, summary: RunSummary, entries: list[Entry]) -> Iterator[tuple[str, str]]:
         """The rows of `runs` and `versions` must say what the events say."""
         start = entries[0].event
         assert isinstance(start, RunStarted)
-        if summary.graph != start.graph or not self._is_intact(schema.graphs, start.graph):
+        if summary.graph != start.graph or not self._has_graph(start.graph):
             yield "graph", f"Its graph {start.graph[:12]} is lost or changed."
             return
         run = history.load(self._tx, summary.id)
@@ -159,26 +152,28 @@ class _Check:
         """What no run that is in the ledger accounts for."""
         tx = self._tx
         lost: set[str] = set()
-        for column in belongings.RUN_COLUMNS:
+        for column in references.RUN_COLUMNS:
             orphans = select(column).where(column.is_not(None), ~exists().where(_runs.id == column))
             lost.update(row[0] for row in tx.all(Query(orphans.distinct())))
         for run_id in sorted(lost):
             yield Problem(
                 run_id, "history", "Its row in `runs` is lost, though parts of it remain."
             )
-        for column in belongings.PAYLOAD_COLUMNS:
+        for column in references.PAYLOAD_COLUMNS:
             for (digest,) in tx.all(Query(select(column).where(column.is_not(None)).distinct())):
-                if digest not in self._payloads and not self._is_intact(schema.payloads, digest):
+                if digest not in self._payloads and self._damage(digest):
                     message = f"Payload {digest[:12]} of `{column.table.name}` is lost or changed."
                     yield Problem(None, "payload", message)
-        for (digest,) in tx.all(Query(select(schema.payloads.c.digest))):
-            if digest not in self._payloads and not self._is_intact(schema.payloads, digest):
+        for digest in dict(payloads.sizes(tx)):
+            if digest not in self._payloads and self._damage(digest):
                 yield Problem(None, "payload", f"Payload {digest[:12]} is changed.")
 
-    def _is_intact(self, table: Table, digest: str) -> bool:
-        known = self._payloads if table is schema.payloads else self._graphs
-        if digest not in known:
-            row = self._tx.one(_DATA[table], digest=digest)
-            data = row and row[0]
-            known[digest] = isinstance(data, bytes) and digest_of(data) == digest
-        return known[digest]
+    def _damage(self, digest: str) -> str | None:
+        if digest not in self._payloads:
+            self._payloads[digest] = payloads.damage(self._tx, digest)
+        return self._payloads[digest]
+
+    def _has_graph(self, digest: str) -> bool:
+        if digest not in self._graphs:
+            self._graphs[digest] = graphs.is_intact(self._tx, digest)
+        return self._graphs[digest]

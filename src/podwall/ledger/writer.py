@@ -13,8 +13,8 @@ from dataclasses import dataclass, field
 from queue import SimpleQueue
 from typing import Any
 
-from podwall.core.errors import InputError, LedgerError
-from podwall.ledger.database import Database, Line, UnavailableError
+from podwall.base.errors import InputError, LedgerError
+from podwall.ledger.database import Database, KeptConnection, UnavailableError
 from podwall.ledger.sql import Tx
 
 PATIENCE = 15.0  # seconds that a caller waits for a ledger that is locked, full or down
@@ -26,10 +26,10 @@ Done = Callable[[Any, BaseException | None], None]
 
 
 @dataclass(slots=True)
-class Job:
+class Write:
     write: Callable[[Tx], Any]
     done: Done  # gets the result or the error, in the order of the commits
-    insistent: bool = False  # a worker's own write, which is tried for as long as it lives
+    retry_forever: bool = False  # a worker's own write, which is tried for as long as it lives
     on_loop: bool = True  # False for a caller that blocks, perhaps the loop's own thread
     queued: float = field(default_factory=time.monotonic)
 
@@ -41,13 +41,13 @@ class Writer:
         self._database, self._loop = database, loop
         # On a server, batches would take run locks in rival orders and deadlock.
         self._batch = _BATCH if database.path else 1
-        self._queue: SimpleQueue[Job | None] = SimpleQueue()
-        self._line = Line()
+        self._queue: SimpleQueue[Write | None] = SimpleQueue()
+        self._line = KeptConnection()
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._serve, name="podwall-ledger", daemon=True)
         self._thread.start()
 
-    def submit(self, job: Job) -> None:
+    def submit(self, job: Write) -> None:
         self._database.check_process()
         if self._closing.is_set():
             job.done(None, LedgerError("The Runtime is closed."))
@@ -67,10 +67,10 @@ class Writer:
                 batch.append(self._queue.get())
             self._commit([job for job in batch if job is not None])
             if None in batch:
-                self._line.hang_up()
+                self._line.release()
                 return
 
-    def _commit(self, jobs: list[Job]) -> None:
+    def _commit(self, jobs: list[Write]) -> None:
         pause, began = 0.0, time.monotonic()
         apart = 0  # how many of the next jobs get a commit each, as one of them is bad
         while jobs:
@@ -95,7 +95,7 @@ class Writer:
                 jobs, apart = jobs[len(endings) :], max(apart - 1, 0)
                 pause, began = 0.0, time.monotonic()
 
-    def _keep_waiting(self, jobs: list[Job], error: LedgerError, began: float) -> list[Job]:
+    def _keep_waiting(self, jobs: list[Write], error: LedgerError, began: float) -> list[Write]:
         """Fail the jobs whose callers have waited long enough, those still queued included."""
         now = time.monotonic()
         for _ in range(self._queue.qsize()):
@@ -105,7 +105,7 @@ class Writer:
                 jobs.append(queued)
         kept = []
         for job in jobs:
-            if self._closing.is_set() or (not job.insistent and now - job.queued > PATIENCE):
+            if self._closing.is_set() or (not job.retry_forever and now - job.queued > PATIENCE):
                 self._announce([(job, None, error)], {})
             else:
                 kept.append(job)
@@ -114,13 +114,13 @@ class Writer:
                 self._call_soon(listener, error)
         return kept
 
-    def _announce(self, endings: list[tuple[Job, Any, Any]], news: dict[str, Any]) -> None:
+    def _announce(self, endings: list[tuple[Write, Any, Any]], news: dict[str, Any]) -> None:
         for job, result, error in endings:
             if not job.on_loop:
                 job.done(result, error)
         self._call_soon(self._deliver, endings, news)
 
-    def _deliver(self, endings: list[tuple[Job, Any, Any]], news: dict[str, Any]) -> None:
+    def _deliver(self, endings: list[tuple[Write, Any, Any]], news: dict[str, Any]) -> None:
         for job, result, error in endings:
             if job.on_loop:
                 job.done(result, error)
@@ -133,7 +133,7 @@ class Writer:
             self._loop.call_soon_threadsafe(callback, *arguments)
 
 
-def _run(job: Job, tx: Tx) -> tuple[Job, Any, Any]:
+def _run(job: Write, tx: Tx) -> tuple[Write, Any, Any]:
     try:
         return job, job.write(tx), None
     except InputError as error:

@@ -10,8 +10,8 @@ from itertools import chain, islice
 from operator import itemgetter
 from typing import Any, NamedTuple
 
-from podwall.core.errors import InputError
-from podwall.core.rounding import ROUNDED, may_be_rounded
+from podwall.base.errors import InputError
+from podwall.base.spreadsheets import ROUNDED, may_be_rounded
 
 MAX_EDGES = 100_000
 _MOST_NAMED = 5

@@ -7,7 +7,7 @@ from itertools import accumulate
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from podwall.core.text import count, safe
+from podwall.base.text import count, safe
 from podwall.paths import picture, wording
 from podwall.paths.picture import Point
 from podwall.paths.report import Report

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from podwall.core.text import safe
+from podwall.base.text import safe
 from podwall.paths.log import Edge
 from podwall.paths.regions import Region
 from podwall.paths.report import Report

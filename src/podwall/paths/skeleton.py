@@ -15,7 +15,7 @@ from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from podwall.core.errors import InputError
+from podwall.base.errors import InputError
 from podwall.paths import wording
 from podwall.paths.outline import Repeat, Step, outline
 from podwall.paths.regions import Region

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from podwall.core.text import count
+from podwall.base.text import count
 from podwall.paths import wording
 from podwall.paths.report import Report
 from podwall.paths.wording import percent

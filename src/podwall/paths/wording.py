@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from itertools import groupby, pairwise
 
-from podwall.core.text import count
+from podwall.base.text import count
 from podwall.paths.folding import REPEATED_BLOCK
 from podwall.paths.log import Route
 from podwall.paths.outline import waves

@@ -8,20 +8,20 @@ from dataclasses import dataclass, field, replace
 from functools import wraps
 from typing import Any
 
+from podwall.base.errors import InputError
 from podwall.core import events
 from podwall.core.commands import Task
-from podwall.core.errors import InputError
-from podwall.core.graph import NodeKind
+from podwall.core.constructs import looped_nodes
 from podwall.core.values import ErrorKind
 from podwall.define.context import CURRENT
 from podwall.define.functions import Function, is_async
-from podwall.define.panel import Panel
+from podwall.define.panel import PodCode
 from podwall.ledger.journal import OpenRun
 from podwall.ledger.sql import Tx
-from podwall.work.attempt import Attempt, Ending
-from podwall.work.code import Catalog, Overrides
-from podwall.work.faults import Fault
-from podwall.work.seat import Seat
+from podwall.work.calls.attempt import Attempt, Ending
+from podwall.work.calls.faults import Fault
+from podwall.work.pods.member import MemberHost
+from podwall.work.programs import Overrides, ProgramRegistry
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Injection:
     results: list[Any] = field(default_factory=list)  # those that were lost
 
 
-class FaultyCatalog(Catalog):
+class FaultyRegistry(ProgramRegistry):
     def __init__(self, overrides: Overrides | None = None) -> None:
         super().__init__(overrides)
         self.injections: list[Injection] = []
@@ -73,7 +73,7 @@ class FaultyCatalog(Catalog):
             for name, function in program.functions.items():
                 pod = function.fn
                 functions |= (
-                    {*pod.members, pod.checkpoint_name} if isinstance(pod, Panel) else {name}
+                    {*pod.members, pod.checkpoint_name} if isinstance(pod, PodCode) else {name}
                 )
             graph = program.outline
             for node in graph.nodes.values():
@@ -81,8 +81,7 @@ class FaultyCatalog(Catalog):
                     steps.add(node.id)
                 if node.compensation:
                     compensable |= {node.id, node.function}
-                if node.kind in (NodeKind.EACH, NodeKind.REPEAT):
-                    looped |= {inner.id for inner in graph.within(node.blocks[0])}
+            looped |= {node.id for node in looped_nodes(graph)}
         for name in self.overrides if functions else ():
             if name not in functions:
                 raise _unknown("a function to override named", name, functions)
@@ -95,7 +94,7 @@ class FaultyCatalog(Catalog):
 
     def _faked(self, function: Function, alias: str = "") -> Function:
         function = super()._faked(function, alias)
-        if isinstance(function.fn, Panel):
+        if isinstance(function.fn, PodCode):
             return function
         names = (function.name, alias)
         undo = function.compensate and self._watched(function.compensate, names)
@@ -162,7 +161,7 @@ def _call_of(name: str) -> Call | None:
     if context is None:
         return None
     host = context._host
-    attempt = host._attempt if isinstance(host, Seat) else host
+    attempt = host._attempt if isinstance(host, MemberHost) else host
     assert isinstance(attempt, Attempt)
     call = attempt.call
     undoing, is_stage = call.task is Task.COMPENSATE, host is attempt and not call.node.blocks

@@ -10,9 +10,9 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from podwall.core.errors import InputError, PodwallError
+from podwall.base.errors import InputError, PodwallError
+from podwall.base.text import count
 from podwall.core.graph import NodeKind
-from podwall.core.text import count
 from podwall.core.values import ENDED, Status
 from podwall.define.pipeline import Pipeline, program_of
 from podwall.testing.oncall import see_through

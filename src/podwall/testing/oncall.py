@@ -32,7 +32,7 @@ class _Operator:
         self._injections = {one: made for one in mishaps if (made := one.injection())}
         self._waited: set[str] = set()
         self._retried: set[frozenset[str]] = set()
-        sandbox._catalog.injections[:0] = self._injections.values()
+        sandbox._programs.injections[:0] = self._injections.values()
         sandbox._unanswered |= {one.point.step for one in mishaps if one not in self._injections}
 
     async def see_through(self, pipeline: AnyPipeline, value: object) -> tuple[Run[Any], bool]:

@@ -6,7 +6,7 @@ from contextvars import ContextVar, copy_context
 from functools import partial
 from typing import Any, Self, TypeVar, TypeVarTuple
 
-from podwall.core.errors import ContractError, InputError, PodwallError
+from podwall.base.errors import ContractError, InputError, PodwallError
 from podwall.core.graph import NodeKind
 from podwall.core.state import RunState
 from podwall.core.values import ErrorKind, Status
@@ -20,13 +20,13 @@ from podwall.ledger.location import MEMORY
 from podwall.ledger.runs import RunSummary
 from podwall.runtime import Runtime
 from podwall.testing.clock import SkippingClock
-from podwall.testing.faults import Call, FaultyCatalog, Injection
+from podwall.testing.faults import Call, FaultyRegistry, Injection
 from podwall.testing.scripts import scripted
 from podwall.testing.single import pipeline_of
-from podwall.work.code import Overrides, name_of_key
-from podwall.work.faults import Fault
+from podwall.work.calls.faults import Fault
+from podwall.work.programs import Overrides, name_of_key
 from podwall.work.results import Run
-from podwall.work.starts import Start, new_id
+from podwall.work.runs.starts import Start, new_id
 
 R = TypeVar("R")
 T = TypeVar("T")
@@ -44,8 +44,8 @@ class Sandbox(Runtime):
     around `run` holds inside them.
     """
 
-    _catalog_type = FaultyCatalog
-    _catalog: FaultyCatalog
+    _registry_type = FaultyRegistry
+    _programs: FaultyRegistry
 
     def __init__(
         self,
@@ -74,18 +74,18 @@ class Sandbox(Runtime):
     async def __aenter__(self) -> Self:
         await super().__aenter__()
         self._worker.ledger.journal.followers.append(self._clock.skip_backoffs)
-        self._worker.workshop.variables_of = self._variables_of
+        self._worker.context.variables_of = self._variables_of
         return self
 
     async def __aexit__(self, *raised: object) -> None:
         await super().__aexit__()
         if not any(raised):
-            self._catalog.check_names()
+            self._programs.check_names()
 
     @property
     def calls(self) -> list[Call]:
         """Every attempt so far, in the order of their starts, those that a fault met included."""
-        return list(self._catalog.calls)
+        return list(self._programs.calls)
 
     def provide(self, resource: Resource[T], value: T) -> T:
         self._resources[resource] = value
@@ -93,7 +93,7 @@ class Sandbox(Runtime):
 
     def override(self, stage: object, fake: Callable[..., Any]) -> None:
         """For runs that start from now on."""
-        self._catalog.override(name_of_key(stage), fake)
+        self._programs.override(name_of_key(stage), fake)
 
     def fail(
         self,
@@ -156,7 +156,7 @@ class Sandbox(Runtime):
     async def acall(self, stage: Stage[R, *Ts], *arguments: *Ts) -> R:
         """`call`, for a Sandbox in `async with`."""
         __tracebackhide__ = True
-        run_id, raised = new_id(), self._catalog.raised
+        run_id, raised = new_id(), self._programs.raised
         raised[run_id] = None
         run = await self.run(pipeline_of(stage, len(arguments)), arguments, id=run_id)
         error = raised.pop(run_id)
@@ -223,7 +223,7 @@ class Sandbox(Runtime):
         undoing: bool,
     ) -> None:
         most = None if times is None else count(times, "times=")
-        self._catalog.injections.append(Injection(name_of_key(stage), error, most, after, undoing))
+        self._programs.injections.append(Injection(name_of_key(stage), error, most, after, undoing))
 
     async def _state(self, run_id: str) -> RunState:
         return (await self._read(partial(history.load, run_id=run_id))).state

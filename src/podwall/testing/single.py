@@ -4,8 +4,8 @@ from operator import itemgetter
 from types import GenericAlias
 from typing import Any
 
-from podwall.core.errors import InputError
-from podwall.core.text import count
+from podwall.base.errors import InputError
+from podwall.base.text import count
 from podwall.define.pipeline import Pipeline, pipeline
 from podwall.define.refs import Ref, pick
 from podwall.define.stage import Stage

@@ -1,1 +1,1 @@
-"""Carrying out one command: load inputs, check, guard, call, check, seal. Both engines use it."""
+"""What a worker does on either engine. Each folder is one concept; `tasks` is the way in."""

@@ -8,18 +8,18 @@ from collections.abc import Callable, Coroutine
 from typing import Any, Generic, TypeVar, cast
 from weakref import WeakValueDictionary
 
+from podwall.base.errors import ContractError, CutShort
 from podwall.core.commands import Task
-from podwall.core.errors import ContractError, CutShort
-from podwall.core.records import RecordRead, RecordWritten
+from podwall.core.events import RecordRead, RecordWritten
 from podwall.define.context import context
 from podwall.define.contracts import Contract
 from podwall.define.policies import check_name
 from podwall.ledger import records
 from podwall.ledger.records import Stored
 from podwall.ledger.sql import Tx
-from podwall.work.attempt import Attempt
-from podwall.work.starts import check_id
-from podwall.work.workshop import Workshop
+from podwall.work.calls.attempt import Attempt
+from podwall.work.runs.starts import check_id
+from podwall.work.worker_context import WorkerContext
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -47,13 +47,13 @@ class Records(Generic[T]):
         attempt = _attempt()
         if attempt.other_records:
             return cast("T | None", attempt.other_records.read(self, key))
-        return await Record(self, key, attempt.workshop, attempt).read()
+        return await Record(self, key, attempt.worker, attempt).read()
 
     async def aupdate(self, key: str, fn: Callable[[T | None], T]) -> T:
         attempt = _attempt()
         if attempt.other_records:
             return cast("T", attempt.other_records.update(self, key, fn))
-        return await Record(self, key, attempt.workshop, attempt).update(fn)
+        return await Record(self, key, attempt.worker, attempt).update(fn)
 
 
 def _attempt() -> Attempt:
@@ -64,7 +64,7 @@ def _attempt() -> Attempt:
 
 
 def _blocking(work: Callable[[], Coroutine[Any, Any, U]], instead: str) -> U:
-    ledger = _attempt().workshop.ledger
+    ledger = _attempt().worker.ledger
     if ledger.is_on_loop():
         raise CutShort(f"In an async stage, records are used with `await records.{instead}(...)`.")
     return asyncio.run_coroutine_threadsafe(work(), ledger.loop).result()
@@ -78,11 +78,11 @@ class Record(Generic[T]):
     """One key, as an attempt sees it, or else the Runtime's caller."""
 
     def __init__(
-        self, family: Records[T], key: str, workshop: Workshop, attempt: Attempt | None = None
+        self, family: Records[T], key: str, worker: WorkerContext, attempt: Attempt | None = None
     ) -> None:
         self._name, self._contract = family.name, family._contract
         self._key = check_id(key, "A record's key")
-        self._workshop, self._attempt = workshop, attempt
+        self._worker, self._attempt = worker, attempt
 
     async def read(self) -> T | None:
         def read(tx: Tx) -> Stored | None:
@@ -95,7 +95,7 @@ class Record(Generic[T]):
 
     async def update(self, fn: Callable[[T | None], T]) -> T:
         call = self._call_id()
-        turn = _TURNS.setdefault((self._workshop.name, self._name, self._key), asyncio.Lock())
+        turn = _TURNS.setdefault((self._worker.name, self._name, self._key), asyncio.Lock())
         async with turn:
             while True:
                 if stored := await self._try_update(fn, call):
@@ -103,9 +103,9 @@ class Record(Generic[T]):
 
     async def _try_update(self, fn: Callable[[T | None], T], call: str) -> Stored | None:
         name, key, attempt = self._name, self._key, self._attempt
-        new, old = await self._workshop.ledger.read(
+        new, old = await self._worker.ledger.read(
             lambda tx: (records.written_by(tx, call), records.latest(tx, name, key)),
-            insistent=attempt is not None,
+            retry_forever=attempt is not None,
         )
         applied = new is not None
         if new is None:
@@ -120,7 +120,7 @@ class Record(Generic[T]):
 
         def swap(tx: Tx) -> Stored | None:
             run_id = attempt.run_id if attempt else None
-            if applied or records.swap(tx, name, key, new, call, self._workshop.name, run_id):
+            if applied or records.swap(tx, name, key, new, call, self._worker.name, run_id):
                 self._note(tx, RecordWritten, new.version)
                 return new
             return None
@@ -128,19 +128,19 @@ class Record(Generic[T]):
         return await self._write(swap)
 
     async def _write(self, write: Callable[[Tx], U]) -> U:
-        ledger, attempt = self._workshop.ledger, self._attempt
+        ledger, attempt = self._worker.ledger, self._attempt
 
         def fenced(tx: Tx) -> U:
             if attempt is not None:
                 attempt.check_token(ledger.journal.open(tx, attempt.run_id))
             return write(tx)
 
-        return await ledger.write(fenced, insistent=attempt is not None)
+        return await ledger.write(fenced, retry_forever=attempt is not None)
 
     def _note(self, tx: Tx, kind: type[RecordRead], version: int) -> None:
         if attempt := self._attempt:
             event = kind(attempt.call.step, attempt.token, self._name, self._key, version)
-            self._workshop.ledger.journal.open(tx, attempt.run_id).append(tx, event, attempt.author)
+            self._worker.ledger.journal.open(tx, attempt.run_id).append(tx, event, attempt.author)
 
     def _call_id(self) -> str:
         """The same for the nth update of this key in every attempt of a step."""

@@ -1,12 +1,11 @@
 """What a Runtime tells its caller: a run, an entry of the inbox, an event."""
 
-import json
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from podwall.core import events
 from podwall.core.values import Failure, Status
-from podwall.ledger import codec, history, inbox, payloads, runs
+from podwall.ledger import codec, graphs, history, inbox, payloads, runs
 from podwall.ledger.sql import Tx
 
 R_co = TypeVar("R_co", covariant=True)
@@ -45,15 +44,15 @@ class RunEvent:
 
 
 def inbox_items(tx: Tx, owner: str | None) -> list[InboxItem]:
-    graphs: dict[str, payloads.StoredGraph] = {}
+    known: dict[str, graphs.StoredGraph] = {}
     items = []
     for item in inbox.open_items(tx, owner=owner):
         schema = None
         if item.kind == "question" and item.run:
             digest = runs.get(tx, item.run).graph
-            if digest not in graphs:
-                graphs[digest] = payloads.get_graph(tx, digest)
-            graph = graphs[digest].graph
+            if digest not in known:
+                known[digest] = graphs.get(tx, digest)
+            graph = known[digest].graph
             schema = graph.contracts[graph.node_of(item.subject).contract or ""].schema
         about = [payloads.shown(tx, value) for value in item.about]
         items.append(InboxItem(item.id, item.run, item.owner, item.kind, item.text, about, schema))
@@ -65,11 +64,11 @@ def events_after(tx: Tx, run_id: str, after: int) -> tuple[list[RunEvent], Statu
     entries = history.entries(tx, run_id, after)
     if not entries:
         return [], summary.status
-    graph = payloads.get_graph(tx, summary.graph).graph
+    graph = graphs.get(tx, summary.graph).graph
     told = []
     for seq, at, event, actor, _ in entries:
         if isinstance(event, events.Progress):
-            data = json.loads(payloads.get(tx, event.digest))
+            data = payloads.data(tx, event.digest)
         else:
             data = codec.plain(event)
         step = getattr(event, "step", None)

@@ -4,29 +4,30 @@ import json
 from collections.abc import Awaitable, Callable
 from typing import get_args
 
+from podwall.base.errors import ContractError, LimitError
 from podwall.core import events
 from podwall.core.commands import Task
-from podwall.core.errors import ContractError, LimitError
-from podwall.core.graph import OTHERWISE, NodeKind
+from podwall.core.constructs import construct_of
+from podwall.core.graph import OTHERWISE
 from podwall.core.limits import EACH_ITEMS
 from podwall.core.values import ErrorKind, Failure, Value
 from podwall.define import canonical
 from podwall.define.contracts import Contract, Payload
 from podwall.define.functions import positional_count
 from podwall.define.naming import upgraded_json
-from podwall.define.panel import Panel
-from podwall.ledger import recall
-from podwall.work import handoff
-from podwall.work.attempt import Attempt, Ending
-from podwall.work.breaking import Passage
-from podwall.work.debate import debate
-from podwall.work.faults import Fault, Stopped, breach
+from podwall.define.panel import PodCode
+from podwall.ledger import cached_results
+from podwall.work.calls import handoff
+from podwall.work.calls.attempt import Attempt, Ending
+from podwall.work.calls.breakers import BreakerCall
+from podwall.work.calls.faults import Fault, Stopped, breach
+from podwall.work.pods.debate import debate
 
 
 async def perform(attempt: Attempt) -> Ending:
     """Carry out an attempt that has begun. Only a damaged ledger makes this raise."""
-    call, tracing = attempt.call, attempt.workshop.tracing
-    for variable, value in attempt.workshop.variables_of(attempt.run_id).items():
+    call, tracing = attempt.call, attempt.worker.tracing
+    for variable, value in attempt.worker.variables_of(attempt.run_id).items():
         variable.set(value)  # for this task alone
     try:
         if tracing is None:
@@ -47,16 +48,18 @@ async def perform(attempt: Attempt) -> Ending:
 async def _stage(attempt: Attempt) -> Ending:
     node = attempt.call.node
     function = attempt.code.function(node)
-    if isinstance(function.fn, Panel):
+    if isinstance(function.fn, PodCode):
         return await debate(attempt, function.fn)
     raws = await handoff.raw_inputs(attempt, attempt.call.inputs)
     arguments = handoff.arguments_of(attempt, function, raws)
     if function.breaker is None:
         result = await attempt.invoke(function.fn, arguments)
     else:
-        passage = Passage(attempt, function.breaker)
-        async with passage.admitted():
-            attempt.with_ending.append(lambda tx, _, ending: passage.count(tx, _health(ending)))
+        breaker_call = BreakerCall(attempt, function.breaker)
+        async with breaker_call.admitted():
+            attempt.with_ending.append(
+                lambda tx, _, ending: breaker_call.count(tx, _health(ending))
+            )
             result = await attempt.invoke(function.fn, arguments)
     payload = handoff.checked(attempt, function.output, result)
     key = None if node.compensation or node.irreversible else handoff.call_key(function, raws)
@@ -89,7 +92,7 @@ async def _choose(attempt: Attempt) -> Ending:
     raws = await handoff.raw_inputs(attempt, call.inputs)
     result = await attempt.invoke(function.fn, handoff.arguments_of(attempt, function, raws))
     arm = handoff.checked(attempt, function.output, result).raw.decode()
-    if node.kind is NodeKind.REPEAT:
+    if construct_of(node).tests_each_frame:
         return Ending(events.Chose(call.step, attempt.token, arm))
     labels = [block.label for block in node.blocks]
     if arm not in labels:
@@ -136,8 +139,8 @@ async def _recall(attempt: Attempt) -> Ending:
     node = attempt.call.node
     function, max_age = attempt.code.function(node), node.max_age or 0.0
     key = handoff.call_key(function, await handoff.raw_inputs(attempt, attempt.call.inputs))
-    found = await attempt.workshop.ledger.read(
-        lambda tx: recall.earlier_result(tx, key, max_age), insistent=True
+    found = await attempt.worker.ledger.read(
+        lambda tx: cached_results.earlier_result(tx, key, max_age), retry_forever=True
     )
     if found is None:
         message = f"There is no current result for the same inputs from the last {max_age:g} s."

@@ -7,11 +7,11 @@ from typing import Annotated
 
 import typer
 
+from podwall.base.errors import InputError
 from podwall.cli import output
 from podwall.cli.app import blaming, load
 from podwall.cli.findings import WIDTH, show_inputs
 from podwall.cli.options import Json, Ledger, RunId, reading
-from podwall.core.errors import InputError
 from podwall.investigate.bisect import bisect as search
 from podwall.investigate.views import View
 from podwall.ledger import history

@@ -5,12 +5,12 @@ from typing import Annotated
 
 import typer
 
+from podwall.base.errors import InputError, NotFoundError
 from podwall.cli import output
 from podwall.cli.options import By, Json, Ledger, reading, writing
-from podwall.core.errors import InputError, NotFoundError
 from podwall.investigate import views
 from podwall.ledger import breakers as stored
-from podwall.work.requests import author_of
+from podwall.work.runs.requests import author_of
 
 _CHANGES = 100
 

@@ -3,15 +3,15 @@
 import os
 from dataclasses import asdict
 
+from podwall.base.errors import NotFoundError
+from podwall.choreography import rules
 from podwall.cli import output
 from podwall.cli.app import load
 from podwall.cli.findings import show_changed_contract
 from podwall.cli.options import AppName, Json, Ledger, reading
-from podwall.core import choreography
-from podwall.core.errors import NotFoundError
 from podwall.define.choreography import Choreography, programs_of
 from podwall.investigate import deploys
-from podwall.ledger import messages
+from podwall.ledger.bus import messages
 
 
 async def check(app: AppName, ledger: Ledger = None, as_json: Json = False) -> int:
@@ -36,7 +36,7 @@ async def check(app: AppName, ledger: Ledger = None, as_json: Json = False) -> i
         if ledger or os.environ.get("PODWALL_LEDGER"):
             raise  # a mistyped name must not pass for a safe deploy
         findings = deploys.Findings(warnings=[str(error)])
-    findings.warnings += choreography.warnings(list(own.values()), list(wirings.values()))
+    findings.warnings += rules.warnings(list(own.values()), list(wirings.values()))
     if as_json:
         output.emit({"ok": findings.ok} | asdict(findings))
     else:

@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from podwall.base.errors import NotFoundError
 from podwall.cli import output
 from podwall.cli.app import load
 from podwall.cli.options import AppName, Broker, Drain, Engine, Json, Ledger, reading
 from podwall.cli.stopping import Stop
 from podwall.console import server
+from podwall.console.access import Access
 from podwall.console.app import console_app, create_app
-from podwall.console.guard import Gate
-from podwall.core.errors import NotFoundError
 from podwall.runtime import Runtime
 
 if TYPE_CHECKING:
@@ -40,8 +40,8 @@ async def console(
 
     It needs none of the pipelines' code, and runs no stage: that is for a worker.
     """
-    gate = Gate(_token())
-    with Stop() as stop, closing(server.listen(host, port, gate)) as listener:
+    access = Access(_token())
+    with Stop() as stop, closing(server.listen(host, port, access)) as listener:
         try:
             with reading(ledger):
                 pass
@@ -50,7 +50,7 @@ async def console(
                 "There was no ledger there, so this one is new. Name another with --ledger."
             )
         async with Runtime(ledger, engine=engine) as runtime:
-            await _serve(runtime, console_app(runtime, gate), listener, stop, as_json)
+            await _serve(runtime, console_app(runtime, access), listener, stop, as_json)
 
 
 async def serve(
@@ -69,7 +69,7 @@ async def serve(
     """
     loaded = load(app)
     options = {"ledger": ledger, "engine": engine, "broker": broker, "drain": drain}
-    with Stop() as stop, closing(server.listen(host, port, Gate(_token()))) as listener:
+    with Stop() as stop, closing(server.listen(host, port, Access(_token()))) as listener:
         async with loaded.runtime(serve=loaded.served(), **options) as runtime:
             await _serve(runtime, create_app(runtime, token=_token()), listener, stop, as_json)
 

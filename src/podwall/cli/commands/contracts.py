@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from podwall.base.errors import InputError
 from podwall.cli import output
 from podwall.cli.app import load
 from podwall.cli.findings import show_changed_contract
 from podwall.cli.options import AppName, Json
-from podwall.core.errors import InputError
 from podwall.define.choreography import Choreography
 from podwall.define.pipeline import Pipeline
 from podwall.define.program import Program

@@ -6,17 +6,17 @@ from typing import Annotated
 
 import typer
 
+from podwall.base.errors import ConflictError, InputError
 from podwall.cli import output
 from podwall.cli.options import By, Json, Ledger, reading
-from podwall.core.errors import ConflictError, InputError
 from podwall.investigate import traces
-from podwall.investigate.story import listing
 from podwall.investigate.views import View
-from podwall.ledger import messages
-from podwall.ledger.bus import Bus, new_journal
+from podwall.ledger.analysis import listing
+from podwall.ledger.bus import messages
+from podwall.ledger.bus.routing import Bus, new_journal
 from podwall.ledger.database import Database
 from podwall.ledger.sql import Tx
-from podwall.work.requests import author_of
+from podwall.work.runs.requests import author_of
 
 
 def dead_letters(

@@ -4,14 +4,14 @@ from typing import Annotated
 
 import typer
 
+from podwall.base.errors import InputError
 from podwall.cli import output
 from podwall.cli.findings import WIDTH, show_changes, show_rest
 from podwall.cli.options import Json, Ledger, reading
-from podwall.core.errors import InputError
 from podwall.investigate.diff import diff_runs, diff_versions
-from podwall.investigate.story import Story, listing
 from podwall.investigate.views import View
 from podwall.ledger import history, runs
+from podwall.ledger.analysis import RunAnalysis, listing
 from podwall.ledger.history import History
 from podwall.ledger.sql import Tx
 
@@ -47,12 +47,15 @@ def diff(
 
 def _compare(tx: Tx, names: list[str]) -> View:
     if len(names) == 3:
-        story = Story(history.load(tx, names[0]))
-        return diff_versions(tx, *map(story.version_named, names[1:]))
+        analysis = RunAnalysis(history.load(tx, names[0]))
+        return diff_versions(tx, *map(analysis.version_named, names[1:]))
     if len(names) == 2:
         (one, first), (other, second) = (_place(tx, name) for name in names)
         if first and second:
-            before, after = Story(one).version_named(first), Story(other).version_named(second)
+            before, after = (
+                RunAnalysis(one).version_named(first),
+                RunAnalysis(other).version_named(second),
+            )
             return diff_versions(tx, before, after)
         if not (first or second):
             return diff_runs(tx, one, other)

@@ -7,9 +7,9 @@ from typing import Annotated
 
 import typer
 
+from podwall.base.errors import InputError
 from podwall.cli import output
 from podwall.cli.options import Json, Ledger
-from podwall.core.errors import InputError
 from podwall.define.policies import seconds
 from podwall.ledger.database import Database, UnavailableError
 

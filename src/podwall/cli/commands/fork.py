@@ -5,22 +5,22 @@ from typing import Annotated
 
 import typer
 
+from podwall.base.errors import InputError
 from podwall.cli import output, reports
 from podwall.cli.app import load
 from podwall.cli.batch import read_json
 from podwall.cli.findings import show_rest
 from podwall.cli.options import AppName, By, Engine, Json, Ledger, RunId, reading
 from podwall.cli.stopping import Stop
-from podwall.core.errors import InputError
 from podwall.core.values import Status
 from podwall.define.choreography import programs_of
 from podwall.investigate import views, wording
 from podwall.investigate.fork import Fork
 from podwall.investigate.reuse import NOTHING
-from podwall.investigate.story import listing
 from podwall.investigate.views import View
 from podwall.ledger import inbox, runs
-from podwall.work.requests import author_of
+from podwall.ledger.analysis import listing
+from podwall.work.runs.requests import author_of
 
 _EFFECTS = 20
 _FATES = {

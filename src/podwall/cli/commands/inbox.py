@@ -5,13 +5,13 @@ from typing import Annotated
 
 import typer
 
+from podwall.base.errors import InputError
 from podwall.cli import output
 from podwall.cli.options import By, Json, Ledger, reading, writing
-from podwall.core.errors import InputError
 from podwall.define.compatibility import Schema, options_of
 from podwall.investigate import views
 from podwall.ledger import inbox as entries
-from podwall.work.requests import author_of
+from podwall.work.runs.requests import author_of
 
 
 def inbox(

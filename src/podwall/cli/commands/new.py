@@ -9,9 +9,9 @@ from typing import Annotated
 import typer
 
 import podwall
+from podwall.base.errors import InputError
 from podwall.cli import output
 from podwall.cli.options import Json
-from podwall.core.errors import InputError
 
 _LEFT_BEHIND = re.compile(r"\..*|__pycache__|.*\.db(-wal|-shm)?")
 

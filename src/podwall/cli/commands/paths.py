@@ -9,9 +9,9 @@ from typing import Annotated, Any
 
 import typer
 
+from podwall.base.errors import InputError
 from podwall.cli import output
 from podwall.cli.options import Json
-from podwall.core.errors import InputError
 from podwall.paths import terminal
 from podwall.paths.readers.rows import Fields
 from podwall.paths.readers.sources import STDIN, read_log

@@ -5,10 +5,10 @@ from typing import Annotated
 
 import typer
 
+from podwall.base.text import duration
 from podwall.cli import output
 from podwall.cli.findings import show_rest
 from podwall.cli.options import Json, Ledger, Since, age, reading
-from podwall.core.text import duration
 from podwall.investigate.pods import ENOUGH
 from podwall.investigate.pods import pods as health_of_pods
 from podwall.investigate.views import View

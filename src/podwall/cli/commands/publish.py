@@ -4,17 +4,18 @@ from typing import Annotated
 
 import typer
 
+from podwall.base.errors import ContractError, InputError
+from podwall.choreography.rules import State
 from podwall.cli import output
 from podwall.cli.app import load
 from podwall.cli.batch import read_json
 from podwall.cli.options import AppName, Broker, Engine, Json, Ledger
-from podwall.core.choreography import State
-from podwall.core.errors import ContractError, InputError
 from podwall.define import digits
 from podwall.define.choreography import Choreography
 from podwall.investigate import traces
 from podwall.investigate.views import View
-from podwall.ledger import liveness, messages
+from podwall.ledger import liveness
+from podwall.ledger.bus import messages
 from podwall.ledger.sql import Tx
 
 _TO_SEND = 10.0

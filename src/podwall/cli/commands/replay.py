@@ -6,11 +6,11 @@ from typing import Annotated
 
 import typer
 
+from podwall.base.errors import InputError
 from podwall.cli import output, progress
 from podwall.cli.app import load
 from podwall.cli.findings import WIDTH, change_line, show_changes, show_rest
 from podwall.cli.options import AppName, Json, Ledger, Since, age
-from podwall.core.errors import InputError
 from podwall.core.values import Status
 from podwall.define.choreography import programs_of
 from podwall.investigate.replay import replay as replay_runs

@@ -6,12 +6,12 @@ from typing import Annotated
 
 import typer
 
+from podwall.base.errors import InputError
 from podwall.cli import output, reports
 from podwall.cli.batch import read_json
 from podwall.cli.options import By, Engine, Json, Ledger, RunId, reading
 from podwall.core import events
 from podwall.core.admission import refusal, refused, stuck_step
-from podwall.core.errors import InputError
 from podwall.core.events import Event, Finding
 from podwall.core.state import RunState
 from podwall.core.values import ACTIVE, Status
@@ -23,9 +23,9 @@ from podwall.ledger.database import Database
 from podwall.ledger.runs import RunSummary
 from podwall.runtime import Runtime
 from podwall.work.clock import Clock
-from podwall.work.code import Catalog
-from podwall.work.requests import Requests, late_result_refusal
-from podwall.work.workshop import Workshop
+from podwall.work.programs import ProgramRegistry
+from podwall.work.runs.requests import Requests, late_result_refusal
+from podwall.work.worker_context import WorkerContext
 
 Make = Callable[[Requests], Awaitable[RunSummary]]
 DryRun = Annotated[
@@ -200,6 +200,8 @@ async def _record(make: Make, location: str | None, engine: str | None) -> RunSu
     # needed, since workers watch the wake-up time that the request sets.
     ledger = store.Ledger(database)
     try:
-        return await make(Requests(Workshop(ledger, Clock(), Catalog(), {}, frozenset())))
+        return await make(
+            Requests(WorkerContext(ledger, Clock(), ProgramRegistry(), {}, frozenset()))
+        )
     finally:
         await ledger.close()

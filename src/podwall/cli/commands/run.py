@@ -9,12 +9,12 @@ from typing import Annotated, Any
 
 import typer
 
+from podwall.base.errors import InputError, LedgerError
 from podwall.cli import output, progress, reports
 from podwall.cli.app import load
 from podwall.cli.batch import Batch, Row, read_batch, refuse
 from podwall.cli.options import AppName, Engine, Json, Ledger
 from podwall.cli.stopping import Stop
-from podwall.core.errors import InputError, LedgerError
 from podwall.core.values import ENDED, Status
 from podwall.define.pipeline import AnyPipeline, program_of
 from podwall.investigate import views
@@ -22,7 +22,7 @@ from podwall.ledger import codec, history, inbox, runs
 from podwall.ledger.sql import Tx
 from podwall.runtime import Runtime
 from podwall.work.results import Run
-from podwall.work.starts import Start, check_id, new_id
+from podwall.work.runs.starts import Start, check_id, new_id
 
 Outcome = tuple[views.View, list[inbox.Item]]
 
@@ -98,7 +98,7 @@ class _Work:
         self._began = time.monotonic()
 
     async def check_ids(self, runtime: Runtime) -> None:
-        code = runtime._catalog.add(program_of(self._pipeline))
+        code = runtime._programs.add(program_of(self._pipeline))
 
         def problems(tx: Tx) -> list[str]:
             found = []

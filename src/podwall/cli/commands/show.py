@@ -6,11 +6,11 @@ from typing import Annotated
 
 import typer
 
+from podwall.base.errors import NotFoundError
 from podwall.cli import output, reports
 from podwall.cli.debates import show_debate
 from podwall.cli.options import Json, Ledger, RunId, Since, age, reading
 from podwall.core import budget, events, pods
-from podwall.core.errors import NotFoundError
 from podwall.core.values import ACTIVE, Status
 from podwall.investigate import views
 from podwall.investigate.debates import debates
@@ -119,7 +119,7 @@ def _tell(tx: Tx, past: history.History) -> None:
             one.stage + "".join(one.step.partition("[")[1:]),
             ",".join(map(str, one.parents[:8])) + ("..." if one.parents[8:] else ""),
             one.contract + (f" (fallback: {one.fallback})" if one.fallback else ""),
-            output.line(payloads.get(tx, one.digest)[:400].decode(errors="ignore"), 70),
+            output.line(payloads.raw(tx, one.digest)[:400].decode(errors="ignore"), 70),
         )
         for one in past.versions
     ]

@@ -11,7 +11,7 @@ from podwall.cli.options import By, Json, Ledger, age
 from podwall.ledger.database import Database
 from podwall.ledger.prune import prune as prune_ledger
 from podwall.ledger.verify import verify as verify_ledger
-from podwall.work.requests import author_of
+from podwall.work.runs.requests import author_of
 
 
 def verify(

@@ -40,7 +40,7 @@ async def worker(
         async with loaded.runtime(
             ledger=ledger, engine=engine, broker=broker, serve=served, drain=drain
         ) as runtime:
-            store, names = runtime._worker.ledger, sorted(runtime._worker.workshop.serves)
+            store, names = runtime._worker.ledger, sorted(runtime._worker.context.serves)
             store.writer.on_news.append(partial(_note, ended))
             _log(f"Serving {', '.join(names)} on {store.database.name}.")
             if not await stop.cuts_short(runtime.idle() if until_idle else runtime._worker.serve()):

@@ -7,11 +7,11 @@ from fastapi import Request, Response
 from fastapi.responses import RedirectResponse
 from starlette.concurrency import run_in_threadpool
 
+from podwall.base.errors import InputError, PodwallError
 from podwall.console.bodies import form_body
 from podwall.console.rendering import NAME_COOKIE, status_of, url
 from podwall.console.site import user_of
-from podwall.core.errors import InputError, PodwallError
-from podwall.work.starts import check_id
+from podwall.work.runs.starts import check_id
 
 Posted = dict[str, str]
 

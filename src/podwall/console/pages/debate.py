@@ -6,11 +6,11 @@ from itertools import islice
 
 from fastapi import Request, Response
 
+from podwall.base.errors import NotFoundError
 from podwall.console.rendering import page
-from podwall.core.errors import NotFoundError
 from podwall.investigate.debates import Debate, debates
-from podwall.investigate.story import Story
 from podwall.investigate.verdicts import verdict
+from podwall.ledger.analysis import RunAnalysis
 from podwall.ledger.sql import Tx
 
 _LONGEST = 50_000  # characters of one piece of evidence
@@ -40,12 +40,12 @@ class Exhibit:
         return re.split(f"({'|'.join(map(re.escape, quotes))})", text) if quotes else [text]
 
 
-def show_debate(request: Request, tx: Tx, story: Story, step: str) -> Response:
-    debate = next((one for one in debates(tx, story.history) if one.step == step), None)
+def show_debate(request: Request, tx: Tx, analysis: RunAnalysis, step: str) -> Response:
+    debate = next((one for one in debates(tx, analysis.history) if one.step == step), None)
     if debate is None:
-        raise NotFoundError(f"Run '{story.id}' has no debate at {step!r:.80}.")
-    found, run = verdict(debate), story.history.summary
-    last = story.history.entries[-1].at if story.state.ended else tx.now
+        raise NotFoundError(f"Run '{analysis.id}' has no debate at {step!r:.80}.")
+    found, run = verdict(debate), analysis.history.summary
+    last = analysis.history.entries[-1].at if analysis.state.ended else tx.now
     exhibits = _exhibits(debate)
     shown = sum(bool(one.cited_by) for one in exhibits.values()) + _UNCITED
     return page(
@@ -55,13 +55,13 @@ def show_debate(request: Request, tx: Tx, story: Story, step: str) -> Response:
         run=run,
         debate=debate,
         pod=found,
-        is_going=debate.decision is None and not story.state.ended,
+        is_going=debate.decision is None and not analysis.state.ended,
         seconds=(debate.decision.at if debate.decision else last) - debate.opened,
         rounds=sorted({t.round for t in debate.turns} | {t.round for t in debate.failures}),
         changes={(one["member"], one["round"]): one for one in found["changes"]},
         exhibits=dict(islice(exhibits.items(), shown)),
         unshown=max(0, len(exhibits) - shown),
-        case=story.state.steps[step].inputs[0].version,
+        case=analysis.state.steps[step].inputs[0].version,
     )
 
 

@@ -5,18 +5,18 @@ from typing import Any, Literal
 
 from fastapi import APIRouter, Request, Response
 
+from podwall.base.errors import InputError
 from podwall.console.forms import form_of, value_of
 from podwall.console.pages.acting import Posted, act
 from podwall.console.pages.choices import choices_of
 from podwall.console.pages.runs import Name
 from podwall.console.rendering import page, url
 from podwall.console.site import site_of
-from podwall.core.errors import InputError
 from podwall.core.events import Answered
 from podwall.investigate import views
-from podwall.investigate.story import Story
 from podwall.investigate.why import source
 from podwall.ledger import history, inbox
+from podwall.ledger.analysis import RunAnalysis
 from podwall.ledger.sql import Tx
 
 router = APIRouter()
@@ -82,18 +82,23 @@ def _show(
 def _detail(tx: Tx, item: inbox.Item) -> dict[str, Any]:
     if item.run is None:
         return dict.fromkeys(("run", "about", "form", "answered_by")) | {"debates": []}
-    story, schema = Story(history.load(tx, item.run)), views.inbox_detail(tx, item)["schema"]
+    analysis, schema = (
+        RunAnalysis(history.load(tx, item.run)),
+        views.inbox_detail(tx, item)["schema"],
+    )
     answers = (
         entry.actor
-        for entry in reversed(story.history.entries)
+        for entry in reversed(analysis.history.entries)
         if isinstance(entry.event, Answered) and entry.event.step == item.subject
-        if entry.seq not in story.refused
+        if entry.seq not in analysis.refused
     )
     return {
-        "run": story.history.summary,
-        "about": [source(tx, story, value) for value in item.about],
+        "run": analysis.history.summary,
+        "about": [source(tx, analysis, value) for value in item.about],
         "form": None if schema is None else form_of(schema, "Answer"),
         "answered_by": next(answers, None),
-        "choices": choices_of(tx, story.history) if item.kind == "page" and item.opened else None,
-        "debates": [step for step in story.state.debates if item.subject == f"pod:{step}"],
+        "choices": choices_of(tx, analysis.history)
+        if item.kind == "page" and item.opened
+        else None,
+        "debates": [step for step in analysis.state.debates if item.subject == f"pod:{step}"],
     }

@@ -7,7 +7,7 @@ from fastapi import APIRouter, Query, Request, Response
 from podwall.console.rendering import page
 from podwall.console.site import site_of
 from podwall.investigate.pods import ENOUGH, pods
-from podwall.ledger import payloads, runs
+from podwall.ledger import graphs, runs
 from podwall.ledger.sql import Tx
 
 router = APIRouter()
@@ -24,8 +24,8 @@ def pod_health(
         found = []
         for name in runs.names(tx, "pipeline", _PIPELINES):
             latest = runs.search(tx, pipeline=name, limit=last)
-            graphs = (payloads.get_graph(tx, d).graph for d in {run.graph for run in latest})
-            if any(node.pod for graph in graphs for node in graph.nodes.values()):
+            known = (graphs.get(tx, d).graph for d in {run.graph for run in latest})
+            if any(node.pod for graph in known for node in graph.nodes.values()):
                 found += pods(tx, since=latest[-1].created, pipeline=name)
         return page(request, tx, "pods", pods=found, last=last, windows=_WINDOWS, enough=ENOUGH)
 

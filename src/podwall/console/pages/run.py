@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Query, Request, Response
 
+from podwall.base.errors import ConflictError, InputError
 from podwall.console.forms import value_of
 from podwall.console.pages.acting import Posted, act
 from podwall.console.pages.choices import choices_of, form_for, signal_forms
@@ -14,13 +15,12 @@ from podwall.console.picture import picture_of
 from podwall.console.rendering import page, url
 from podwall.console.site import site_of
 from podwall.console.timeline import timeline_of
-from podwall.core.errors import ConflictError, InputError
 from podwall.core.events import Finding, Progress
 from podwall.core.values import ACTIVE
 from podwall.investigate import views
-from podwall.investigate.story import Story
 from podwall.investigate.why import why
 from podwall.ledger import history, inbox, liveness
+from podwall.ledger.analysis import RunAnalysis
 from podwall.ledger.sql import Tx
 
 router = APIRouter()
@@ -41,12 +41,12 @@ def read_run(
     first: Number = None,
 ) -> Response:
     def show(tx: Tx) -> Response:
-        story = Story(history.load(tx, run or id))
+        analysis = RunAnalysis(history.load(tx, run or id))
         if pod is not None:
-            return show_debate(request, tx, story, pod)
+            return show_debate(request, tx, analysis, pod)
         if version is not None:
-            return show_version(request, tx, story, version, against, raw=raw)
-        return _show(request, tx, story, first or 0)
+            return show_version(request, tx, analysis, version, against, raw=raw)
+        return _show(request, tx, analysis, first or 0)
 
     return site_of(request).read(show)
 
@@ -69,7 +69,7 @@ async def act_on_run(request: Request, run: str, id: str = "") -> Response:
 
     def show(status: int, **values: Any) -> Response:
         return site.read(
-            lambda tx: _show(request, tx, Story(history.load(tx, run)), 0, status, **values)
+            lambda tx: _show(request, tx, RunAnalysis(history.load(tx, run)), 0, status, **values)
         )
 
     return await act(request, do, show)
@@ -94,15 +94,19 @@ async def _give(request: Request, run: str, posted: Posted, by: str) -> None:
 
 
 def _show(
-    request: Request, tx: Tx, story: Story, first: int, status: int = 200, **values: Any
+    request: Request, tx: Tx, analysis: RunAnalysis, first: int, status: int = 200, **values: Any
 ) -> Response:
-    found, run, versions = why(tx, story.history), story.history.summary, story.history.versions
+    found, run, versions = (
+        why(tx, analysis.history),
+        analysis.history.summary,
+        analysis.history.versions,
+    )
     progress = [
         views.event(tx, entry)
         for entry in {
             entry.event.step: entry
-            for entry in story.history.entries
-            if isinstance(entry.event, Progress) and entry.event.step in story.state.jobs
+            for entry in analysis.history.entries
+            if isinstance(entry.event, Progress) and entry.event.step in analysis.state.jobs
         }.values()
     ]
     needs_worker = run.status in ACTIVE or (run.due is not None and run.due <= tx.now)
@@ -113,14 +117,14 @@ def _show(
         status,
         run=run,
         found=found,
-        has_ended=story.state.ended is not None,
+        has_ended=analysis.state.ended is not None,
         lacks_worker=needs_worker and not liveness.is_attended(tx, run),
-        choices=choices_of(tx, story.history),
-        question_of=partial(inbox.id_of, story.id, "question"),
+        choices=choices_of(tx, analysis.history),
+        question_of=partial(inbox.id_of, analysis.id, "question"),
         progress=progress,
-        picture=picture_of(story, found),
-        timeline=timeline_of(story, tx.now),
-        versions=[(one, story.place_of(one)) for one in versions[first : first + _VERSIONS]],
+        picture=picture_of(analysis, found),
+        timeline=timeline_of(analysis, tx.now),
+        versions=[(one, analysis.place_of(one)) for one in versions[first : first + _VERSIONS]],
         previews={step["version"]: step["detail"] for step in found["steps"]},
         earlier=max(first - _VERSIONS, 0) if first else None,
         later=first + _VERSIONS if versions[first + _VERSIONS :] else None,

@@ -5,9 +5,9 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
 
+from podwall.base.errors import InputError
 from podwall.console.rendering import MOST_COUNTED, page
 from podwall.console.site import site_of
-from podwall.core.errors import InputError
 from podwall.core.values import ENDED, Status
 from podwall.investigate.views import View
 from podwall.ledger import inbox, runs

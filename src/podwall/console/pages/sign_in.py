@@ -5,8 +5,8 @@ import re
 from fastapi import APIRouter, HTTPException, Request, Response
 from fastapi.responses import RedirectResponse
 
+from podwall.console.access import SESSION_COOKIE, SESSION_SECONDS
 from podwall.console.bodies import form_body
-from podwall.console.guard import SESSION_COOKIE, SESSION_SECONDS
 from podwall.console.rendering import sign_in_page, url
 from podwall.console.site import root_of, site_of
 
@@ -15,18 +15,18 @@ router = APIRouter()
 
 @router.post("/sign-in")
 async def sign_in(request: Request) -> Response:
-    gate = site_of(request).gate
-    if not gate.has_token:
+    access = site_of(request).access
+    if not access.has_token:
         raise HTTPException(404, "This console has no token.")
     posted = await form_body(request)
     back = posted.get("back", "")
     back = back if re.match(r"/(?![/\\])", back) else "/"  # never to another host
-    if not gate.is_token(posted.get("token", "")):
+    if not access.is_token(posted.get("token", "")):
         return sign_in_page(request, back, "That is not this console's token.")
     response = RedirectResponse(root_of(request) + back, 303)
     response.set_cookie(
         SESSION_COOKIE,
-        gate.new_session(),
+        access.new_session(),
         SESSION_SECONDS,
         path=url(request),
         secure=request.scope["scheme"] == "https",

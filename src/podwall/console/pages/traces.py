@@ -5,14 +5,14 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Query, Request, Response
 
+from podwall.base.errors import InputError
 from podwall.console.pages.acting import Posted, act
 from podwall.console.pages.runs import Name
 from podwall.console.rendering import page, url
 from podwall.console.site import site_of
-from podwall.core.errors import InputError
 from podwall.investigate import traces
-from podwall.ledger import messages
-from podwall.ledger.bus import Bus
+from podwall.ledger.bus import messages
+from podwall.ledger.bus.routing import Bus
 from podwall.ledger.sql import Tx
 
 router = APIRouter()

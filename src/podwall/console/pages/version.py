@@ -5,26 +5,28 @@ from fastapi import Request, Response
 from podwall.console.rendering import page
 from podwall.investigate import views
 from podwall.investigate.diff import diff_versions
-from podwall.investigate.story import Story
 from podwall.ledger import payloads
+from podwall.ledger.analysis import RunAnalysis
 from podwall.ledger.history import Version
 from podwall.ledger.sql import Tx
 
 
 def show_version(
-    request: Request, tx: Tx, story: Story, number: int, against: int | None, *, raw: bool
+    request: Request, tx: Tx, analysis: RunAnalysis, number: int, against: int | None, *, raw: bool
 ) -> Response:
-    versions, sealed = story.history.versions, story.version_named(str(number))
+    versions, sealed = analysis.history.versions, analysis.version_named(str(number))
     if raw:
-        return Response(payloads.get(tx, sealed.digest), media_type="application/json")
-    other = _forerunner(versions, sealed) if against is None else story.version_named(str(against))
+        return Response(payloads.raw(tx, sealed.digest), media_type="application/json")
+    other = (
+        _forerunner(versions, sealed) if against is None else analysis.version_named(str(against))
+    )
     return page(
         request,
         tx,
         "version",
-        run=story.history.summary,
+        run=analysis.history.summary,
         version=views.version(tx, sealed),
-        place_of=story.place_of,
+        place_of=analysis.place_of,
         sealed=sealed,
         total=len(versions),
         parents=[versions[parent] for parent in sealed.parents],

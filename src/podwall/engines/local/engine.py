@@ -8,23 +8,23 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
-from podwall.core.errors import InputError
+from podwall.base.errors import InputError
 from podwall.core.values import ACTIVE
-from podwall.engines.local.turns import Plan, Turns
-from podwall.engines.lookout import Lookout
-from podwall.engines.presence import Presence
+from podwall.engines.local.transactions import Plan, Transactions
+from podwall.engines.poller import Poller
 from podwall.ledger import workers
 from podwall.ledger.files import ReplacedError
 from podwall.ledger.journal import OpenRun
+from podwall.ledger.liveness import lease_for
 from podwall.ledger.runs import RunSummary
 from podwall.ledger.sql import Tx
 from podwall.ledger.store import settle
-from podwall.ledger.writer import Job
-from podwall.work.attempt import Attempt
-from podwall.work.starts import Start
+from podwall.ledger.writer import Write
+from podwall.work.calls.attempt import Attempt
+from podwall.work.runs.starts import Start
+from podwall.work.runs.watcher import RunWatcher
 from podwall.work.tasks import perform
-from podwall.work.watch import Watch
-from podwall.work.workshop import Workshop
+from podwall.work.worker_context import WorkerContext
 
 _AT_ONCE = 200  # due runs in one look
 _TO_STOP = 1.0  # seconds for an attempt that is interrupted as the worker leaves
@@ -36,7 +36,7 @@ _log = logging.getLogger("podwall")
 class _Running:
     attempt: Attempt
     task: asyncio.Task[None] = field(init=False)
-    at_gates: bool = False
+    is_waiting: bool = False
 
 
 @dataclass(slots=True)
@@ -49,51 +49,51 @@ class _Held:
 
 
 class LocalEngine:
-    def __init__(self, workshop: Workshop, watch: Watch) -> None:
-        database = workshop.ledger.database
+    def __init__(self, worker: WorkerContext, watcher: RunWatcher) -> None:
+        database = worker.ledger.database
         if database.path is None:
             raise InputError(
                 "The local engine needs a SQLite ledger, since it finds lost workers by file "
                 "locks. With PostgreSQL, use --engine temporal://host:port/namespace."
             )
-        self._workshop, self._ledger, self._watch = workshop, workshop.ledger, watch
-        self._presence = Presence(database.locks, workshop.name)
-        self._turns = Turns(workshop)
+        self._worker, self._ledger, self._watcher = worker, worker.ledger, watcher
+        self._lease = lease_for(database, worker.name, worker.serves)
+        self._transactions = Transactions(worker)
         self._counts: Counter[str] = Counter()  # of the held runs, by pipeline
-        self._lookout = Lookout(
-            workshop, "local", self._presence, self._take_up, self._counts.__getitem__, _AT_ONCE
+        self._poller = Poller(
+            worker, "local", self._lease, self._take_up, self._counts.__getitem__, _AT_ONCE
         )
         self._held: dict[str, _Held] = {}
         self._closed = False
 
     async def open(self) -> None:
-        self._presence.arrive()
-        await self._lookout.open()
+        self._lease.acquire()
+        await self._poller.open()
 
     async def start(self, start: Start) -> RunSummary:
         def write(tx: Tx) -> Plan:
-            self._lookout.begin_working(tx)
-            return self._turns.start(tx, start)
+            self._poller.begin_working(tx)
+            return self._transactions.start(tx, start)
 
-        return (await self._turn(write, insistent=False)).summary
+        return (await self._commit(write, retry_forever=False)).summary
 
     def wake(self, run_id: str) -> None:
-        self._lookout.look_now()
+        self._poller.look_now()
 
     def holds(self, run_id: str) -> bool:
         return run_id in self._held
 
     async def idle(self) -> None:
-        await self._lookout.idle()
+        await self._poller.idle()
 
     async def close(self, drain: float) -> None:
         """For half of the time its runs go on. After that, no attempt begins."""
         try:
-            self._lookout.close()
+            self._poller.close()
             await self._until(lambda: not any(h.active for h in self._held.values()), drain / 2)
-            self._turns.may_begin = False
+            self._transactions.may_begin = False
             for running in self._running():
-                if running.at_gates:
+                if running.is_waiting:
                     self._interrupt(running)
             await self._until(lambda: not self._running(only_active=True), drain / 2)
             for running in self._running():
@@ -102,8 +102,12 @@ class LocalEngine:
         finally:
             await self._hand_back()
 
-    def _turn(
-        self, write: Callable[[Tx], Plan], ended: Attempt | None = None, *, insistent: bool = True
+    def _commit(
+        self,
+        write: Callable[[Tx], Plan],
+        ended: Attempt | None = None,
+        *,
+        retry_forever: bool = True,
     ) -> asyncio.Future[Plan]:
         """Plans are acted on in the order of their commits, so no call is dispatched twice."""
         future: asyncio.Future[Plan] = self._ledger.loop.create_future()
@@ -115,8 +119,8 @@ class LocalEngine:
                 self._act_on(plan)
             settle(future, plan, error)
 
-        turns = self._turns
-        job = Job(lambda tx: turns.begin_at_once(tx, write(tx)), done, insistent)
+        transactions = self._transactions
+        job = Write(lambda tx: transactions.begin_at_once(tx, write(tx)), done, retry_forever)
         self._ledger.writer.submit(job)
         return future
 
@@ -148,20 +152,20 @@ class LocalEngine:
         if rival is not None:
             self._interrupt(rival)
         if begun:
-            self._workshop.gates.enter()
-        elif not self._turns.may_begin:
+            self._worker.limiter.enter()
+        elif not self._transactions.may_begin:
             return
-        running = held.calls[attempt.call.id] = _Running(attempt, at_gates=not begun)
+        running = held.calls[attempt.call.id] = _Running(attempt, is_waiting=not begun)
         work = self._carry_out(attempt) if begun else self._begin(running)
         running.task = asyncio.create_task(work)
         running.task.add_done_callback(partial(self._after, attempt, begun))
 
     async def _begin(self, running: _Running) -> None:
         attempt = running.attempt
-        async with self._workshop.gates.passage(attempt):
-            running.at_gates = False
-            begin = partial(self._turns.begin, attempt=attempt)
-            if await self._ledger.write(begin, insistent=True):
+        async with self._worker.limiter.admitted(attempt):
+            running.is_waiting = False
+            begin = partial(self._transactions.begin, attempt=attempt)
+            if await self._ledger.write(begin, retry_forever=True):
                 await self._carry_out(attempt)
                 return
         self._forget(attempt)
@@ -169,18 +173,20 @@ class LocalEngine:
 
     async def _carry_out(self, attempt: Attempt) -> None:
         ending = await perform(attempt)
-        await self._turn(partial(self._turns.finish, attempt=attempt, ending=ending), attempt)
+        await self._commit(
+            partial(self._transactions.finish, attempt=attempt, ending=ending), attempt
+        )
 
     def _after(self, attempt: Attempt, begun: bool, task: asyncio.Task[None]) -> None:
         if begun:
-            self._workshop.gates.leave()
+            self._worker.limiter.leave()
         if not task.cancelled() and (error := task.exception()):
             self._forget(attempt)
             self._set_aside(attempt.run_id, error)
 
     def _interrupt(self, running: _Running) -> None:
         running.attempt.interrupt()
-        if running.at_gates:
+        if running.is_waiting:
             running.task.cancel()
             self._forget(running.attempt)
 
@@ -190,13 +196,13 @@ class LocalEngine:
             del calls[attempt.call.id]
 
     async def _ring(self, held: _Held, at: float) -> None:
-        await self._workshop.clock.sleep_until(at)
+        await self._worker.clock.sleep_until(at)
         held.wake_at = held.timer = None
         await self._take_up(held.run.id)
 
     async def _take_up(self, run_id: str) -> None:
         try:
-            await self._turn(partial(self._turns.wake, run_id=run_id))
+            await self._commit(partial(self._transactions.wake, run_id=run_id))
         except Exception as error:
             self._set_aside(run_id, error)
 
@@ -205,8 +211,8 @@ class LocalEngine:
         if not self._closed:
             if not isinstance(error, ReplacedError):  # that is said once, for all runs
                 _log.error("Run %r cannot go on in this worker: %s", run_id, error)
-            self._watch.fail(run_id, error)
-            self._lookout.ignore(run_id)
+            self._watcher.fail(run_id, error)
+            self._poller.ignore(run_id)
             if held := self._held.get(run_id):
                 held.active = False
 
@@ -220,19 +226,19 @@ class LocalEngine:
             await asyncio.sleep(0.01)
 
     async def _hand_back(self) -> None:
-        self._closed, self._turns.may_begin = True, False
+        self._closed, self._transactions.may_begin = True, False
         attempts = [running.attempt for running in self._running()]
         live = {i.left: a.run_id for a in attempts for i in a.invocations if not i.left.done()}
         tasks = [running.task for running in self._running()]
         for task in [*tasks, *(held.timer for held in self._held.values() if held.timer)]:
             task.cancel()
-        me, kept = self._workshop.name, set(live.values())
+        me, kept = self._worker.name, set(live.values())
         free = [run_id for run_id in self._held if run_id not in kept]
 
         def hand_back(tx: Tx) -> None:
             if not kept:
                 workers.remove(tx, me)
-                tx.on_commit.append(partial(self._presence.forget, me))
+                tx.on_commit.append(partial(self._lease.forget, me))
                 return
             workers.register(tx, me, ())
             for run_id in free:
@@ -240,6 +246,6 @@ class LocalEngine:
 
         # Nobody awaits this, since the ledger may be locked. Closing it gives the write its try,
         # and if that fails, the next worker finds this one gone.
-        self._ledger.writer.submit(Job(hand_back, lambda *_: None, on_loop=False))
+        self._ledger.writer.submit(Write(hand_back, lambda *_: None, on_loop=False))
         with suppress(OSError):
-            self._presence.leave(after=live)
+            self._lease.release(after=live)

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
 
-from podwall.ledger import pulses
+from podwall.ledger import runs
 from podwall.ledger.store import Ledger
 
 _AHEAD = 40  # runs that Temporal has, for each stage
@@ -58,7 +58,7 @@ class Backlog:
 
     async def _release(self, line: _Line) -> None:
         sent = dict(line.sent)
-        last = await self._ledger.read(partial(pulses.last_events, run_ids=sent), insistent=True)
+        last = await self._ledger.read(partial(runs.last_seqs, ids=sent), retry_forever=True)
         for run_id, seq in sent.items():
             if last.get(run_id) != seq:
                 del line.sent[run_id]

@@ -12,7 +12,7 @@ from temporalio.envconfig import ClientConfig
 from temporalio.runtime import LoggingConfig, Runtime, TelemetryConfig, TelemetryFilter
 from temporalio.service import RPCError, RPCStatusCode
 
-from podwall.core.errors import InputError
+from podwall.base.errors import InputError
 
 _PATIENCE = timedelta(seconds=8)
 _PORT = 7233

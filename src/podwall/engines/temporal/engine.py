@@ -9,23 +9,22 @@ from functools import partial
 
 from temporalio.client import Client
 
-from podwall.core.errors import LedgerError
+from podwall.base.errors import LedgerError
 from podwall.core.values import ENDED
-from podwall.engines.lookout import Lookout
-from podwall.engines.presence import Presence
+from podwall.engines.poller import Poller
 from podwall.engines.temporal import connection
+from podwall.engines.temporal.activities import Activities
 from podwall.engines.temporal.backlog import Backlog
-from podwall.engines.temporal.calls import Calls
-from podwall.engines.temporal.pulse import Pulse
 from podwall.engines.temporal.queues import OwnQueue, Queue
-from podwall.engines.temporal.turns import Handover, Turns
-from podwall.ledger import pulses, workers
+from podwall.engines.temporal.transactions import Handover, Transactions
+from podwall.ledger import identity, workers
+from podwall.ledger.liveness import lease_for
 from podwall.ledger.runs import RunSummary
 from podwall.ledger.sql import Tx
-from podwall.ledger.writer import Job
-from podwall.work.starts import Start
-from podwall.work.watch import POLL, Watch
-from podwall.work.workshop import Workshop
+from podwall.ledger.writer import Write
+from podwall.work.runs.starts import Start
+from podwall.work.runs.watcher import POLL, RunWatcher
+from podwall.work.worker_context import WorkerContext
 
 _AT_ONCE = 50  # due runs in one look; few, so that the workers share a backlog
 _TO_STOP = 1.0  # seconds for an attempt that is interrupted as the worker leaves
@@ -39,23 +38,19 @@ class TemporalEngine:
     _client: Client
     _prefix: str
 
-    def __init__(self, setting: str, workshop: Workshop, watch: Watch) -> None:
+    def __init__(self, setting: str, worker: WorkerContext, watcher: RunWatcher) -> None:
         self._server = connection.parse(setting)
-        self._workshop, self._ledger, self._watch = workshop, workshop.ledger, watch
-        database, name = workshop.ledger.database, workshop.name
-        self._presence = (
-            Presence(database.locks, name)
-            if database.path
-            else Pulse(database, name, workshop.serves)
+        self._worker, self._ledger, self._watcher = worker, worker.ledger, watcher
+        self._lease = lease_for(worker.ledger.database, worker.name, worker.serves)
+        self._transactions = Transactions(worker)
+        self._calls = Activities(
+            worker, self._transactions, self._lease.is_stale, self._set_aside, self._make_due
         )
-        self._turns = Turns(workshop)
-        is_stale = self._presence.is_stale if isinstance(self._presence, Pulse) else lambda: False
-        self._calls = Calls(workshop, self._turns, is_stale, self._set_aside, self._make_due)
         self._backlog = Backlog(self._ledger, self._take_up)
-        self._lookout = Lookout(
-            workshop, "Temporal", self._presence, self._take_up, self._waiting, _AT_ONCE
+        self._poller = Poller(
+            worker, "Temporal", self._lease, self._take_up, self._waiting, _AT_ONCE
         )
-        served = [code for name in workshop.serves if (code := workshop.catalog.named(name))]
+        served = [code for name in worker.serves if (code := worker.programs.named(name))]
         self._served = {code.program: code for code in served}
         self._shared: Queue | None = None
         self._own: OwnQueue | None = None
@@ -63,19 +58,19 @@ class TemporalEngine:
         self._is_open = False
 
     async def open(self) -> None:
-        self._client = await connection.connect(*self._server, self._workshop.name)
-        self._prefix = f"podwall-{await self._ledger.write(pulses.identity)}"
-        await asyncio.to_thread(self._presence.arrive)
+        self._client = await connection.connect(*self._server, self._worker.name)
+        self._prefix = f"podwall-{await self._ledger.write(identity.of_ledger)}"
+        await asyncio.to_thread(self._lease.acquire)
         self._is_open = True
         self._ledger.writer.on_news.append(self._hear)
         if self._served:
             self._shared = Queue(self._client, self._prefix, self._release(), self._calls.activity)
-        await self._lookout.open()
+        await self._poller.open()
 
     async def start(self, start: Start) -> RunSummary:
         def write(tx: Tx) -> tuple[RunSummary, Handover | None]:
-            self._lookout.begin_working(tx)
-            return self._turns.start(tx, start)
+            self._poller.begin_working(tx)
+            return self._transactions.start(tx, start)
 
         async def start_and_hand_over() -> RunSummary:
             summary, handover = await self._ledger.write(write)
@@ -85,18 +80,18 @@ class TemporalEngine:
         return await asyncio.shield(start_and_hand_over())
 
     def wake(self, run_id: str) -> None:
-        self._lookout.look_now()
+        self._poller.look_now()
 
     def holds(self, run_id: str) -> bool:
         return self._own is not None and run_id in self._own
 
     async def idle(self) -> None:
         """A run that another worker holds is this one's too, and that worker may be dead."""
-        offers = workers.Offers(self._workshop.name, self._workshop.serves)
+        offers = workers.Offers(self._worker.name, self._worker.serves)
         while True:
-            await self._lookout.idle()
+            await self._poller.idle()
             moving = partial(offers.moving, most=len(self._ignored) + 1)
-            if self._ignored.issuperset(await self._ledger.read(moving, insistent=True)):
+            if self._ignored.issuperset(await self._ledger.read(moving, retry_forever=True)):
                 return
             await asyncio.sleep(POLL)
 
@@ -107,11 +102,11 @@ class TemporalEngine:
         now = self._ledger.loop.time
         deadline = now() + drain
         try:
-            self._lookout.close()
+            self._poller.close()
             await _within(drain / 2, self._finish_own_runs())
-            self._turns.may_begin = False
+            self._transactions.may_begin = False
             self._calls.stop_waiting()
-            self._submit(partial(workers.step_back, worker=self._workshop.name))
+            self._submit(partial(workers.step_back, worker=self._worker.name))
             if self._shared is not None:
                 self._shared.stop()
             await _within(deadline - now(), _until(lambda: not self._calls))
@@ -137,7 +132,7 @@ class TemporalEngine:
         return [queue for queue in (self._shared, self._own) if queue is not None]
 
     def _hand_over(self, handover: Handover | None) -> None:
-        if handover is None or not self._turns.may_begin:
+        if handover is None or not self._transactions.may_begin:
             return
         plan = self._calls.without_detached(handover.plan)
         if plan.is_empty and not handover.plan.is_empty:
@@ -149,23 +144,25 @@ class TemporalEngine:
         queue = self._shared if handover.code.program in self._served else None
         if queue is None:
             queue = self._own = self._own or OwnQueue(
-                self._client, self._prefix, self._workshop.name, self._calls.activity
+                self._client, self._prefix, self._worker.name, self._calls.activity
             )
         queue.hand_over(plan, is_new=handover.is_new)
 
     def _make_due(self, run_id: str) -> None:
         """Have the run's holder give its workflow a new plan."""
-        wake = partial(self._turns.make_due, run_id=run_id)
-        self._ledger.writer.submit(Job(wake, lambda *_: self._lookout.look_now(), insistent=True))
+        wake = partial(self._transactions.make_due, run_id=run_id)
+        self._ledger.writer.submit(
+            Write(wake, lambda *_: self._poller.look_now(), retry_forever=True)
+        )
 
     def _hear(self, summary: RunSummary) -> None:
         if self._own is not None and summary.status in ENDED:
             self._own.let_go(summary.id)
 
     async def _take_up(self, run_id: str) -> None:
-        take_up = partial(self._turns.take_up, run_id=run_id)
+        take_up = partial(self._transactions.take_up, run_id=run_id)
         try:
-            self._hand_over(await self._ledger.write(take_up, insistent=True))
+            self._hand_over(await self._ledger.write(take_up, retry_forever=True))
         except Exception as error:
             self._set_aside(run_id, error)
 
@@ -173,17 +170,17 @@ class TemporalEngine:
         """One damaged run must not stop the others. It is tried again by the next worker."""
         if self._is_open:
             _log.error("Run %r cannot go on in this worker: %s", run_id, error)
-            self._watch.fail(run_id, error)
-            self._lookout.ignore(run_id)
+            self._watcher.fail(run_id, error)
+            self._poller.ignore(run_id)
             self._ignored.add(run_id)
 
     async def _finish_own_runs(self) -> None:
         def unserved(tx: Tx) -> bool:
-            me, everyone = self._workshop.name, workers.registered(tx)
+            me, everyone = self._worker.name, workers.registered(tx)
             relief = {name for other in everyone if other != me for name in everyone[other]}
             return any(
                 run_id not in self._ignored
-                and (pipeline not in relief or pipeline not in self._workshop.serves)
+                and (pipeline not in relief or pipeline not in self._worker.serves)
                 for run_id, pipeline in workers.held_and_moving(tx, me)
             )
 
@@ -194,7 +191,7 @@ class TemporalEngine:
             await asyncio.sleep(self._calls.last_ended + _TO_SETTLE - self._ledger.loop.time())
 
     def _hand_back(self) -> None:
-        self._is_open = self._turns.may_begin = False
+        self._is_open = self._transactions.may_begin = False
         invocations = (each for attempt in self._calls.attempts() for each in attempt.invocations)
         live = [invocation.left for invocation in invocations if not invocation.left.done()]
         self._calls.close()
@@ -202,20 +199,20 @@ class TemporalEngine:
         for queue in self._queues():
             queue.stop()
         with suppress(OSError):
-            self._presence.leave(after=live)
+            self._lease.release(after=live)
         self._submit(partial(self._leave, is_busy=bool(live)))
 
     def _leave(self, tx: Tx, is_busy: bool) -> None:
-        me = self._workshop.name
+        me = self._worker.name
         if is_busy:
             workers.step_back(tx, me)
         else:
             workers.remove(tx, me)
-            tx.on_commit.append(partial(self._presence.forget, me))
+            tx.on_commit.append(partial(self._lease.forget, me))
 
     def _submit(self, write: Callable[[Tx], None]) -> None:
         # Nobody awaits it, since the ledger may be down. Then the others find this worker gone.
-        self._ledger.writer.submit(Job(write, lambda *_: None, on_loop=False))
+        self._ledger.writer.submit(Write(write, lambda *_: None, on_loop=False))
 
 
 async def _within(seconds: float, work: Awaitable[None]) -> None:

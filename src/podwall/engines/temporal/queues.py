@@ -18,7 +18,7 @@ from temporalio.exceptions import TemporalError, WorkflowAlreadyStartedError
 from temporalio.service import RPCError, RPCStatusCode
 from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
-from podwall.engines.temporal.calls import BEAT
+from podwall.engines.temporal.activities import BEAT
 from podwall.engines.temporal.workflow import HEARTBEAT, LIFETIME, NAME, Plan, RunWorkflow
 
 _MOST_CALLS = 1000  # in one worker at a time

@@ -13,12 +13,12 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from podwall.core.errors import InputError
+from podwall.base.errors import InputError
 from podwall.core.graph import Graph
 from podwall.core.values import ENDED
 from podwall.integrations.delta.rows import COLUMNS, Row, RunRows, microseconds
 from podwall.integrations.delta.tables import OvertakenError, Tables
-from podwall.ledger import exports, history, payloads, runs
+from podwall.ledger import exports, graphs, history, runs
 from podwall.ledger.database import Database
 from podwall.ledger.runs import RunSummary
 from podwall.ledger.sql import Tx
@@ -126,7 +126,7 @@ class Exporter:
         self._recent = {run_id for run_id, at in starts.items() if at >= self._since}
 
     def _export_runs(self, tx: Tx, ids: list[str]) -> None:
-        last = exports.last_seqs(tx, ids)
+        last = runs.last_seqs(tx, ids)
         self._miss({run_id for run_id in ids if run_id not in last})
         for run in sorted(runs.among(tx, ids), key=lambda run: run.created):
             progress = self._pending[run.id]
@@ -136,7 +136,7 @@ class Exporter:
 
     def _export_run(self, tx: Tx, run: RunSummary, progress: _Progress) -> None:
         if run.graph not in self._graphs:
-            self._graphs[run.graph] = payloads.get_graph(tx, run.graph).graph
+            self._graphs[run.graph] = graphs.get(tx, run.graph).graph
         started, graph = exports.start_event(tx, run.id), self._graphs[run.graph]
         rows = RunRows(tx, run, started, graph, with_payloads=self._with_payloads)
         versions = {v.seq: v for v in exports.versions_after(tx, run.id, progress.versions)}

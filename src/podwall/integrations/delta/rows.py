@@ -3,9 +3,9 @@
 import json
 from typing import Any, NamedTuple
 
+from podwall.base.trace_context import trace_id
 from podwall.core.events import Entry, Progress, RunStarted, Sealed
 from podwall.core.graph import Graph
-from podwall.core.traces import trace_id
 from podwall.ledger import codec, payloads
 from podwall.ledger.history import Version
 from podwall.ledger.runs import RunSummary
@@ -87,7 +87,7 @@ class RunRows:
     def event(self, entry: Entry) -> Row:
         body = codec.plain(entry.event)
         if isinstance(entry.event, Progress) and self._with_payloads:
-            body["data"] = json.loads(payloads.get(self._tx, entry.event.digest))
+            body["data"] = payloads.data(self._tx, entry.event.digest)
         step = body.get("step")
         return self._common | {
             "seq": entry.seq,
@@ -102,7 +102,7 @@ class RunRows:
 
     def version(self, version: Version, sealing: Entry) -> Row:
         origin = sealing.event.origin if isinstance(sealing.event, Sealed) else None
-        data = payloads.get(self._tx, version.digest) if self._with_payloads else None
+        data = payloads.raw(self._tx, version.digest) if self._with_payloads else None
         return self._common | {
             "version": version.version,
             "parents": version.parents,
@@ -121,7 +121,7 @@ class RunRows:
 
     def ended(self) -> Row:
         run, output, error = self._run, self._run.output, self._run.error
-        data = payloads.raw_of(self._tx, output) if output and self._with_payloads else None
+        data = payloads.raw(self._tx, output) if output and self._with_payloads else None
         return self._common | {
             "owner": run.owner,
             "status": run.status.value,

@@ -10,7 +10,7 @@ from deltalake import CommitProperties, DeltaTable, Field, QueryBuilder, Schema,
 from deltalake.exceptions import CommitFailedError, DeltaError
 from deltalake.schema import ArrayType, PrimitiveType
 
-from podwall.core.errors import InputError, PodwallError
+from podwall.base.errors import InputError, PodwallError
 from podwall.integrations.delta.rows import COLUMNS, Column, Row
 
 PROPERTIES = {"delta.appendOnly": "true"}

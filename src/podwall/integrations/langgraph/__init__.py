@@ -1,6 +1,6 @@
 """LangGraph, both ways: a graph as a stage or a member, and a pipeline as a graph's node."""
 
-from podwall.core.extras import needs_extra
+from podwall.base.extras import needs_extra
 
 with needs_extra("langgraph", "podwall.integrations.langgraph"):
     from podwall.integrations.langgraph.graphs import graph_member, graph_stage

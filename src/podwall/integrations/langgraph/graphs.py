@@ -13,7 +13,7 @@ from langgraph.pregel import Pregel
 from langgraph.types import GraphOutput
 from pydantic_core import to_json
 
-from podwall.core.errors import CutShort, DefinitionError
+from podwall.base.errors import CutShort, DefinitionError
 from podwall.define.context import CURRENT
 from podwall.define.contracts import Contract
 from podwall.define.functions import Function, hints_of, inputs_of, is_async, positional_count
@@ -23,8 +23,8 @@ from podwall.define.positions import Position, Transcript
 from podwall.define.stage import Stage, StageOptions, stage_of
 from podwall.integrations.langgraph.meter import metered, translate
 from podwall.integrations.langgraph.nodes import outside_any_graph
-from podwall.integrations.metering import purse, refuse_irreversible
-from podwall.work.starts import new_id
+from podwall.integrations.metering import refuse_irreversible, token_budget
+from podwall.work.runs.starts import new_id
 
 R = TypeVar("R")
 Ts = TypeVarTuple("Ts")
@@ -134,7 +134,7 @@ class _Runner:
         if self._durable:
             config["configurable"] = {"thread_id": _thread_of(inputs)}
         try:
-            with outside_any_graph(), metered(purse()) as callbacks:
+            with outside_any_graph(), metered(token_budget()) as callbacks:
                 config["callbacks"] = callbacks
                 yield config
         except Exception as error:

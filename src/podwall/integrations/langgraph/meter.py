@@ -16,10 +16,10 @@ from langchain_core.messages import BaseMessage, HumanMessage
 from langchain_core.outputs import LLMResult
 from langchain_core.tracers.context import register_configure_hook
 
-from podwall.core.errors import CutShort
+from podwall.base.errors import CutShort
 from podwall.integrations import throttling
 from podwall.integrations.metering import DEFAULT_OUTPUT, is_free, note_usage, prompt_bound
-from podwall.work.purse import Purse, Reservation
+from podwall.work.budgets import Reservation, TokenBudget
 
 _LIMITS = ("ls_max_tokens", "max_tokens", "max_completion_tokens", "max_output_tokens")
 _FILES = ("image", "audio", "video", "file")
@@ -34,7 +34,7 @@ for _hook in _HOOKS:
 
 
 @contextmanager
-def metered(purse: Purse | None) -> Iterator[list[BaseCallbackHandler]]:
+def metered(token_budget: TokenBudget | None) -> Iterator[list[BaseCallbackHandler]]:
     """Give a graph's callbacks. Each of the two hears of every call, and the first to hear acts.
 
     An async call tells inline handlers first, and a sync call runs coroutines last. So a call
@@ -42,8 +42,8 @@ def metered(purse: Purse | None) -> Iterator[list[BaseCallbackHandler]]:
     has its refusal swallowed, as LangChain does with a coroutine's error in a sync call.
     """
     handlers: list[BaseCallbackHandler] = []
-    if purse:
-        calls = _Calls(purse)
+    if token_budget:
+        calls = _Calls(token_budget)
         handlers = [_OfAsyncCalls(calls), _OfSyncCalls(calls)]
     with ExitStack() as stack:
         for hook, handler in zip_longest(_HOOKS, handlers):
@@ -63,8 +63,8 @@ def translate(error: Exception) -> Exception:
 
 
 class _Calls:
-    def __init__(self, purse: Purse) -> None:
-        self._purse = purse
+    def __init__(self, token_budget: TokenBudget) -> None:
+        self._token_budget = token_budget
         self._heard: dict[UUID, tuple[str, str | None]] = {}  # each call's model and provider
         self.paid: dict[UUID, Reservation] = {}
         self.refused: dict[UUID, Exception] = {}
@@ -78,13 +78,15 @@ class _Calls:
             settings.get("ls_provider"),
         )
         limits = [n for name in _LIMITS if isinstance(n := settings.get(name), int) and n > 0]
-        if not limits and self._purse.is_capped:
+        if not limits and self._token_budget.is_capped:
             raise CutShort(
                 f"The model '{settings.get('ls_model_name', 'of this graph')}' has no output "
                 "limit, so its call could pass the budget. Give it max_tokens=."
             )
         output = max(limits, default=DEFAULT_OUTPUT) * (settings.get("n") or 1)
-        return self._purse.reserve(_bound(messages, settings, told.get("options") or {}) + output)
+        return self._token_budget.reserve(
+            _bound(messages, settings, told.get("options") or {}) + output
+        )
 
     def end(self, run_id: UUID, tokens: tuple[int, int] | None) -> Reservation | None:
         spend = self.paid.pop(run_id, None)

@@ -11,8 +11,8 @@ from langchain_core.runnables.config import var_child_runnable_config
 from langgraph.constants import CONFIG_KEY_CHECKPOINTER
 from langgraph.types import interrupt
 
-from podwall.core.errors import ConflictError, DefinitionError, PodwallError
-from podwall.core.shell import command
+from podwall.base.errors import ConflictError, DefinitionError, PodwallError
+from podwall.base.shell import command
 from podwall.core.values import ENDED, Status
 from podwall.define.pipeline import Pipeline, program_of
 from podwall.integrations.langgraph.meter import metered

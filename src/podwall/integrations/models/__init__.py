@@ -4,8 +4,8 @@ import inspect
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, TypeVarTuple, Unpack
 
-from podwall.core.errors import DefinitionError
-from podwall.core.extras import needs_extra
+from podwall.base.errors import DefinitionError
+from podwall.base.extras import needs_extra
 from podwall.define.contracts import Contract
 from podwall.define.functions import Function, inputs_of, positional_count
 from podwall.define.panel import Member, member_of

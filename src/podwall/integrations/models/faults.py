@@ -13,11 +13,11 @@ from pydantic_ai.exceptions import (
     UserError,
 )
 
-from podwall.core.errors import CutShort
+from podwall.base.errors import CutShort
 from podwall.core.values import ErrorKind
 from podwall.integrations import throttling
 from podwall.integrations.metering import is_free
-from podwall.work.faults import Fault, fault_of
+from podwall.work.calls.faults import Fault, fault_of
 
 
 class BreakerOpen(ModelUnavailableError):

@@ -18,10 +18,16 @@ from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.settings import ModelSettings
 
-from podwall.integrations.metering import DEFAULT_OUTPUT, breaker_of, guarded, note_usage, purse
+from podwall.integrations.metering import (
+    DEFAULT_OUTPUT,
+    breaker_of,
+    guarded,
+    note_usage,
+    token_budget,
+)
 from podwall.integrations.models.bounds import request_bound
 from podwall.integrations.models.faults import BreakerOpen, cost_nothing, is_outage
-from podwall.work.faults import Fault
+from podwall.work.calls.faults import Fault
 
 _LEAST_OUTPUT = 16  # providers refuse or ignore a smaller limit
 _RAW_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")  # in `extra_body`
@@ -115,7 +121,7 @@ class _Metered(WrapperModel):
         settings: ModelSettings | None,
         parameters: ModelRequestParameters,
     ) -> AsyncGenerator[_Request]:
-        request, paying = _Request({**(settings or {}), "max_retries": 0}), purse()
+        request, paying = _Request({**(settings or {}), "max_retries": 0}), token_budget()
         limit = self._metering.own_limit = _limit_of(self.wrapped, settings)
         if paying is None:
             yield request

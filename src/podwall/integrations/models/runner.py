@@ -19,12 +19,12 @@ from pydantic_ai.messages import (
 from pydantic_ai.output import NativeOutput, PromptedOutput, TextOutput, ToolOutput
 from pydantic_ai.toolsets import FunctionToolset
 
-from podwall.core.errors import CutShort
+from podwall.base.errors import CutShort
 from podwall.define.annotations import NoneType, union
 from podwall.define.context import CURRENT
 from podwall.define.functions import hints_of
 from podwall.define.policies import Breaker
-from podwall.integrations.metering import guarded, purse
+from podwall.integrations.metering import guarded, token_budget
 from podwall.integrations.models.faults import is_outage, translate
 from podwall.integrations.models.meter import Metering
 
@@ -49,10 +49,10 @@ class Runner:
     async def run(self, prompt: Any, deps: Any, breaker: Breaker | None = None, **how: Any) -> Any:
         if not isinstance(prompt, Sequence) or isinstance(prompt, bytes):
             raise CutShort(f"The prompt of '{self.name}' is {prompt!r:.60}, not text or a list.")
-        work, paying = self._run(prompt, deps, breaker, how), purse()
-        if paying is None or paying.attempt.workshop.ledger.is_on_loop():
+        work, paying = self._run(prompt, deps, breaker, how), token_budget()
+        if paying is None or paying.attempt.worker.ledger.is_on_loop():
             return await work
-        loop = paying.attempt.workshop.ledger.loop  # a sync stage or tool runs a loop of its own
+        loop = paying.attempt.worker.ledger.loop  # a sync stage or tool runs a loop of its own
         return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, loop))
 
     async def _run(self, prompt: Any, deps: Any, breaker: Breaker | None, how: Any) -> Any:

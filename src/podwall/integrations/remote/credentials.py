@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import httpx
 
-from podwall.core.errors import Fatal
+from podwall.base.errors import Fatal
 from podwall.integrations.remote.http import Credential, ServiceError, address, send
 
 _RENEW_EARLY = 60.0

@@ -9,7 +9,7 @@ from typing import Any
 
 import httpx
 
-from podwall.core.errors import CutShort, Fatal, PodwallError
+from podwall.base.errors import CutShort, Fatal, PodwallError
 from podwall.core.limits import PAYLOAD_BYTES
 from podwall.integrations.throttling import Throttled, asked_delay, may_pass
 

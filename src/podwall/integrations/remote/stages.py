@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 from functools import wraps
 from typing import Any, Protocol, TypeVar, TypeVarTuple
 
-from podwall.core.errors import ContractError, CutShort, DefinitionError, Fatal
+from podwall.base.errors import ContractError, CutShort, DefinitionError, Fatal
 from podwall.define.contracts import Contract
 from podwall.define.functions import function_of, is_async
 from podwall.define.stage import Stage, StageOptions, stage_of
 from podwall.integrations.metering import breaker_named
-from podwall.work.faults import Fault, breach
+from podwall.work.calls.faults import Fault, breach
 
 R = TypeVar("R")
 Ts = TypeVarTuple("Ts")

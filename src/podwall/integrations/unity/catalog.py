@@ -9,7 +9,7 @@ from urllib.parse import quote
 
 import httpx
 
-from podwall.core.errors import Fatal, InputError, RetryAfter
+from podwall.base.errors import Fatal, InputError, RetryAfter
 from podwall.integrations.remote.credentials import bearer, credential_for, workspace
 from podwall.integrations.remote.http import Credential, Reply, ServiceError, address, send
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar, Unpack, overload
 
-from podwall.core.errors import ContractError, DefinitionError, Fatal, InputError
+from podwall.base.errors import ContractError, DefinitionError, Fatal, InputError
 from podwall.define.context import context
 from podwall.define.program import Program
 from podwall.define.stage import StageOptions
@@ -14,7 +14,7 @@ from podwall.integrations.remote.stages import Contracts, Decorator, callee_of, 
 from podwall.integrations.unity import source, warehouse
 from podwall.integrations.unity.catalog import Catalog, parts_of
 from podwall.integrations.unity.signatures import Governed
-from podwall.work.faults import breach
+from podwall.work.calls.faults import breach
 
 R = TypeVar("R")
 

@@ -16,7 +16,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
-from podwall.core.errors import ConflictError, InputError, PodwallError
+from podwall.base.errors import ConflictError, InputError, PodwallError
 from podwall.define.compatibility import Schema, breaks
 from podwall.define.contracts import Contract
 from podwall.define.naming import Identity

@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import TypeAdapter
 from sqlglot import exp
 
-from podwall.core.errors import ContractError
+from podwall.base.errors import ContractError
 from podwall.define.annotations import is_open, members
 from podwall.define.contracts import Contract
 from podwall.integrations.remote.stages import Contracts

@@ -15,7 +15,7 @@ from typing import Any
 
 from pydantic_core import to_json
 
-from podwall.core.errors import ContractError, CutShort
+from podwall.base.errors import ContractError, CutShort
 from podwall.core.limits import PAYLOAD_BYTES
 from podwall.integrations.remote.http import ServiceError
 from podwall.integrations.unity.signatures import Governed

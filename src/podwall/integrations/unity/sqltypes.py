@@ -12,7 +12,7 @@ from sqlglot import exp
 from sqlglot.errors import SqlglotError
 from typing_extensions import TypedDict
 
-from podwall.core.errors import ContractError
+from podwall.base.errors import ContractError
 from podwall.define.annotations import NoneType, fields_of, is_open, item_of, members
 from podwall.define.naming import describe
 

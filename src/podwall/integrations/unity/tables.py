@@ -1,6 +1,6 @@
 """Registering the exported Delta tables as external tables."""
 
-from podwall.core.errors import ConflictError
+from podwall.base.errors import ConflictError
 from podwall.integrations.delta.rows import COLUMNS, Column
 from podwall.integrations.delta.tables import PROPERTIES, Tables, field_of
 from podwall.integrations.unity.catalog import Catalog, Record, parts_of

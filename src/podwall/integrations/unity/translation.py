@@ -8,7 +8,7 @@ import sqlglot
 from sqlglot import exp
 from sqlglot.errors import ErrorLevel, SqlglotError
 
-from podwall.core.errors import ContractError
+from podwall.base.errors import ContractError
 from podwall.integrations.unity.signatures import Governed, quoted
 from podwall.integrations.unity.sqltypes import DIALECT
 

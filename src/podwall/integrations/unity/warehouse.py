@@ -9,7 +9,7 @@ from urllib.parse import quote
 
 from pydantic_core import to_json, to_jsonable_python
 
-from podwall.core.errors import CutShort, Fatal, PodwallError
+from podwall.base.errors import CutShort, Fatal, PodwallError
 from podwall.integrations.remote.credentials import credential_for, workspace
 from podwall.integrations.remote.http import Reply, ServiceError, send
 from podwall.integrations.unity.signatures import Governed, quoted

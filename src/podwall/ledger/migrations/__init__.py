@@ -4,7 +4,7 @@ from pathlib import Path
 
 from sqlalchemy import Column, Connection, MetaData, String, Table, inspect, select
 
-from podwall.core.errors import LedgerError
+from podwall.base.errors import LedgerError
 from podwall.ledger import triggers
 from podwall.ledger.schema import metadata
 

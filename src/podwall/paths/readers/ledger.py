@@ -2,7 +2,7 @@
 
 from contextlib import closing
 
-from podwall.core.errors import InputError, NotFoundError
+from podwall.base.errors import InputError, NotFoundError
 from podwall.ledger import handoffs
 from podwall.ledger.database import Database
 from podwall.ledger.location import is_connection_string

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from pydantic_core import from_json
 
-from podwall.core.errors import InputError
+from podwall.base.errors import InputError
 from podwall.paths.log import BadRecord, LogBuilder
 
 TOO_BIG = "the JSON is nested too deeply, or has too long a number"

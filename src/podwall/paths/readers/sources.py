@@ -9,7 +9,7 @@ from contextlib import suppress
 from itertools import chain
 from typing import Any
 
-from podwall.core.errors import InputError
+from podwall.base.errors import InputError
 from podwall.ledger.location import is_connection_string
 from podwall.paths.log import BadRecord, Log, LogBuilder
 from podwall.paths.readers import autogen, rows, spans

@@ -1,0 +1,143 @@
+"""A run's events, sorted by step: what was tried, how each try ended, and what halted the run."""
+
+from dataclasses import dataclass
+
+from podwall.base.errors import InputError, NotFoundError
+from podwall.core import events
+from podwall.core.commands import Task
+from podwall.core.decide import decide
+from podwall.core.events import Entry
+from podwall.core.graph import INPUT, NodeKind
+from podwall.core.requests import is_cancelled
+from podwall.core.state import RunState, Saga, Step
+from podwall.core.values import ErrorKind, Value
+from podwall.ledger.history import History, Version
+
+SET = "set"  # in place of a fallback, on a version that a person gave to a fork
+_NAMED = 30
+
+
+@dataclass(slots=True)
+class AttemptRecord:
+    """One attempt at a step, at its compensation, or at the work of a construct."""
+
+    task: Task
+    inputs: tuple[Value, ...]
+    number: int
+    token: str
+    start: Entry
+    end: Entry | None = None
+
+    @property
+    def ending(self) -> events.Event | None:
+        return self.end.event if self.end else None
+
+
+class RunAnalysis:
+    def __init__(self, history: History) -> None:
+        self.history, self.id = history, history.summary.id
+        self.state = state = RunState(self.id, history.graph)
+        self.attempts: dict[
+            str, list[AttemptRecord]
+        ] = {}  # by step, in the order in which the steps began
+        self.findings: dict[str, Entry] = {}  # an operator's last word on a step
+        self.refused: set[int] = set()  # the seq of each request whose value a worker refused
+        self.cancels_taken_back: set[int] = set()  # the seq of each retry that did so
+        self._offers: dict[tuple[str | None, str | None], int] = {}  # by step or signal, and digest
+        self._halts: dict[Saga, Step] = {}  # the step of the event that last halted each
+        for entry in history.entries:
+            event = entry.event
+            if isinstance(event, events.AttemptStarted):
+                job = state.jobs[event.step]
+                begun = AttemptRecord(job.task, job.inputs, event.attempt, event.token, entry)
+                self.attempts.setdefault(event.step, []).append(begun)
+            elif isinstance(event, events.Resolved):
+                self.findings[event.step] = entry
+            elif isinstance(event, events.AttemptFailed):
+                self._note_refusal(event)
+            if isinstance(event, events.Answered | events.Resolved | events.Signalled):
+                name = event.name if isinstance(event, events.Signalled) else event.step
+                self._offers[name, event.digest] = entry.seq
+            step = state.steps.get(getattr(event, "step", ""))
+            going = [saga for saga in step.frame.saga.lineage if not saga.halted] if step else []
+            was_cancelled = is_cancelled(state)
+            decide(state, entry)
+            if was_cancelled and not is_cancelled(state):
+                self.cancels_taken_back.add(entry.seq)
+            self._halts |= {saga: step for saga in going if step and saga.halted}
+            if isinstance(event, events.Report):
+                running = state.jobs.get(event.step)
+                if running is None or running.token != event.token:
+                    self.attempts[event.step][-1].end = entry
+
+    @property
+    def links(self) -> dict[str, str]:
+        return self.state.links
+
+    def _note_refusal(self, event: events.AttemptFailed) -> None:
+        job = self.state.jobs[event.step]
+        if job.task is Task.ACCEPT and job.subject and event.failure.kind is ErrorKind.CONTRACT:
+            node = job.step.node
+            name = node.text if node.kind is NodeKind.WAIT else event.step
+            self.refused.add(self._offers[name, job.subject.digest])
+
+    def last(self, step: str, *tasks: Task) -> AttemptRecord | None:
+        return next((t for t in reversed(self.attempts.get(step, [])) if t.task in tasks), None)
+
+    def sealing(self, version: Version) -> events.Sealed | None:
+        event = self.history.entries[version.seq].event
+        return event if isinstance(event, events.Sealed) else None
+
+    def sealed_by(self, version: Version) -> AttemptRecord | None:
+        tries = self.attempts.get(version.step, [])
+        return next((one for one in tries if one.end and one.end.seq == version.seq), None)
+
+    def chain(self, step: Step) -> list[Step]:
+        """A step and those of its fallbacks that were reached."""
+        first = step.primary or step
+        names = (name + first.frame.suffix for name in first.node.fallbacks)
+        return [first, *(self.state.steps[name] for name in names if name in self.state.steps)]
+
+    def failed_step(self, saga: Saga) -> Step | None:
+        """The step whose failure halted a saga."""
+        if saga.failure is None:
+            return None
+        steps = [self._halts[saga]] if saga in self._halts else []
+        firsts = (step.primary or step for step in (*steps, *self.state.steps.values()))
+        return next((step for step in firsts if step.node.stage == saga.failure.stage), None)
+
+    def version_named(self, name: str) -> Version:
+        """By its number, or by the step or stage that made it."""
+        versions = self.history.versions
+        if name.removeprefix("v").isdecimal() and len(name) < 20:
+            if (number := int(name.removeprefix("v"))) < len(versions):
+                return versions[number]
+            raise NotFoundError(f"Run '{self.id}' has versions 0 to {len(versions) - 1}.")
+        found = [v for v in versions if name in (v.stage, self.place_of(v))]
+        if not found:
+            raise NotFoundError(
+                f"Run '{self.id}' has no version from {name!r:.80}. "
+                f"It has versions from {listing([v.stage for v in versions])}."
+            )
+        if len(found) > 1:
+            places = listing([f"{v.version} ({self.place_of(v)})" for v in found])
+            raise InputError(f"'{name}' made several versions in run '{self.id}': {places}.")
+        return found[0]
+
+    def place_of(self, version: Version) -> str:
+        """The step for which a version stands, even if a fallback made it."""
+        if version.step == INPUT:
+            return "input"
+        step = self.state.steps[version.step]
+        return (step.primary or step).id
+
+
+def is_named(step: Step, name: str) -> bool:
+    """People name a stage, one use of it in the graph, or one item or iteration of that."""
+    return name in (step.node.stage, step.node.id, step.id)
+
+
+def listing(names: list[str]) -> str:
+    unique = list(dict.fromkeys(names))
+    more = f" and {len(unique) - _NAMED:,} more" if unique[_NAMED:] else ""
+    return (", ".join(unique[:_NAMED]) or "none") + more

@@ -1,0 +1,336 @@
+"""The ledger as a bus. An event and the runs that deliver it enter in one commit.
+
+That is also the commit in which the delivery before it ends, whichever process writes that. So
+nothing here needs the user's code, and an engine sees only runs that are due.
+
+All that happens in a correlation happens under its lock.
+"""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+from podwall.base.errors import ConflictError
+from podwall.base.shell import command
+from podwall.choreography import rules as rules
+from podwall.choreography.rules import ChoreographySpec, Message, State, Subscriber
+from podwall.choreography.undo import Closing
+from podwall.core import events
+from podwall.core.events import Entry
+from podwall.core.values import ENDED, ErrorKind, Failure, Status, digest_of
+from podwall.ledger import history, inbox, liveness, payloads, runs
+from podwall.ledger.bus import closing, messages
+from podwall.ledger.bus.messages import Closure, Delivery
+from podwall.ledger.journal import Author, Journal, OpenRun
+from podwall.ledger.sql import Tx
+
+
+class Reading(NamedTuple):
+    """A broker's message as a subscriber's code would have written it."""
+
+    raw: bytes
+    versions: dict[str, int]
+
+
+Readings = Mapping[str, Reading | str]  # by subscriber; a text says why it cannot read it
+
+
+def new_journal() -> Journal:
+    """A journal in which the end of a delivery publishes its result."""
+    journal = Journal()
+
+    def follow(tx: Tx, run: OpenRun, entry: Entry) -> None:
+        if "delivery" in run.state.links and isinstance(entry.event, events.StatusChanged):
+            Bus(tx, journal, Author(entry.actor)).follow(run, entry.event.status)
+
+    journal.followers.append(follow)
+    return journal
+
+
+class Bus:
+    """The bus, within one transaction."""
+
+    def __init__(self, tx: Tx, journal: Journal, by: Author) -> None:
+        self._tx, self._journal, self._by = tx, journal, by
+        self._wirings = messages.wirings(tx)
+
+    def subscribe(self, wiring: ChoreographySpec, *, whole: bool, has_broker: bool | None) -> bool:
+        """True if the choreography has a broker. With None, that stays as it was.
+
+        A mere publisher has not the `whole` truth, since its copy of the code may be old. It
+        removes no subscriber, and changes none while a worker serves the choreography.
+        """
+        tx = self._lock_wirings()
+        known = self._wirings.get(wiring.name)
+        if known and not whole:
+            kept = {each.pipeline: each for each in known.subscribers}
+            if not liveness.served(tx).isdisjoint(kept):
+                return known.has_broker
+            kept |= {each.pipeline: each for each in wiring.subscribers}
+            wiring = replace(wiring, subscribers=(*kept.values(),))
+        if has_broker is None:  # one worker that lacks the URL must not cut the others off
+            has_broker = bool(known and known.has_broker)
+        wiring = replace(wiring, has_broker=has_broker and bool(wiring.subscribers))
+        messages.put_wiring(tx, wiring)
+        self._wirings[wiring.name] = wiring
+        return wiring.has_broker
+
+    def deliver_early(self, names: Iterable[str]) -> None:
+        """Give choreographies, as they subscribe, the events that have awaited a subscriber."""
+        tx, wirings = self._tx, [self._wirings[name] for name in names]
+        takes = {name for wiring in wirings for each in wiring.subscribers for name in each.takes}
+        for contract in sorted(takes):
+            for message in messages.awaiting(tx, contract):
+                tx.lock(f"correlation:{message.correlation}")
+                messages.set_awaiting(tx, message, False)
+                self._fan_out(message, payloads.raw(tx, message.digest), wirings, {})
+
+    def publish(self, message: Message, raw: bytes) -> bool:
+        """An event from outside any delivery. False if it had been published already."""
+        tx = self._tx
+        if earlier := self._earlier(message):
+            if other := _difference(earlier, message):
+                raise ConflictError(f"Event '{message.id}' exists {other}. Use another id.")
+            messages.count_repeat(tx, message.id)
+            return False
+        if not any(wiring.takers(message.contract) for wiring in self._wirings.values()):
+            self._lock_wirings()  # lest the first subscriber come between, and miss it
+        message = self._add(message, raw)
+        if not self._fan_out(message, raw, self._wirings.values()) and not message.outbound:
+            messages.set_awaiting(tx, message, True)
+        return True
+
+    def receive(self, message: Message, raw: bytes, name: str, readings: Readings) -> None:
+        """A broker's copy of an event, for the choreography of that name."""
+        earlier = self._earlier(message)
+        if earlier and earlier.source != message.source:  # an id is unique only within a source
+            message = _renamed(message, digest_of(message.source.encode()))
+            earlier = self._earlier(message)
+        if earlier and _difference(earlier, message):
+            flaw = f"Its source had used the id '{message.id}' before, for another event."
+            readings = dict.fromkeys(readings, flaw)
+            message = _renamed(message, digest_of(message.contract.encode() + raw))
+            message = replace(message, correlation=message.id)
+            earlier = self._earlier(message)
+        if earlier is None:
+            self._add(message, raw)
+        fresh = self._fan_out(earlier or message, raw, [self._wirings[name]], readings)
+        if earlier and earlier.received and not fresh:  # not this ledger's own, coming back
+            messages.count_repeat(self._tx, message.id)
+
+    def follow(self, run: OpenRun, status: Status) -> None:
+        tx = self._tx
+        if status not in ENDED and status is not Status.WAITING:
+            return
+        tx.lock(f"correlation:{run.state.links['correlation']}")
+        delivery = messages.find_delivery(tx, run.state.links["delivery"])
+        if delivery is None or delivery.run != run.id or delivery.state is not State.PENDING:
+            return
+        closure = self._closure(delivery)
+        if status is Status.COMPLETED:
+            messages.put_delivery(tx, replace(delivery, state=State.CONSUMED, at=tx.now))
+            self._publish_result(delivery, run)
+        elif status is Status.CANCELLED and closure:
+            messages.put_delivery(tx, replace(delivery, state=State.REFUSED, at=tx.now))
+        elif status in ENDED:
+            cause = f"Its run was cancelled. See: {command('why', run.id)}"
+            cancelled = Failure(delivery.subscriber, ErrorKind.EXCEPTION, cause)
+            self._bury(delivery, run.state.error or cancelled)
+        elif closure:
+            closing.call_off_if_idle(tx, self._journal, self._by, run.id)
+        if closure:
+            wiring = self._wirings[delivery.choreography]
+            closing.settle(tx, self._journal, self._by, wiring, delivery.correlation)
+
+    def redeliver(self, delivery_id: str) -> Delivery:
+        tx, delivery = self._tx, self._dead_letter(delivery_id)
+        wiring = self._wirings[delivery.choreography]
+        message = messages.get(tx, delivery.event)
+        takers = [s for s in wiring.takers(message.contract) if s.pipeline == delivery.subscriber]
+        if not takers:
+            raise ConflictError(f"'{delivery.subscriber}' no longer takes {message.contract}.")
+        closure = self._closure(delivery)
+        if closure and not closing.may_reopen(tx, closure):
+            raise ConflictError(
+                f"Correlation '{delivery.correlation}' is closed: what was done in it is undone "
+                "or being undone. Publish its first event again, with a new id."
+            )
+        raw = payloads.raw(tx, message.digest)
+        if failure := rules.objection(message, takers[0], wiring.max_hops):
+            raise ConflictError(f"'{delivery.id}' would be dead again. {failure.message}")
+        if not message.is_json:
+            raise ConflictError(
+                f"'{delivery.id}' cannot be read. Publish it anew, and discard this."
+            )
+        if closure:
+            messages.reopen(tx, closure)
+        reading = self._last_reading(delivery) if message.received else None
+        self._deliver(message, raw, wiring, takers[0], reading, delivery.tries + 1)
+        return self._after_mending(delivery)
+
+    def discard(self, delivery_id: str) -> Delivery:
+        delivery = self._dead_letter(delivery_id)
+        discarded = replace(delivery, state=State.DISCARDED, discarded_by=self._by.actor)
+        messages.put_delivery(self._tx, discarded)
+        return self._after_mending(delivery)
+
+    def _last_reading(self, delivery: Delivery) -> Reading | None:
+        tx = self._tx
+        if delivery.run is None or (run := runs.find(tx, delivery.run)) is None:
+            return None
+        value, graph = history.input_of(tx, run.id), self._journal.graph(tx, run.graph).graph
+        if graph.contracts[graph.input or ""].label.startswith(rules.ENVELOPES):
+            value = replace(value, path=("data",))
+        return Reading(payloads.raw(tx, value), value.contract_versions)
+
+    def _lock_wirings(self) -> Tx:
+        self._tx.lock("wirings")
+        self._wirings = messages.wirings(self._tx)
+        return self._tx
+
+    def _earlier(self, message: Message) -> Message | None:
+        self._tx.lock(f"event:{message.id}")
+        found = messages.find(self._tx, message.id)
+        self._tx.lock(f"correlation:{(found.message if found else message).correlation}")
+        return found.message if found else None
+
+    def _add(self, message: Message, raw: bytes) -> Message:
+        if not message.received and any(wiring.has_broker for wiring in self._wirings.values()):
+            message = replace(message, outbound=True)
+        payloads.put(self._tx, message.digest, raw)
+        messages.add(self._tx, message)
+        return message
+
+    def _publish_result(self, delivery: Delivery, run: OpenRun) -> None:
+        tx, output = self._tx, run.state.output
+        assert output is not None
+        result = payloads.data(tx, output)
+        envelopes = [each for each in (result if isinstance(result, list) else [result]) if each]
+        if not envelopes:
+            return
+        cause, source = messages.get(tx, delivery.event), rules.source_of(delivery.subscriber)
+        for index, envelope in enumerate(envelopes):
+            raw = payloads.compact(envelope["data"])
+            what = (envelope["event"], digest_of(raw), output.contract_versions)
+            message = rules.effect_of(cause, run.id, index, source, tx.now, *what)
+            self._add(message, raw)
+            self._fan_out(message, raw, self._wirings.values())
+
+    def _fan_out(
+        self,
+        message: Message,
+        raw: bytes,
+        wirings: Iterable[ChoreographySpec],
+        readings: Readings | None = None,
+    ) -> int:
+        """The number of new deliveries. With `readings`, even none, some may exist already."""
+        made = 0
+        for wiring in wirings:
+            for subscriber in wiring.takers(message.contract):
+                first = rules.run_id_of(message.id, subscriber.pipeline, 1)
+                if readings is None or not messages.find_delivery(self._tx, first):
+                    made += 1
+                    reading = readings.get(subscriber.pipeline) if readings else None
+                    self._deliver(message, raw, wiring, subscriber, reading, 1)
+        return made
+
+    def _deliver(
+        self,
+        message: Message,
+        raw: bytes,
+        wiring: ChoreographySpec,
+        subscriber: Subscriber,
+        reading: Reading | str | None,
+        tries: int,
+    ) -> None:
+        tx, pipeline = self._tx, subscriber.pipeline
+        about = (message.id, pipeline, wiring.name, message.correlation)
+        delivery = Delivery(*about, tries, None, tx.now, State.PENDING)
+        failure = rules.objection(message, subscriber, wiring.max_hops)
+        if isinstance(reading, Reading):
+            raw, versions = reading
+            message = replace(message, digest=digest_of(raw), versions=versions)
+        elif not message.is_json or (reading and not failure):
+            failure = Failure(pipeline, ErrorKind.CONTRACT, reading or "It cannot be read.")
+        run_id = rules.run_id_of(message.id, pipeline, tries)
+        if self._closure(delivery):
+            messages.put_delivery(tx, replace(delivery, state=State.REFUSED))
+        elif failure:
+            self._bury(delivery, failure)
+        elif self._start(run_id, delivery, message, raw, subscriber):
+            messages.put_delivery(tx, replace(delivery, run=run_id))
+        elif runs.was_pruned(tx, run_id):  # it was delivered long ago
+            messages.put_delivery(tx, replace(delivery, run=run_id, state=State.CONSUMED))
+            messages.count_repeat(tx, message.id)
+        else:
+            cause = f"Another run has the id '{run_id}'."
+            self._bury(delivery, Failure(pipeline, ErrorKind.EXCEPTION, cause))
+
+    def _start(
+        self, run_id: str, delivery: Delivery, message: Message, raw: bytes, to: Subscriber
+    ) -> bool:
+        tx, digest = self._tx, message.digest
+        if len(to.takes) > 1:
+            raw = rules.envelope(message.contract, raw)
+            digest = digest_of(raw)
+        links = {"delivery": delivery.id, "event": message.id, "correlation": message.correlation}
+        links["traceparent"] = message.traceparent
+        versions = {name: n for name, n in message.versions.items() if name in to.reads}
+        stored = self._journal.graph(tx, to.graph)
+        try:
+            run = self._journal.begin(
+                tx, run_id, stored, raw, digest, self._by, links=links, versions=versions
+            )
+        except ConflictError:
+            return False
+        if run is not None:
+            tx.news[run_id] = replace(run.summary, due=tx.now)
+        return run is not None
+
+    def _bury(self, delivery: Delivery, failure: Failure) -> None:
+        tx, wiring = self._tx, self._wirings[delivery.choreography]
+        messages.put_delivery(tx, replace(delivery, state=State.DEAD, failure=failure, at=tx.now))
+        own = [each for each in wiring.subscribers if each.pipeline == delivery.subscriber]
+        if delivery.run is None:  # a run pages by itself. A flood of bad messages is one page.
+            text = (
+                f"'{delivery.subscriber}' has dead letters. The latest is '{delivery.id}' "
+                f"({failure.kind}): {failure.message}\n"
+                f"Owner: {own[0].owner}. See: podwall dead-letters"
+            )
+            inbox.page(tx, None, own[0].owner, f"dead:{delivery.subscriber}", text)
+        if own and own[0].in_saga and not self._closure(delivery):
+            cause = Closing(delivery.correlation, delivery.id, failure)
+            closing.close(tx, self._journal, self._by, wiring, cause)
+
+    def _closure(self, delivery: Delivery) -> Closure | None:
+        return messages.closures_of(self._tx, delivery.correlation).get(delivery.choreography)
+
+    def _dead_letter(self, delivery_id: str) -> Delivery:
+        self._tx.lock(f"correlation:{messages.get_delivery(self._tx, delivery_id).correlation}")
+        found = messages.get_delivery(self._tx, delivery_id)
+        if found.state is not State.DEAD:
+            raise ConflictError(f"'{delivery_id}' is no dead letter: it is {found.state}.")
+        return found
+
+    def _after_mending(self, dead: Delivery) -> Delivery:
+        """Close the pages about a dead letter, and give what has become of it."""
+        if dead.run is not None:
+            inbox.clear(self._tx, dead.run, "failed")
+        if not messages.dead(self._tx, subscriber=dead.subscriber, limit=1):
+            inbox.clear(self._tx, None, f"dead:{dead.subscriber}")
+        return messages.find_delivery(self._tx, dead.id) or dead
+
+
+def _difference(earlier: Message, message: Message) -> str | None:
+    """Why a message is no mere repeat of the one that has its id."""
+    if (earlier.contract, earlier.digest) != (message.contract, message.digest):
+        return "with other data"
+    if earlier.correlation != message.correlation:
+        return f"in the correlation '{earlier.correlation}'"
+    return None
+
+
+def _renamed(message: Message, digest: str) -> Message:
+    own = f"{message.id[:180]}@{digest[:8]}"
+    is_first = message.correlation == message.id
+    return replace(message, id=own, correlation=own if is_first else message.correlation)

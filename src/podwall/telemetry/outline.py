@@ -1,0 +1,241 @@
+"""A run's history as spans. It is plain data, and every process finds the same ids."""
+
+import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from podwall.choreography.rules import span_of
+from podwall.core import budget, events, pods
+from podwall.core.breaker import BreakerChanged
+from podwall.core.commands import Task
+from podwall.core.events import Entry
+from podwall.core.values import ACTIVE, Failure, Status, Value
+from podwall.ledger import codec
+from podwall.ledger.analysis import AttemptRecord, RunAnalysis
+
+OPERATION = "gen_ai.operation.name"
+ATTEMPT_ENDS = (
+    events.Sealed,
+    events.Chose,
+    events.Counted,
+    events.Compensated,
+    events.AttemptFailed,
+    events.Interrupted,
+    events.Crashed,
+)
+# The events that show on a span, with those of their fields that hold no user's data.
+_SHOWN: dict[type[events.Event], tuple[str, ...]] = {
+    BreakerChanged: ("name", "position", "step"),
+    events.Overran: ("step",),
+    events.RetryScheduled: ("step", "until"),
+    events.StatusChanged: ("status",),
+    events.Asked: ("step", "owner"),
+    events.Answered: ("step",),
+    events.AwaitingSignal: ("step", "name"),
+    events.Signalled: ("name",),
+    events.Paged: ("owner", "cause"),
+    events.CancelRequested: (),
+    events.RetryRequested: (),
+    events.Resolved: ("step", "finding"),
+}
+
+
+@dataclass(slots=True)
+class Span:
+    id: int
+    parent: int | None
+    name: str
+    start: float
+    attributes: dict[str, Any]
+    end: Entry | None = None
+    events: list[tuple[str, float, dict[str, Any]]] = field(default_factory=list)
+    error: str | None = None  # its kind
+    # These may hold users' data.
+    inputs: tuple[Value, ...] = ()
+    output: Value | None = None
+    message: str | None = None
+    traceback: str | None = None
+
+    def fail(self, failure: Failure) -> None:
+        self.error, self.message = failure.kind.value, failure.message
+        self.attributes["podwall.error.stage"] = failure.stage
+
+
+def rests(event: events.Event) -> bool:
+    return isinstance(event, events.StatusChanged) and event.status not in ACTIVE
+
+
+def span_id(run_id: str, kind: str, seq: int) -> int:
+    return int(hashlib.sha256(f"{run_id}\n{kind}\n{seq}".encode()).hexdigest()[:16], 16)
+
+
+class Outline:
+    def __init__(self, analysis: RunAnalysis) -> None:
+        self._analysis, self._graph = analysis, analysis.history.graph
+        self._entries = analysis.history.entries
+        self._spans: list[Span] = []
+        self._run = self._open_run()
+        self._attempts: dict[str, Span] = {}  # those under way, by step
+        self._turns: dict[tuple[str, str], Span] = {}  # by step and member
+        self._calls: dict[int, Span] = {}  # by the seq of the reservation
+        self._unfinished: dict[str, list[Span]] = {}  # by step: what ends with its attempt
+        self._last_word: dict[str, float] = {}  # when each pod's latest turn ended
+        begun = {each.start.seq: each for tries in analysis.attempts.values() for each in tries}
+        for entry in self._entries:
+            if entry.seq in begun:
+                self._open_attempt(begun[entry.seq])
+            else:
+                self._read(entry)
+        if analysis.state.ended:
+            self._end_run()
+
+    def since_last_rest(self) -> Iterator[Span]:
+        """The spans that the last event completes. The run's own comes after its children."""
+        after = max((each.seq for each in self._entries[:-1] if rests(each.event)), default=-1)
+        return (span for span in (*self._spans, self._run) if span.end and span.end.seq > after)
+
+    def _open_run(self) -> Span:
+        graph, first, links = self._graph, self._entries[0], self._analysis.state.links
+        attributes = {
+            OPERATION: "invoke_workflow",
+            "gen_ai.workflow.name": graph.name,
+            "podwall.owner": graph.owner,
+            "podwall.revision": first.revision,
+            "podwall.event": links.get("event"),
+            "podwall.correlation": links.get("correlation"),
+        }
+        # The events that a run publishes name this id as their parent.
+        own, inputs = int(span_of(self._analysis.id), 16), (self._analysis.state.input,)
+        return Span(own, None, graph.name, first.at, attributes, inputs=inputs)
+
+    def _end_run(self) -> None:
+        run, state = self._run, self._analysis.state
+        for step in list(self._attempts):
+            self._end_attempt(step, self._entries[-1])
+        run.end, run.output = self._entries[-1], state.output
+        run.attributes["podwall.status"] = state.status.value
+        if account := state.spending.accounts.get(""):
+            run.attributes["podwall.tokens"] = account.spent
+        if state.status is Status.FAILED and state.error:
+            run.fail(state.error)
+
+    def _open(self, kind: str, entry: Entry, parent: Span, name: str, more: dict[str, Any]) -> Span:
+        span = Span(span_id(self._analysis.id, kind, entry.seq), parent.id, name, entry.at, more)
+        self._spans.append(span)
+        return span
+
+    def _open_attempt(self, begun: AttemptRecord) -> None:
+        entry, started = begun.start, begun.start.event
+        assert isinstance(started, events.AttemptStarted)
+        node = self._graph.node_of(started.step)
+        attributes = {
+            "podwall.stage": node.stage,
+            "podwall.step": started.step,
+            "podwall.task": begun.task.value,
+            "podwall.attempt": begun.number,
+            "podwall.worker": entry.actor,
+            "podwall.revision": entry.revision,
+            "podwall.input.versions": [v.version for v in begun.inputs if v.version is not None],
+        }
+        name = node.stage if begun.task is Task.STAGE else f"{begun.task} {node.stage}"
+        span = self._attempts[started.step] = self._open(
+            "attempt", entry, self._run, name, attributes
+        )
+        span.inputs = begun.inputs
+
+    def _read(self, entry: Entry) -> None:
+        event = entry.event
+        step = getattr(event, "step", "")
+        if (shown := _SHOWN.get(type(event))) is not None:
+            plain = codec.plain(event)
+            fields = {f"podwall.{name}": plain[name] for name in shown}
+            fields["podwall.actor"] = entry.actor
+            self._attempts.get(step, self._run).events.append((event.kind, entry.at, fields))
+        elif step in self._attempts:
+            if isinstance(event, ATTEMPT_ENDS):
+                self._end_attempt(step, entry)
+            else:
+                self._read_inside(step, entry)
+
+    def _end_attempt(self, step: str, entry: Entry) -> None:
+        span, event = self._attempts.pop(step), entry.event
+        span.end, span.attributes["podwall.outcome"] = entry, event.kind
+        for child in self._unfinished.pop(step, ()):
+            if child.end is None:
+                child.end, child.error = entry, "cut_off"
+        match event:
+            case events.Sealed():
+                span.output = Value(event.version, event.digest)
+                span.attributes["podwall.output.version"] = event.version
+                span.attributes["podwall.output.contract"] = event.contract
+                span.attributes["podwall.fallback"] = event.fallback
+            case events.Chose():
+                span.attributes["podwall.arm"] = event.arm
+            case events.AttemptFailed():
+                span.fail(event.failure)
+                span.traceback = event.traceback
+            case events.Crashed():
+                span.error = "crash"
+
+    def _read_inside(self, step: str, entry: Entry) -> None:
+        match event := entry.event:
+            case budget.Reserved():
+                parent = self._attempts[step]
+                if event.member:
+                    parent = self._turn(step, entry, event.member, event.round)
+                # Until it is settled, a call costs all that it holds.
+                held = {"podwall.tokens.reserved": event.tokens, "podwall.tokens": event.tokens}
+                call = self._calls[entry.seq] = self._open("call", entry, parent, "call", held)
+                self._unfinished.setdefault(step, []).append(call)
+            case budget.Settled():
+                _settle(self._calls.pop(event.reservation), entry, event)
+            case pods.TurnEnded():
+                _end_turn(self._turn(step, entry, event.member, event.round), entry, event)
+                self._last_word[step] = entry.at
+            case pods.WallDecided():
+                self._decide(step, entry, event)
+
+    def _turn(self, step: str, entry: Entry, member: str, round: int) -> Span:
+        turn = self._turns.get((step, member))
+        if turn is None or turn.end is not None:
+            about = {OPERATION: "invoke_agent", "gen_ai.agent.name": member, "podwall.round": round}
+            turn = self._open("turn", entry, self._attempts[step], f"invoke_agent {member}", about)
+            self._turns[step, member] = turn
+            self._unfinished.setdefault(step, []).append(turn)
+        return turn
+
+    def _decide(self, step: str, entry: Entry, event: pods.WallDecided) -> None:
+        pod, terms = self._attempts[step], self._graph.node_of(step).pod
+        decision = {"podwall.accepted": event.reason is None, "podwall.reason": event.reason}
+        pod.attributes |= decision | {
+            "podwall.rounds": event.rounds,
+            "podwall.tokens": event.tokens,
+        }
+        if event.digest and terms:  # else no proposal reached the checkpoint
+            span = self._open("wall", entry, pod, f"checkpoint {terms.checkpoint}", decision)
+            span.start = max(pod.start, self._last_word.get(step, entry.at))
+            span.end, span.inputs = entry, (Value(digest=event.digest),)
+            span.message = event.detail
+
+
+def _settle(call: Span, entry: Entry, event: budget.Settled) -> None:
+    call.end, call.attributes["podwall.tokens"] = entry, event.tokens
+    if usage := event.usage:
+        call.name = f"chat {usage.model}"
+        call.attributes |= {
+            OPERATION: "chat",
+            "gen_ai.provider.name": usage.provider,
+            "gen_ai.request.model": usage.model,
+            "gen_ai.usage.input_tokens": usage.input,
+            "gen_ai.usage.output_tokens": usage.output,
+        }
+
+
+def _end_turn(turn: Span, entry: Entry, event: pods.TurnEnded) -> None:
+    turn.start, turn.end = min(turn.start, event.began), entry
+    turn.attributes["podwall.tokens"] = event.tokens
+    if isinstance(event, pods.TurnTaken):
+        turn.output = Value(digest=event.digest)
+    elif isinstance(event, pods.TurnFailed):
+        turn.error, turn.message, turn.traceback = event.reason, event.message, event.traceback

@@ -1,0 +1,126 @@
+"""Kafka: a topic for each contract, keyed by correlation, and a consumer group for each group."""
+
+import asyncio
+import logging
+import ssl
+import time
+from contextlib import suppress
+from typing import Any
+
+from aiokafka import AIOKafkaClient, TopicPartition  # type: ignore[import-untyped]
+from aiokafka.errors import (  # type: ignore[import-untyped]
+    CommitFailedError,
+    IllegalStateError,
+    KafkaConnectionError,
+    MessageSizeTooLargeError,
+    TopicAuthorizationFailedError,
+    UnknownTopicOrPartitionError,
+)
+from faststream import AckPolicy
+from faststream.kafka import KafkaBroker
+from faststream.kafka.security import parse_security
+from faststream.security import BaseSecurity, SASLPlaintext, SASLScram256, SASLScram512
+
+from podwall.work.bus.brokers import Broker, RefusedError, Take
+from podwall.work.bus.cloudevents import BrokerMessage
+
+_AT_ONCE = 100
+_BETWEEN_PROBES = 5.0
+_TO_ANSWER = 10.0
+_LOGINS = {"plain": SASLPlaintext, "scram-sha-256": SASLScram256, "scram-sha-512": SASLScram512}
+_REFUSALS = (MessageSizeTooLargeError, TopicAuthorizationFailedError, UnknownTopicOrPartitionError)
+
+# In an outage it logs dozens of lines a second, which Python would print for lack of a handler.
+logging.getLogger("aiokafka").addHandler(logging.NullHandler())
+
+
+class KafkaConnection:
+    def __init__(self, broker: Broker) -> None:
+        self._hosts, self._security = list(broker.hosts), _security_of(broker)
+        self._broker = KafkaBroker(
+            self._hosts,
+            security=self._security,
+            client_id="podwall",
+            acks="all",
+            request_timeout_ms=15_000,
+            metadata_max_age_ms=5_000,
+            # FastStream would make topics with one replica. The cluster's own defaults are safer.
+            allow_auto_create_topics=False,
+            logger=None,
+        )
+        self._members: dict[str, tuple[str, Any]] = {}
+
+    async def open(self) -> None:
+        # FastStream would leave a producer unclosed at each try that fails.
+        scout = AIOKafkaClient(bootstrap_servers=self._hosts, **parse_security(self._security))
+        try:
+            await scout.bootstrap()
+        except KafkaConnectionError as error:
+            advice = "Check its address, its certificate and whether it wants TLS or a login"
+            raise ConnectionError(f"{error}. {advice}") from None
+        finally:
+            await scout.close()
+        await self._broker.connect()
+
+    async def send(self, subject: str, key: str, letter: BrokerMessage) -> None:
+        headers = dict(letter.headers)
+        try:
+            await self._broker.publish(letter.body, subject, key=key.encode(), headers=headers)
+        except _REFUSALS as error:
+            raise RefusedError(f"{error} (topic {subject})") from None
+
+    async def join(self, subject: str, group: str) -> None:
+        subscriber = self._broker.subscriber(
+            subject,
+            group_id=group,
+            auto_offset_reset="earliest",
+            isolation_level="read_committed",
+            ack_policy=AckPolicy.MANUAL,
+            session_timeout_ms=10_000,
+            heartbeat_interval_ms=1_000,
+        )
+        self._members[group] = subject, subscriber
+        await subscriber.start()
+
+    async def listen(self, group: str, take: Take) -> None:
+        # FastStream's own loop would skip a whole batch for one header that is not text.
+        consumer = self._members[group][1].consumer
+        probed = time.monotonic()
+        while True:
+            # Unasked, the consumer would wait out an outage in silence.
+            if time.monotonic() > probed + _BETWEEN_PROBES:
+                await asyncio.wait_for(consumer.end_offsets([*consumer.assignment()]), _TO_ANSWER)
+                probed = time.monotonic()
+            batches = await consumer.getmany(timeout_ms=1000, max_records=_AT_ONCE)
+            await asyncio.gather(*(take(_letter_of(r)) for each in batches.values() for r in each))
+            # After a rebalance, the partition's new reader takes the same letters, harmlessly.
+            with suppress(CommitFailedError, IllegalStateError):
+                if batches:
+                    await consumer.commit({p: each[-1].offset + 1 for p, each in batches.items()})
+
+    async def has_backlog(self, group: str) -> bool:
+        topic, subscriber = self._members[group]
+        consumer = subscriber.consumer
+        parts = [TopicPartition(topic, n) for n in consumer.partitions_for_topic(topic) or ()]
+        if not parts:
+            return False
+        starts, ends = await consumer.beginning_offsets(parts), await consumer.end_offsets(parts)
+        done = {part: await consumer.committed(part) or 0 for part in parts}
+        return any(max(done[part], starts[part]) < ends[part] for part in parts)
+
+    async def close(self) -> None:
+        await self._broker.stop()
+
+
+def _security_of(broker: Broker) -> BaseSecurity:
+    context = ssl.create_default_context() if broker.tls else None
+    if broker.user and broker.password:
+        login: BaseSecurity = _LOGINS[broker.sasl](broker.user, broker.password, context)
+        return login
+    return BaseSecurity(context)
+
+
+def _letter_of(record: Any) -> BrokerMessage:
+    place = f"{record.topic} {record.partition} {record.offset} {record.timestamp}"
+    headers = {name: (value or b"").decode(errors="replace") for name, value in record.headers}
+    return BrokerMessage(place, record.value or b"", headers)

@@ -1,0 +1,191 @@
+"""Between a ledger and a broker: its outbox goes out, and its choreographies' events come in.
+
+No run waits for any of this. While the broker is down, events wait in the outbox.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+
+from podwall.base.errors import PodwallError
+from podwall.base.extras import needs_extra
+from podwall.choreography.rules import Message
+from podwall.define.choreography import Choreography
+from podwall.ledger.bus import outbox
+from podwall.ledger.writer import PATIENCE
+from podwall.work.bus import cloudevents
+from podwall.work.bus.brokers import Broker, Connection, RefusedError
+from podwall.work.bus.publisher import Publisher
+from podwall.work.worker_context import WorkerContext
+
+_POLL = 0.05
+_LONGEST_PAUSE = 2.0
+_TO_CONNECT = 30.0
+_TO_CLOSE = 3.0
+_LOST = "the connection was lost"
+
+_log = logging.getLogger("podwall")
+
+
+class Relay:
+    def __init__(
+        self,
+        worker: WorkerContext,
+        publisher: Publisher,
+        broker: Broker,
+        choreographies: Sequence[Choreography],
+    ) -> None:
+        self.broker, self._connect = broker, _connection_type(broker)
+        self._ledger, self._publisher = worker.ledger, publisher
+        self._groups = {
+            broker.group(each.name, contract): (each, contract)
+            for each in choreographies
+            for subscription in each._subscriptions
+            for contract in subscription.takes
+        }
+        self._connection: Connection | None = None
+        self._outage: tuple[float, str] | None = None  # since when, and why
+        self._task: asyncio.Task[None] | None = None
+        self._closings: set[asyncio.Task[None]] = set()
+
+    def open(self) -> None:
+        self._task = asyncio.create_task(self._stay_connected())
+
+    async def is_quiet(self) -> bool:
+        """Whether nothing waits to leave or to come in. It raises if the broker stays away."""
+        if self._outage and time.monotonic() - self._outage[0] > PATIENCE:
+            raise PodwallError(f"{self._outage[1]} Events for it wait in the ledger.")
+        if (connection := self._connection) is None or await self._ledger.read(outbox.is_busy):
+            return False
+        try:
+            async with asyncio.timeout(_TO_CONNECT):
+                return not any(await asyncio.gather(*map(connection.has_backlog, self._groups)))
+        except Exception as error:
+            self._note(error)
+            return False
+
+    async def flush(self, patience: float) -> None:
+        """Wait for an empty outbox, unless the broker is away."""
+        with suppress(TimeoutError, PodwallError):
+            async with asyncio.timeout(patience):
+                while not self._outage and await self._ledger.read(outbox.is_busy):
+                    await asyncio.sleep(_POLL)
+
+    async def close(self, patience: float) -> None:
+        """A short-lived process still sends what it has published."""
+        assert self._task is not None
+        try:
+            await self.flush(patience)
+        finally:
+            await _stop([self._task], every=_TO_CLOSE + 1)
+            await _stop([*self._closings], every=_POLL)
+
+    async def _stay_connected(self) -> None:
+        pause = 0.0
+        while not (self._task and self._task.cancelling()):
+            await asyncio.sleep(pause)
+            connection = self._connect(self.broker)
+            try:
+                await self._use(connection)
+            except Exception as error:
+                pause = min(pause * 2, _LONGEST_PAUSE) if self._outage and pause else 0.1
+                self._note(error)
+            finally:
+                self._connection = None
+                await self._hang_up(connection)
+
+    async def _hang_up(self, connection: Connection) -> None:
+        """It goes on closing, however long that takes. Half closed, it might hold on to letters."""
+        closing = asyncio.create_task(connection.close())
+        self._closings.add(closing)
+        closing.add_done_callback(self._closings.remove)
+        closing.add_done_callback(_error_of)
+        await asyncio.wait([closing], timeout=_TO_CLOSE)
+
+    async def _use(self, connection: Connection) -> None:
+        async with asyncio.timeout(_TO_CONNECT):
+            await connection.open()
+            for group, (_, contract) in self._groups.items():
+                await connection.join(self.broker.subject(contract), group)
+        self._connection = connection
+        tasks = [asyncio.create_task(self._keep_sending(connection))]
+        for group, (choreography, contract) in self._groups.items():
+            take = partial(self._publisher.receive, choreography, contract)
+            tasks.append(asyncio.create_task(connection.listen(group, take)))
+        try:
+            (first, *_), _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            await _stop(tasks, every=_POLL)
+        raise _error_of(first)
+
+    def _note(self, error: BaseException) -> None:
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        cause = str(error).rstrip(".") or type(error).__name__
+        text = f"The broker {self.broker} cannot be used: {cause}."
+        if self._outage is None:
+            _log.warning("%s Trying again.", text)
+        self._outage = (self._outage[0] if self._outage else time.monotonic()), text
+
+    async def _keep_sending(self, connection: Connection) -> None:
+        while True:
+            if await self._ledger.read(outbox.has_due, retry_forever=True):
+                await self._send_some(connection)
+            else:
+                await asyncio.sleep(_POLL)
+            if self._outage:
+                _log.warning("The broker %s is back.", self.broker)
+                self._outage = None
+
+    async def _send_some(self, connection: Connection) -> None:
+        async def send(message: Message, raw: bytes) -> None:
+            letter = cloudevents.encode(message, raw)
+            subject = self.broker.subject(message.contract)
+            try:
+                await connection.send(subject, message.correlation, letter)
+                verdicts[message.id] = None
+            except RefusedError as error:
+                verdicts[message.id] = str(error)
+
+        leased = await self._ledger.write(outbox.lease, retry_forever=True)
+        verdicts: dict[str, str | None] = {}
+        try:
+            endings = await asyncio.gather(
+                *(send(*each) for each in leased), return_exceptions=True
+            )
+        finally:
+            events = [message for message, _ in leased]
+            settling = self._ledger.write(
+                lambda tx: outbox.settle(tx, events, verdicts), retry_forever=True
+            )
+        await settling
+        for ending in endings:
+            if ending is not None:
+                raise ending if isinstance(ending, Exception) else ConnectionError(_LOST)
+
+
+def _connection_type(broker: Broker) -> Callable[[Broker], Connection]:
+    with needs_extra(broker.kind, f"The broker {broker}"):
+        if broker.kind == "nats":
+            from podwall.work.bus.nats import NatsConnection
+
+            return NatsConnection
+        from podwall.work.bus.kafka import KafkaConnection
+
+        return KafkaConnection
+
+
+async def _stop(tasks: list[asyncio.Task[None]], every: float) -> None:
+    """A TaskGroup would cancel only once, and the client libraries may swallow that."""
+    while running := [task for task in tasks if task.cancel()]:
+        await asyncio.wait(running, timeout=every)
+    for task in tasks:
+        _error_of(task)  # or asyncio would log it
+
+
+def _error_of(task: asyncio.Task[None]) -> BaseException:
+    """A client that loses its connection may cancel the calls that wait on it."""
+    return (not task.cancelled() and task.exception()) or ConnectionError(_LOST)

@@ -1,0 +1,115 @@
+"""Why an attempt ends without a result. Exceptions become data here."""
+
+import logging
+import os
+import re
+import traceback
+from pathlib import Path
+
+from podwall.base.errors import BudgetError, ContractError, CutShort, Fatal, LimitError, RetryAfter
+from podwall.core.values import ErrorKind
+from podwall.define.usercode import is_from_signal, shown
+from podwall.work.calls.subtasks import SubtaskExit
+
+_MESSAGE_LENGTH, _TRACEBACK_LENGTH = 2_000, 10_000
+_OURS = tuple(str(Path(__file__).parents[2] / name) for name in ("work", "testing"))
+_SECRET_NAME = re.compile(r"(TOKEN|SECRET|PASSWORD|_KEY)(_|$)(?!(.*_)?(FILE|PATH|URL|URI)$)")
+_SHORTEST_SECRET = 12  # a shorter value, such as "postgres", is also an everyday word
+# What httpx says of a key that was read from a file together with its line feed.
+_REFUSED_HEADER = re.compile(r"""(?<=Illegal header value )b(['"]).*\1""")
+
+_log = logging.getLogger("podwall.attempts")
+
+
+class Fault(Exception):
+    """Raised by a task, or by our own code inside a user's function, to fail the attempt."""
+
+    def __init__(
+        self,
+        kind: ErrorKind,
+        message: str,
+        *,
+        fatal: bool = False,
+        retry_after: float | None = None,
+        trace: str | None = None,
+        expected: bool = False,
+    ) -> None:
+        super().__init__(message)
+        self.kind, self.message = kind, storable(_masked(message), _MESSAGE_LENGTH)
+        self.fatal, self.retry_after = fatal, retry_after
+        self.trace = trace and storable(_masked(trace), _TRACEBACK_LENGTH)
+        self.expected = expected  # raised on purpose, so its traceback shows no bug
+
+    def log(self, who: str, run_id: str, attempt: int) -> None:
+        """As text and not as `exc_info`, so that secrets stay masked."""
+        if self.trace:
+            level = logging.INFO if self.expected else logging.WARNING
+            trace = self.trace.rstrip()
+            _log.log(level, "%s raised in attempt %d of run %r:\n%s", who, attempt, run_id, trace)
+
+
+class Stopped(Exception):
+    """The attempt was interrupted."""
+
+
+def fault_of(error: BaseException, *, irreversible: bool = False) -> Fault:
+    """What a user's function raised."""
+    error = _unwrapped(error)
+    if isinstance(error, Fault):
+        error.fatal &= not irreversible  # it is ours, so it ended the function midway
+        return error
+    frames = traceback.extract_tb(error.__traceback__)
+    frames[:] = [frame for frame in frames if not frame.filename.startswith(_OURS)]
+    text, fatal = shown(error, str), isinstance(error, Fatal)
+    headline = f"{type(error).__name__}: {text}".removesuffix(": ")
+    return Fault(
+        ErrorKind.LIMIT if isinstance(error, BudgetError) else ErrorKind.EXCEPTION,
+        text if fatal and text else headline,
+        fatal=fatal and not (irreversible and isinstance(error, CutShort)),
+        retry_after=getattr(error, "seconds", None) if isinstance(error, RetryAfter) else None,
+        trace=_trace(error, frames, headline),
+        expected=isinstance(error, Fatal | RetryAfter) or not frames,  # or a Sandbox injected it
+    )
+
+
+def _unwrapped(error: BaseException) -> BaseException:
+    """A TaskGroup must not hide a Fatal."""
+    while True:
+        if isinstance(error, SubtaskExit):
+            error = error.error
+        elif isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
+            error = error.exceptions[0]
+        else:
+            return error
+
+
+def _trace(error: BaseException, frames: traceback.StackSummary, headline: str) -> str:
+    try:
+        report = traceback.TracebackException.from_exception(error)
+        report.stack = frames
+        return "".join(report.format())
+    except BaseException as failure:  # a SyntaxError with odd fields, or a broken `__getattr__`
+        if is_from_signal(failure):
+            raise
+        return "".join(["Traceback (most recent call last):\n", *frames.format(), headline, "\n"])
+
+
+def breach(introduction: str, error: ContractError, *, fatal: bool = False) -> Fault:
+    kind = ErrorKind.LIMIT if isinstance(error, LimitError) else ErrorKind.CONTRACT
+    return Fault(kind, f"{introduction}: {error}.", fatal=fatal)
+
+
+def _masked(text: str) -> str:
+    """Clients and servers quote credentials in errors, and the ledger could never forget one."""
+    secrets = [os.environ.get(name, "").strip() for name in filter(_SECRET_NAME.search, os.environ)]
+    for secret in sorted(secrets, key=len, reverse=True):
+        if len(secret) >= _SHORTEST_SECRET:
+            text = text.replace(secret, "***")
+    return _REFUSED_HEADER.sub("***", text)
+
+
+def storable(text: str, length: int) -> str:
+    """At most about so long, with its beginning and its end, and free of lone surrogates."""
+    if len(text) > length:
+        text = f"{text[: length // 2]} [...] {text[-length // 2 :]}"
+    return text.encode(errors="backslashreplace").decode()

@@ -1,0 +1,89 @@
+"""The two sides of a handoff: each reader's own copy of its inputs, and the sealed result."""
+
+import hashlib
+from collections.abc import Sequence
+from typing import Any
+
+from podwall.base.errors import ContractError
+from podwall.core import events
+from podwall.core.graph import NodeKind
+from podwall.core.values import Value
+from podwall.define.contracts import Contract, Payload
+from podwall.define.functions import Function
+from podwall.work.calls.attempt import Attempt, Ending
+from podwall.work.calls.faults import breach
+
+
+async def raw_inputs(attempt: Attempt, values: Sequence[Value]) -> list[bytes]:
+    is_in_a_loop = "[" in attempt.call.step
+    part = await attempt.worker.payloads.parts(values, attempt.run_id if is_in_a_loop else None)
+    parts = []
+    for value in values:
+        try:
+            parts.append(part(value))
+        except ContractError as error:
+            raise refused(attempt, value, error) from None
+    return parts
+
+
+def read(attempt: Attempt, contract: Contract, value: Value, raw: bytes, *, require: bool) -> Any:
+    try:
+        return contract.read(raw, attempt.code.versions_of(value), require=require)
+    except ContractError as error:
+        raise refused(attempt, value, error) from None
+
+
+def arguments_of(
+    attempt: Attempt, function: Function, raws: Sequence[bytes], *, require: bool = True
+) -> list[Any]:
+    return [
+        read(attempt, wanted.contract, value, raw, require=require)
+        for wanted, value, raw in zip(function.inputs, attempt.call.inputs, raws, strict=False)
+    ]
+
+
+def refused(attempt: Attempt, value: Value, error: ContractError) -> Exception:
+    source = f"version {value.version} from '{value.stage}'" if value.digest else "a constant"
+    return breach(f"Stage '{attempt.call.node.stage}' refused {source}", error, fatal=True)
+
+
+def checked(attempt: Attempt, contract: Contract, result: object) -> Payload:
+    try:
+        return contract.seal(result)
+    except ContractError as error:
+        stage = attempt.call.node.stage
+        raise breach(f"Stage '{stage}' gave no valid {contract.name}", error) from None
+
+
+def sealed(
+    attempt: Attempt,
+    contract: Contract,
+    payload: Payload,
+    *,
+    call_key: bytes | None = None,
+    origin: tuple[str, int] | None = None,
+) -> Ending:
+    call = attempt.call
+    fallback = None
+    if call.stands_in_for is not None:
+        kind = call.node.kind
+        fallback = f"use:{call.node.function}" if kind is NodeKind.STAGE else kind.value
+    parents = tuple(dict.fromkeys(v.version for v in call.inputs if v.version is not None))
+    attempt.worker.payloads.put(payload.digest, payload.raw)
+    event = events.Sealed(
+        step=call.step,
+        token=attempt.token,
+        digest=payload.digest,
+        contract=contract.label,
+        parents=parents,
+        versions=contract.versions,
+        fallback=fallback,
+        origin=origin,
+    )
+    return Ending(event, payload, call_key)
+
+
+def call_key(function: Function, raws: Sequence[bytes]) -> bytes:
+    """What the cached fallback matches. Canonical JSON holds no line break."""
+    parts = [function.name.encode(), function.output.label.encode(), *raws]
+    return hashlib.sha256(b"\n".join(parts)).digest()[:16]

@@ -1,0 +1,1 @@
+"""Running a pod: its members' turns, its rounds, and the wall's decision."""

@@ -1,0 +1,134 @@
+"""A member's turn: all that the member can reach from it, and how it ends in the ledger."""
+
+import asyncio
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from pydantic import ValidationError
+
+from podwall.base.errors import ContractError, Fatal
+from podwall.core import jobs
+from podwall.core.graph import Backoff
+from podwall.core.pods import TurnEnded, TurnFailed, TurnTaken
+from podwall.core.values import ErrorKind
+from podwall.define.context import CURRENT, Context, Resource
+from podwall.define.contracts import Payload
+from podwall.define.panel import PodCode
+from podwall.define.usercode import shown
+from podwall.define.wall import Reason
+from podwall.ledger import payloads
+from podwall.ledger.sql import Tx
+from podwall.work.budgets import TokenBudget
+from podwall.work.calls import handoff
+from podwall.work.calls.attempt import Attempt
+from podwall.work.calls.faults import Fault, breach, fault_of, storable
+from podwall.work.calls.invocation import Invocation
+
+_REASONS = {ErrorKind.LIMIT: Reason.BUDGET_TOKENS, ErrorKind.CONTRACT: Reason.INVALID_OUTPUT}
+_Turn = tuple[str, str, str, int, float, int]  # the fields of `TurnEnded`
+
+
+def keep_members_out() -> None:
+    """For every way of acting on runs. A member has only its position to act with."""
+    current = CURRENT.get(None)
+    if current is not None and isinstance(current._host, MemberHost):
+        raise Fatal(
+            f"A member of pod '{current.stage}' cannot use a Runtime: only its position leaves "
+            "the pod. Act on the pod's outcome in a later stage."
+        )
+
+
+class MemberHost:
+    """A member's host. It is no `Attempt`, so records are closed to it."""
+
+    def __init__(
+        self, attempt: Attempt, panel: PodCode, member: str, round: int, deadline: float
+    ) -> None:
+        self.budget = TokenBudget(attempt, member, round)
+        self._attempt, self._panel, self._member, self._round = attempt, panel, member, round
+        self._deadline = deadline
+        self._clock = attempt.worker.clock
+
+    @property
+    def resources(self) -> Mapping[Resource[Any], object]:
+        return self._attempt.resources
+
+    def progress(self, data: object) -> None:
+        self._attempt.progress(data)
+
+    async def take_turn(self, case: bytes, talk: bytes, earlier: list[TurnEnded]) -> TurnEnded:
+        """Go on from the `earlier` attempts at this turn, until it has ended for good."""
+        last, number = earlier[-1] if earlier else None, len(earlier)
+        while last is None or (isinstance(last, TurnFailed) and last.retry_at is not None):
+            if last is not None:
+                await self._clock.sleep_until(last.retry_at or 0.0)
+            number, began = number + 1, self._clock.now()
+            try:
+                position, stance = await self._speak(case, talk, number)
+                write = partial(self._taken, position=position, stance=stance)
+            except Fault as fault:
+                fault.log(f"'{self._panel.part(self._member)}'", self._attempt.run_id, number)
+                write = partial(self._failed, fault=fault, number=number)
+            ledger = self._attempt.worker.ledger
+            last = await ledger.write(partial(self._end, write, number, began), retry_forever=True)
+        return last
+
+    async def _speak(self, case: bytes, talk: bytes, number: int) -> tuple[Payload, str]:
+        attempt, panel, call = self._attempt, self._panel, self._attempt.call
+        arguments = [
+            handoff.read(attempt, panel.case, call.inputs[0], case, require=False),
+            panel.transcript.read(talk, panel.transcript.versions),
+        ]
+        turn = f"{call.step}#{self._round}#{self._member}"  # so that each has keys of its own
+        context = Context(attempt.run_id, call.node.stage, number, call.iteration, turn, self)
+        speaker = attempt.code.functions[panel.part(self._member)].fn
+        invocation = Invocation(speaker, arguments, context)
+        try:
+            await invocation.wait()
+        except asyncio.CancelledError:
+            invocation.cancel()
+            raise
+        if (cause := invocation.error) is not None:
+            if isinstance(cause, ValidationError) and cause.title.startswith(("Position", "Claim")):
+                raise Fault(ErrorKind.CONTRACT, shown(cause, str))
+            raise fault_of(cause)
+        try:
+            position = panel.position.seal(invocation.result)
+        except ContractError as error:
+            raise Fault(ErrorKind.CONTRACT, breach("No valid position", error).message) from None
+        try:
+            verdict = panel.position.read(position.raw, panel.position.versions).verdict
+            return position, storable(panel.stance(verdict), 1000)
+        except ContractError as error:
+            raise Fault(ErrorKind.CONTRACT, f"{error} on its verdict.") from None
+
+    def _end(self, write: "partial[TurnEnded]", number: int, began: float, tx: Tx) -> TurnEnded:
+        attempt, step = self._attempt, self._attempt.call.step
+        run = attempt.worker.ledger.journal.open(tx, attempt.run_id)
+        attempt.check_token(run)
+        ends = run.state.debates[step].attempts.get((self._round, self._member), [])
+        if len(ends) >= number:  # a commit whose reply was lost is tried again
+            return ends[number - 1]
+        tokens = run.state.spending.cost(step, self._member, self._round)
+        event = write(tx, (step, attempt.token, self._member, self._round, began, tokens))
+        run.append(tx, event, attempt.author)
+        return event
+
+    def _taken(self, tx: Tx, turn: _Turn, position: Payload, stance: str) -> TurnEnded:
+        payloads.put(tx, position.digest, position.raw)
+        return TurnTaken(*turn, position.digest, stance, self._panel.position.versions)
+
+    def _failed(self, tx: Tx, turn: _Turn, fault: Fault, number: int) -> TurnEnded:
+        member = self._panel.members.get(self._member)
+        policy = member.retry if member else Backoff()
+        reason, message = _REASONS.get(fault.kind, Reason.MEMBER_FAILED), fault.message
+        if fault.fatal or number >= policy.attempts:
+            return TurnFailed(*turn, reason, message, traceback=fault.trace)
+        delay = fault.retry_after
+        if delay is None:
+            delay = jobs.backoff(policy, number, f"{self._attempt.run_id} {self._member} {number}")
+        if tx.now + delay >= self._deadline:
+            message += f" The pod's time would be up before a retry in {delay:.3g} s."
+            return TurnFailed(*turn, Reason.BUDGET_SECONDS, message, traceback=fault.trace)
+        return TurnFailed(*turn, reason, message, tx.now + delay, fault.trace)

@@ -1,0 +1,195 @@
+"""Today's code for a run's graph, which may be older or newer than the code."""
+
+import difflib
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from podwall.base.errors import ContractError, DefinitionError
+from podwall.core.graph import Node, NodeKind
+from podwall.core.state import RunState
+from podwall.core.values import ErrorKind, Failure, Value
+from podwall.define.contracts import Contract
+from podwall.define.functions import Function
+from podwall.define.panel import Member, PodCode
+from podwall.define.program import DEFINED_NAMES, Program
+from podwall.define.stage import Stage
+from podwall.ledger import payloads
+from podwall.ledger.graphs import StoredGraph
+from podwall.ledger.sql import Tx
+from podwall.work.mismatches import GraphCheck
+
+Overrides = Mapping[Any, Callable[..., Any]]
+
+
+class Code:
+    """A program, bound to the graph of some runs."""
+
+    def __init__(
+        self, program: Program, stored: StoredGraph, functions: dict[str, Function], *, own: bool
+    ) -> None:
+        self.program, self.stored, self.graph = program, stored, stored.graph
+        self.functions = functions
+        self._own = own  # the graph is the program's own
+        specs = self.graph.contracts.values()
+        self._versions = {name: n for spec in specs for name, n in spec.versions.items()}
+
+    def function(self, node: Node) -> Function:
+        return self.functions[node.function or ""]
+
+    def contract(self, node: Node) -> Contract:
+        """That of what the node seals."""
+        if node.kind in (NodeKind.STAGE, NodeKind.CACHED):
+            return self.function(node).output
+        return self.program.contracts[node.contract or ""]
+
+    def versions_of(self, value: Value) -> Mapping[str, int]:
+        """The contract versions that wrote a value. A constant is as old as its graph."""
+        return value.contract_versions if value.digest else self._versions
+
+    def incompatibility(self, tx: Tx, state: RunState, since: int = 0) -> Failure | None:
+        """Why this code cannot carry the run on. It did fit at the versions before `since`."""
+        if since == state.version_count:
+            return None
+        for node in () if self._own or since else self.graph.nodes.values():
+            if lack := self._lack(node):
+                return _incompatible(state, node.stage, lack)
+        for value, contract in self._sealed(state, since):
+            if self._own and value.contract_versions == contract.versions:
+                continue
+            try:
+                self._read(tx, contract, value)
+            except ContractError as error:
+                cause = f"cannot read version {value.version} as {contract.label}: {error}"
+                return _incompatible(state, value.stage or "input", cause)
+        if not (self._own or since):
+            graph_check = GraphCheck(state, self.functions, self.contract, partial(self._read, tx))
+            for node, cause in graph_check.mismatches(self.graph.root):
+                return _incompatible(state, node.stage, cause)
+        return None
+
+    def _read(self, tx: Tx, contract: Contract, value: Value) -> Any:
+        return contract.read(payloads.raw(tx, value), self.versions_of(value))
+
+    def _lack(self, node: Node) -> str | None:
+        if node.function is None:
+            known = node.contract is None or node.contract in self.program.contracts
+            return None if known else f"has no contract {node.contract}"
+        function = self.functions.get(node.function)
+        if function is None:
+            return f"has no stage '{node.function}'"
+        if node.pod is not None and isinstance(function.fn, PodCode):
+            for part in (*node.pod.members, node.pod.checkpoint):
+                if function.fn.part(part) not in self.functions:
+                    return f"has no '{part}' in pod '{node.function}'"
+        if node.compensation and not function.compensate:
+            return f"has no compensation for '{node.function}'"
+        return None
+
+    def _sealed(self, state: RunState, since: int) -> list[tuple[Value, Contract]]:
+        sealed = [
+            (step.result, self.contract(step.node))
+            for step in state.steps.values()
+            if step.result and (step.result.version or 0) >= since
+            if step.node.contract and step.node.kind is not NodeKind.RECOVER
+        ]
+        return sealed if since else [(state.input, self.program.inputs[0].contract), *sealed]
+
+    def output(self, raw: bytes, value: Value) -> Any:
+        """A run's output in its type, or as plain data if today's type cannot hold it."""
+        try:
+            return self.program.output.read(raw, self.versions_of(value))
+        except ContractError:
+            return json.loads(raw)
+
+
+def _incompatible(state: RunState, stage: str, cause: str) -> Failure:
+    message = (
+        f"Today's code {cause}. Start a worker with code that fits run '{state.run_id}': "
+        "the earlier code, or a contract with a new version and upgrade=."
+    )
+    return Failure(stage, ErrorKind.INCOMPATIBLE, message)
+
+
+class ProgramRegistry:
+    """The programs that a worker knows."""
+
+    def __init__(self, overrides: Overrides | None = None) -> None:
+        overrides = overrides or {}
+        self.overrides = {name_of_key(stage): fake for stage, fake in overrides.items()}
+        self._names = [name_of_key(key) for key in overrides if not isinstance(key, Stage | Member)]
+        for name, fake in self.overrides.items():
+            if not isinstance(fake, Member) and not callable(fake):
+                raise DefinitionError(
+                    f"overrides= takes a function for '{name}', not {fake!r:.60}."
+                )
+        self._own: dict[Program, Code] = {}
+        self._by_name: dict[str, Code] = {}
+        self._by_graph: dict[str, Code] = {}
+
+    def add(self, program: Program) -> Code:
+        """Of two programs with one name or graph, the later serves."""
+        code = self._own.get(program)
+        if code is None:
+            self._check_names()
+            functions = {name: self._faked(f) for name, f in program.functions.items()}
+            functions |= self._faked_members(program)
+            stored = StoredGraph(program.graph)
+            code = self._own[program] = Code(program, stored, functions, own=True)
+        self._by_name[code.graph.name] = self._by_graph[code.stored.digest] = code
+        return code
+
+    def names(self) -> list[str]:
+        return list(self._by_name)
+
+    def named(self, pipeline: str) -> Code | None:
+        return self._by_name.get(pipeline)
+
+    def find(self, pipeline: str, graph: str) -> Code | None:
+        """The code that is bound to a graph's digest already, or else the pipeline's."""
+        return self._by_graph.get(graph) or self.named(pipeline)
+
+    def bind(self, stored: StoredGraph) -> Code | None:
+        code = self.find(stored.graph.name, stored.digest)
+        if code is not None and code.stored.digest != stored.digest:
+            code = Code(code.program, stored, code.functions, own=False)
+            self._by_graph[stored.digest] = code
+        return code
+
+    def _check_names(self) -> None:
+        """A fake that nothing meets would let a test call the real stage."""
+        for name in self._names:
+            if name not in DEFINED_NAMES:
+                near = difflib.get_close_matches(name, sorted(DEFINED_NAMES), n=1)
+                raise DefinitionError(
+                    f"overrides= names {name!r:.80}, but no pipeline has a stage, a test, a member "
+                    "or a checkpoint of that name." + "".join(f" Is it '{n}'?" for n in near)
+                )
+
+    def _faked_members(self, program: Program) -> dict[str, Function]:
+        """A member or a checkpoint is overridden as `pod.name`, or in every pod by its name."""
+        return {
+            panel.part(name): self._faked(program.functions[panel.part(name)], name)
+            for function in program.functions.values()
+            if isinstance(panel := function.fn, PodCode)
+            for name in (*panel.members, panel.checkpoint_name)
+        }
+
+    def _faked(self, function: Function, alias: str = "") -> Function:
+        fake = self.overrides.get(function.name) or self.overrides.get(alias)
+        if isinstance(fake, Member):
+            return replace(function, fn=fake.fn)
+        if isinstance(fake, Stage):
+            undo = fake._function.compensate or function.compensate
+            return replace(function, fn=fake.fn, compensate=undo)
+        return function if fake is None else replace(function, fn=fake)
+
+
+def name_of_key(stage: object) -> str:
+    name = stage if isinstance(stage, str) else getattr(stage, "name", None)
+    name = name or getattr(stage, "__name__", None)
+    if not isinstance(name, str):
+        raise DefinitionError(f"overrides= takes stages or their names as keys, not {stage!r:.60}.")
+    return name

@@ -1,0 +1,129 @@
+"""What people and other programs ask of a run. None of it needs the user's code.
+
+A request commits together with a wake-up, so it is carried out even if no worker is alive yet.
+"""
+
+import getpass
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+
+from podwall.base.errors import ContractError, InputError, NotFoundError
+from podwall.base.shell import command
+from podwall.core import events
+from podwall.core.admission import refused, stuck_step
+from podwall.core.events import Event, Finding
+from podwall.core.graph import Node, NodeKind
+from podwall.define import digits
+from podwall.define.contracts import Payload
+from podwall.ledger import graphs, history, inbox, runs, workers
+from podwall.ledger.graphs import StoredGraph
+from podwall.ledger.journal import Author
+from podwall.ledger.runs import RunSummary
+from podwall.ledger.sql import Tx
+from podwall.work.outside_values import as_json, check_against, check_spelling
+from podwall.work.runs.starts import check_id
+from podwall.work.worker_context import WorkerContext
+
+
+def author_of(by: str | None) -> Author:
+    if by is not None:
+        return Author(check_id(by, "The name of who acts"))
+    try:
+        return Author(getpass.getuser())
+    except (KeyError, OSError):  # a container's user may have no name
+        return Author("unknown")
+
+
+def late_result_refusal(tx: Tx, run_id: str, request: Event) -> str | None:
+    """Like `admission.refusal`, for the one fact that is kept in a page and not in an event."""
+    if isinstance(request, events.Resolved) and request.finding is Finding.NOT_DONE:
+        with suppress(NotFoundError):
+            page = inbox.get(tx, inbox.id_of(run_id, "page", f"late:{request.step}"))
+            return (
+                f"had a late result from '{request.step}', so it did happen. "
+                f"See: {command('inbox', page.id)}"
+            )
+    return None
+
+
+class Requests:
+    def __init__(self, worker: WorkerContext) -> None:
+        self._worker, self._ledger = worker, worker.ledger
+
+    async def cancel(self, run_id: str, by: str | None) -> RunSummary:
+        return await self._commit(run_id, events.CancelRequested(), by)
+
+    async def retry(self, run_id: str, by: str | None) -> RunSummary:
+        return await self._commit(run_id, events.RetryRequested(), by)
+
+    async def answer(self, item_id: str, value: object, by: str | None) -> RunSummary:
+        item = await self._ledger.read(lambda tx: inbox.get(tx, item_id))
+        if item.kind != "question" or item.run is None:
+            raise InputError(f"{item_id} is a page, which takes no answer.")
+        stored = await self._graph(item.run)
+        payload = self._checked(value, "The answer", stored, [stored.graph.node_of(item.subject)])
+        answered = events.Answered(item.subject, payload.digest)
+        return await self._commit(item.run, answered, by, payload)
+
+    async def signal(self, run_id: str, name: str, value: object, by: str | None) -> RunSummary:
+        stored = await self._graph(run_id)
+        waits = [node for node in stored.graph.nodes.values() if node.kind is NodeKind.WAIT]
+        if not (takers := [node for node in waits if node.text == name]):
+            known = ", ".join(sorted({f"'{node.text}'" for node in waits})) or "none"
+            raise NotFoundError(f"Run '{run_id}' takes no signal {name!r:.80}. It takes {known}.")
+        payload = self._checked(value, "The signal", stored, takers)
+        return await self._commit(run_id, events.Signalled(name, payload.digest), by, payload)
+
+    async def resolve(
+        self, run_id: str, stage: str, finding: Finding, result: object, by: str | None
+    ) -> RunSummary:
+        state = (await self._ledger.read(lambda tx: history.load(tx, run_id))).state
+        step, payload = stuck_step(state, stage), None
+        if finding is Finding.RESULT:
+            node = state.steps[step].node
+            payload = self._checked(result, "The result", await self._graph(run_id), [node])
+        resolved = events.Resolved(step, finding, payload.digest if payload else None)
+        return await self._commit(run_id, resolved, by, payload)
+
+    async def _graph(self, run_id: str) -> StoredGraph:
+        return await self._ledger.read(lambda tx: graphs.get(tx, runs.get(tx, run_id).graph))
+
+    def _checked(
+        self, value: object, what: str, stored: StoredGraph, takers: Sequence[Node]
+    ) -> Payload:
+        payload = as_json(value, what)
+        code = self._worker.programs.bind(stored)
+        for node in takers:
+            spec = stored.graph.contracts[node.contract or ""]
+            contract = None
+            with suppress(KeyError):  # today's code has lost it
+                contract = code.contract(node) if code else None
+            try:
+                if node.kind is not NodeKind.WAIT:  # a program's signal may hold more than is used
+                    check_spelling(spec, value)
+                digits.check(value, spec.schema)
+                if contract is not None and contract.spec == spec:
+                    contract.seal(contract.parse(payload.raw))
+                check_against(spec, json.loads(payload.raw))
+            except ContractError as error:
+                raise ContractError(f"{what} is no valid {spec.label}: {error}.") from None
+        return payload
+
+    async def _commit(
+        self, run_id: str, event: Event, by: str | None, payload: Payload | None = None
+    ) -> RunSummary:
+        author = author_of(by)
+
+        def write(tx: Tx) -> RunSummary:
+            runs.get(tx, run_id)
+            run = self._ledger.journal.open(tx, run_id)
+            if reason := late_result_refusal(tx, run_id, event):
+                raise refused(run_id, reason)
+            run.fire_timers(tx, self._worker.author())  # a deadline holds with no worker too
+            run.wake_at(tx, tx.now)
+            run.append(tx, event, author, payload.raw if payload else None)
+            workers.forget_declines(tx, run_id)
+            return run.summary
+
+        return await self._ledger.write(write)

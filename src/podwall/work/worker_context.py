@@ -1,0 +1,54 @@
+"""What the attempts of one worker share."""
+
+import itertools
+import os
+import re
+import secrets
+import socket
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar
+from typing import Any
+
+from podwall.define.context import Resource
+from podwall.ledger.journal import Author
+from podwall.ledger.store import Ledger
+from podwall.work.clock import Clock
+from podwall.work.limits.limiter import CallLimiter
+from podwall.work.payload_cache import PayloadCache
+from podwall.work.programs import Code, ProgramRegistry
+from podwall.work.tracing import Tracing
+
+
+class WorkerContext:
+    def __init__(
+        self,
+        ledger: Ledger,
+        clock: Clock,
+        programs: ProgramRegistry,
+        resources: Mapping[Resource[Any], object],
+        serves: frozenset[str],
+    ) -> None:
+        self.ledger, self.clock, self.programs = ledger, clock, programs
+        self.resources = resources
+        self.serves = serves  # the pipelines whose unfinished runs it takes up
+        host = re.sub(r"[^A-Za-z0-9-]", "", socket.gethostname().partition(".")[0])[:24]
+        self.name = f"{host}-{os.getpid()}-{secrets.token_hex(3)}"
+        self.payloads = PayloadCache(ledger)
+        self.limiter = CallLimiter(ledger, clock)
+        self.tracing: Tracing | None = None
+        # The context variables that a run's attempts get. Only a Sandbox has any to give.
+        self.variables_of: Callable[[str], Mapping[ContextVar[Any], Any]] = lambda run_id: {}
+        self._tokens = itertools.count(1)
+
+    def author(self, code: Code | None = None) -> Author:
+        return Author(self.name, code.program.revision if code else None)
+
+    def new_token(self) -> str:
+        return f"{self.name}:{next(self._tokens)}"
+
+    def owns(self, token: str) -> bool:
+        return worker_of(token) == self.name
+
+
+def worker_of(token: str) -> str:
+    return token.rpartition(":")[0]
