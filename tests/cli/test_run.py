@@ -5,6 +5,8 @@ import pty
 import signal
 from contextlib import suppress
 
+import pytest
+
 from tests.cli.shell import calls, finish, orders, until
 
 APP = "app.py:orders"
@@ -105,3 +107,12 @@ def test_flags_reach_the_apps_own_runtime_before_it_makes_a_ledger(podwall):
     assert podwall("run", "app.py", "1", "--id", "x").err.endswith(" --ledger own.db x\n")
     assert podwall("check", "app.py", "--json").json["warnings"] == []
     assert (podwall.folder / "own.db").exists() and not (podwall.folder / ".podwall").exists()
+
+
+@pytest.mark.servers
+def test_a_worker_exits_when_its_ledger_is_deleted(shop):
+    worker = shop.start("worker", "app.py", "--ledger", "gone.db")
+    assert "Serving" in worker.stderr.readline()
+    (shop.folder / "gone.db").unlink()
+    assert worker.wait(60) != 0
+    assert "was deleted, moved or replaced" in worker.communicate()[1]

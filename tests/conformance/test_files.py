@@ -4,6 +4,7 @@ import asyncio
 import os
 import shutil
 import sqlite3
+import subprocess
 from contextlib import closing
 from pathlib import Path
 
@@ -72,8 +73,21 @@ async def test_a_backup_that_is_moved_over_the_ledger_stays_whole_and_so_does_th
         backup.replace(site.ledger)
         with pytest.raises(LedgerError, match="moved or replaced"):
             await runtime.run(paying, 0)
+        with pytest.raises(LedgerError, match="belongs to the file that was there before"):
+            Database(site.ledger)
+    for ending in ("-wal", "-shm"):
+        os.rename(site.ledger + ending, f"{old}{ending}")
     assert ids_in(site.ledger) == {"before"}
     assert ids_in(old) == {"before", "after"}
+
+
+async def test_a_copy_of_all_the_files_of_an_open_ledger_opens_whole(site, tmp_path_factory):
+    elsewhere = tmp_path_factory.mktemp("copy")
+    async with site.runtime() as runtime:
+        await runtime.run(bystander, 0, id="r")
+        # By another process: closing a ledger's file in this one would drop SQLite's locks.
+        subprocess.run(["cp", "-r", *site.folder.glob("ledger.db*"), elsewhere], check=True)
+    assert ids_in(elsewhere / "ledger.db") == {"r"}
 
 
 async def test_a_backup_that_is_restored_in_place_gets_no_event_from_the_lost_future(site):

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import socket
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
@@ -122,3 +123,17 @@ async def test_a_target_gets_a_page_once_although_another_is_broken(site, webhoo
             await until(lambda tries=tries: len(webhook.refused) >= tries)
         site.clock.skip(600)
     assert [path for path, _ in webhook.taken] == ["/always"]
+
+
+async def test_a_target_that_hangs_delays_no_page_to_another(site, webhook):
+    @pipeline(owner="oncall")
+    def failing(n: Ref[int]) -> Ref[int]:
+        return refuse(n)
+
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        ports = {"always": webhook.server_port, "?rto=600": silent.getsockname()[1]}
+        urls = [f"json://127.0.0.1:{port}/{path}" for path, port in ports.items()]
+        async with site.runtime(notify={"oncall": urls}) as runtime:
+            await asyncio.gather(*(runtime.run(failing, n) for n in range(10)))
+            await asyncio.wait_for(until(lambda: len(webhook.taken) == 10), 25)
+            silent.close()

@@ -72,6 +72,7 @@ def test_a_server_that_is_down_is_named_without_its_password():
         "host=127.0.0.1 port={down} password=my hunter2",
         "sslmod=require host=127.0.0.1 password=hunter2",
         "host=127.0.0.1 port=1,2 password=hunter2",
+        "postgresql://me:my@hunter2@127.0.0.1:{down}/db",
         "postgresql:/me:hunter2@127.0.0.1:{down}/db",
         "postgresql://me:hunter2@127.0.0.1:{down},127.0.0.1:{down}/db",
         "postgresql://me:hunter2/x@127.0.0.1:{down},127.0.0.1:{down}/db",
@@ -85,7 +86,7 @@ def test_no_file_is_named_after_a_servers_settings(form, tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("path", ["user=7/ledger.db", "./host=db", "day=1.db"])
+@pytest.mark.parametrize("path", ["user=7/ledger.db", "./host=db", "day=1", "user=7.db"])
 def test_a_path_may_have_an_equals_sign(path, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Database(path).close()

@@ -91,7 +91,7 @@ class Database:
     @cached_property
     def locks(self) -> Path | None:
         """The folder of the lock files that go with a SQLite ledger."""
-        return Path(f"{self.path}-locks") if self.path else None
+        return files.locks_of(self.path) if self.path else None
 
     def read(self) -> AbstractContextManager[Tx]:
         """A transaction in which every query sees the same moment."""
@@ -172,10 +172,6 @@ class Database:
                 "open, so nothing more is written. Stop every worker before you move or restore a "
                 "ledger, and start them again afterwards."
             )
-            if changed == [str(self.path)] and self._anchor is not None:
-                # The log belongs to the old file. Left behind, it would be applied to the new one.
-                with suppress(self._driver.Error):
-                    self._anchor.cursor().execute("PRAGMA wal_checkpoint(TRUNCATE)")
         if self._replaced is not None:
             raise files.ReplacedError(*self._replaced.args)
 
@@ -231,6 +227,7 @@ class Database:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             if self._scratch:
                 self.path.write_bytes(_blank_ledger())
+            files.refuse_foreign_log(self.path)
         with self._engine.connect() as connection:
             revision = migrations.revision_of(connection)
         if revision is None and not self._create:
@@ -243,6 +240,7 @@ class Database:
             self._anchor = self._engine.raw_connection()
             self._anchor.cursor().execute("PRAGMA schema_version").fetchall()
             self._files = files.OpenFiles(self.path)
+            self._files.record_owner_of_log()
 
     def _create_or_migrate(self) -> None:
         """In one transaction, so that a kill leaves the ledger in one format or the other."""

@@ -16,9 +16,9 @@ MEMORY = ":memory:"
 
 Location = str | os.PathLike[str] | None
 
-# What `psql` takes besides URLs: `host=db dbname=app`. A path such as `user=7/ledger.db` is none.
+# What `psql` takes besides URLs: `host=db dbname=app`. `user=7/ledger` and `user=7.db` are paths.
 _SETTINGS = re.compile(
-    r"(?!\w+=[^/\s]+/\S*$)\s*(\w+\s*=.*\s)?"
+    r"(?!\w+=[^/\s]+/\S*$|\S*\.(db|sqlite3?)$)\s*(\w+\s*=.*\s)?"
     r"(host|hostaddr|port|dbname|user|password|passfile|service|sslmode)\s*=",
     re.DOTALL,
 )
@@ -45,6 +45,8 @@ def parse(location: str) -> tuple["URL", str]:
         url = make_url(location)
     except (exc.ArgumentError, ValueError):
         raise _unparsed() from None
+    if "@" in (url.host or ""):  # it is the rest of a password, whose own @ must be written %40
+        raise _unparsed()
     name = url.set(query={}).render_as_string()
     if url.get_backend_name() in ("postgresql", "postgres"):
         return url.set(drivername="postgresql+psycopg"), name

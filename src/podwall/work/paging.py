@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -24,6 +25,7 @@ Targets = dict[str, Any]  # an Apprise object for each of an owner's URLs, by na
 ANY_OWNER = "*"
 _POLL = 0.5
 _AT_ONCE = 8
+_MOST_IN_FLIGHT = 64  # to one target; past this it counts as down, and each page is tried later
 _SENDING = 30.0  # seconds for which a page is one worker's to send
 _LONGEST_PAUSE = 300.0
 
@@ -36,14 +38,18 @@ def targets_of(notify: Notify | None) -> dict[str, Targets]:
     if not urls:
         return {}
     with needs_extra("pages", "Sending pages"):
-        from apprise import Apprise
+        from apprise import Apprise, AppriseAsset
+    # Otherwise Apprise sends on a small pool of its own, which one target that hangs would fill.
+    in_own_thread = AppriseAsset(async_mode=False, service_timeout=0)
     targets = {}
     for owner, given in urls.items():
-        services = Apprise()
+        services = Apprise(asset=in_own_thread)
         if not services.add(given if isinstance(given, str) else list(given)):
             # The URL itself may hold a token, so it is not shown.
             raise InputError(f"Apprise cannot use the URL that is given for '{owner}'.")
-        targets[owner] = {_name_of(service): Apprise(service) for service in services}
+        targets[owner] = {
+            _name_of(service): Apprise(service, in_own_thread) for service in services
+        }
     return targets
 
 
@@ -69,6 +75,8 @@ class Pager:
         self._ledger, self._targets = ledger, targets
         self._closing = asyncio.Event()
         self._sending: dict[str, asyncio.Task[None]] = {}
+        self._unsettled: set[asyncio.Task[None]] = set()
+        self._in_flight: Counter[str] = Counter()  # by target
         self._task = asyncio.create_task(self._serve())
 
     async def close(self, patience: float) -> None:
@@ -78,6 +86,7 @@ class Pager:
             async with asyncio.timeout(patience):
                 await self._task
                 await asyncio.gather(*self._sending.values())
+                await asyncio.gather(*self._unsettled)
 
     async def _serve(self) -> None:
         while True:
@@ -101,9 +110,17 @@ class Pager:
         return inbox.unsent(tx, limit, of=None if owner == ANY_OWNER else owner, but=others)
 
     async def _send_all(self, owner: str) -> None:
+        """The next items go as soon as one target has these, so the quickest sets the pace."""
         with suppress(LedgerError):
             while items := await self._ledger.write(partial(self._lease, owner=owner)):
-                await asyncio.gather(*(self._send(item, self._targets[owner]) for item in items))
+                tries = {item.id: self._try_targets(item, self._targets[owner]) for item in items}
+                for item in items:
+                    self._unsettled.add(
+                        task := asyncio.create_task(self._settle(item, tries[item.id]))
+                    )
+                    task.add_done_callback(self._unsettled.discard)
+                for each in filter(None, tries.values()):
+                    await asyncio.wait(each, return_when=asyncio.FIRST_COMPLETED)
 
     def _lease(self, tx: Tx, owner: str) -> list[Item]:
         tx.lock("outbox")
@@ -112,15 +129,19 @@ class Pager:
             inbox.send_again_at(tx, item, tx.now + _SENDING)
         return items
 
-    async def _send(self, item: Item, targets: Targets) -> None:
+    def _try_targets(self, item: Item, targets: Targets) -> list[asyncio.Task[bool]]:
         left = targets.keys() - inbox.targets_reached(item)
-        sent = all(await asyncio.gather(*(self._send_to(item, n, targets[n]) for n in left)))
-        pause = min(2.0 ** min(item.sendings, 20), _LONGEST_PAUSE)
-        if not sent:
-            _log.warning("'%s' could not be reached. Trying again in %g s.", item.owner, pause)
-        await self._ledger.write(
-            lambda tx: inbox.send_again_at(tx, item, None if sent else tx.now + pause)
-        )
+        return [asyncio.create_task(self._send_to(item, name, targets[name])) for name in left]
+
+    async def _settle(self, item: Item, tries: list[asyncio.Task[bool]]) -> None:
+        with suppress(LedgerError):  # then its lease runs out, and it is tried again
+            sent = all(await asyncio.gather(*tries))
+            pause = min(2.0 ** min(item.sendings, 20), _LONGEST_PAUSE)
+            if not sent:
+                _log.warning("'%s' could not be reached. Trying again in %g s.", item.owner, pause)
+            await self._ledger.write(
+                lambda tx: inbox.send_again_at(tx, item, None if sent else tx.now + pause)
+            )
 
     async def _send_to(self, item: Item, name: str, target: Any) -> bool:
         title = f"podwall {item.kind} for {item.owner}" + (f": run {item.run}" if item.run else "")
@@ -128,7 +149,12 @@ class Pager:
         if item.kind == "question":
             body += f"\nTo answer: podwall answer {item.id} JSON"
         body = on_ledger(body, self._ledger.database.location)
+        if self._in_flight[name] >= _MOST_IN_FLIGHT:
+            return False
+        self._in_flight[name] += 1
         sending = Invocation(partial(target.notify, body, title, body_format="text"), ())
-        if sent := await sending.wait(_SENDING) and bool(sending.result):
+        sent = await sending.wait(_SENDING) and bool(sending.result)
+        self._in_flight[name] -= 1
+        if sent:
             await self._ledger.write(lambda tx: inbox.add_target_reached(tx, item, name))
         return sent

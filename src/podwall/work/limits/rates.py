@@ -49,7 +49,7 @@ class RateLimiter:
                     tries += 1
                     if (slot := await self._ledger.write(take, retry_forever=True)).is_granted:
                         break
-                    jitter = random.uniform(0, min(interval, _JITTER))
+                    jitter = random.uniform(0, min(interval / 10, _JITTER))
                     await self._sleep(until=slot.next_at + jitter, unless=given_back)
             yield
         finally:
