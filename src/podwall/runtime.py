@@ -26,7 +26,7 @@ from podwall.ledger.sql import Tx
 from podwall.work import results
 from podwall.work.clock import Clock
 from podwall.work.paging import Notify
-from podwall.work.pods.member import keep_members_out
+from podwall.work.pods.member import refuse_inside_pod
 from podwall.work.programs import Overrides, ProgramRegistry
 from podwall.work.records import Record, Records
 from podwall.work.results import InboxItem, Run, RunEvent
@@ -52,7 +52,7 @@ def _on_own_loop(method: Method[P, T]) -> Method[P, T]:
 
     @wraps(method)
     async def call(self: "Runtime", /, *args: P.args, **kwargs: P.kwargs) -> T:
-        keep_members_out()
+        refuse_inside_pod()
         ledger = self._worker.ledger
         work = method(self, *args, **kwargs)
         try:

@@ -1,4 +1,4 @@
-"""However a file or a letter is damaged, its reader gives a result or an error of ours."""
+"""However a file or a message is damaged, its reader gives a result or an error of ours."""
 
 import base64
 import json
@@ -140,17 +140,17 @@ async def take(order: Order) -> None: ...
 
 
 @pytest.mark.parametrize("mode", LETTERS)
-async def test_a_damaged_letter_is_delivered_or_dead_with_a_short_message(mode):
+async def test_a_damaged_message_is_delivered_or_dead_with_a_short_reason(mode):
     (parts_of, sound), shop = LETTERS[mode], Choreography("shop", stages=[take])
     async with Runtime(":memory:") as runtime:  # it serves nothing, so deliveries stay pending
         publisher, ledger = runtime._worker.publisher, runtime._worker.ledger
         await publisher.subscribe(shop)
         for number, text in enumerate([sound.encode(), *mutants(sound.encode(), mode)]):
-            letter = BrokerMessage(str(number), *parts_of(text.replace(b"ID", b"e%d" % number)))
+            message = BrokerMessage(str(number), *parts_of(text.replace(b"ID", b"e%d" % number)))
             try:
-                await publisher.receive(shop, "Order", letter)
+                await publisher.receive(shop, "Order", message)
             except Exception as error:
-                error.add_note(f"The letter began: {text[:600]!r}")
+                error.add_note(f"The message began: {text[:600]!r}")
                 raise
             assert number or not await ledger.read(messages.dead)
         dead = await ledger.read(messages.dead)

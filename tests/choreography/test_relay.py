@@ -7,7 +7,6 @@ from contextlib import suppress
 import pytest
 
 from podwall import Choreography, Runtime, stage
-from podwall.work.bus.brokers import Broker
 from podwall.work.bus.cloudevents import BrokerMessage
 from tests.choreography.shop import Order, audit, reserve
 from tests.conformance.site import until
@@ -35,14 +34,14 @@ async def test_it_reconnects_and_leaves_though_a_client_swallows_cancellations(m
         async def close(self):
             closed.append(self)
 
-    monkeypatch.setattr(Broker, "connector", lambda _: Connection)
+    monkeypatch.setattr("podwall.work.bus.relay._connection_type", lambda _: Connection)
     shop = Choreography("c", stages=[audit, reserve])
     async with Runtime(":memory:", serve=[shop], broker="nats://127.0.0.1:1"):
         await until(lambda: len(opened) == 2)
     assert closed == opened
 
 
-async def test_a_letter_that_reuses_an_id_in_another_correlation_is_a_dead_letter():
+async def test_a_message_that_reuses_an_id_in_another_correlation_is_a_dead_letter():
     taken = []
 
     @stage
@@ -58,8 +57,8 @@ async def test_a_letter_that_reuses_an_id_in_another_correlation_is_a_dead_lette
                 "source": "/till",
                 "correlationid": correlation,
             }
-            letter = BrokerMessage(correlation, json.dumps(head | {"data": {"n": 1}}).encode(), {})
-            await runtime._worker.publisher.receive(shop, "Order", letter)
+            message = BrokerMessage(correlation, json.dumps(head | {"data": {"n": 1}}).encode(), {})
+            await runtime._worker.publisher.receive(shop, "Order", message)
         await runtime.idle()
         [page] = await runtime.inbox()
     assert taken == [1]
@@ -71,8 +70,8 @@ async def test_a_dead_letter_does_not_quote_a_huge_key_whole():
     body = {"specversion": "1.0", "id": "o", "source": "/till", "partversions": parts}
     shop = Choreography("c", stages=[reserve])
     async with Runtime(":memory:", serve=[shop]) as runtime:
-        letter = BrokerMessage("1", json.dumps(body).encode(), {})
-        await runtime._worker.publisher.receive(shop, "Order", letter)
+        message = BrokerMessage("1", json.dumps(body).encode(), {})
+        await runtime._worker.publisher.receive(shop, "Order", message)
         [page] = await runtime.inbox()
     assert "partversions" in page.text
     assert len(page.text) < 3000

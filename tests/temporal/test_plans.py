@@ -44,8 +44,8 @@ class Bench:
             await self._write(lambda tx: self._transactions.finish(tx, attempt, ending))
         )
 
-    async def take_up(self):
-        return calls_of((await self._write(partial(self._transactions.take_up, run_id="r"))).plan)
+    async def resume(self):
+        return calls_of((await self._write(partial(self._transactions.resume, run_id="r"))).plan)
 
 
 def calls_of(plan):
@@ -78,4 +78,4 @@ async def test_calls_under_way_do_not_crowd_the_others_out_of_a_plan(bench, monk
     begun = await bench.make(fan_out)
     for call in begun:
         await bench.claim(call)
-    assert len(set(await bench.take_up()) - set(begun)) == 1
+    assert len(set(await bench.resume()) - set(begun)) == 1

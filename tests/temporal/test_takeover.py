@@ -106,15 +106,15 @@ async def test_a_frozen_worker_that_wakes_cannot_write_and_then_serves_again(sit
 
 
 def die_before_telling_temporal(site):
-    carry_out = Activities._carry_out
+    perform = Activities._perform
 
-    async def carry_out_and_die(self, attempt):
-        plan = await carry_out(self, attempt)
+    async def perform_and_die(self, attempt):
+        plan = await perform(self, attempt)
         if attempt.call.node.stage == "b":
             site.world.die_once("died")
         return plan
 
-    Activities._carry_out = carry_out_and_die
+    Activities._perform = perform_and_die
 
 
 async def test_a_death_between_sealing_and_telling_temporal_repeats_nothing(site):
@@ -142,7 +142,7 @@ async def test_a_stage_that_stops_its_workers_heartbeats_is_not_started_twice(si
     site.spawn(careless, start={"r": 0})
     await site.noted("blocking")
     async with site.runtime(careless) as other:
-        await until(lambda: len(other._worker.engine._calls))  # Temporal has given it up
+        await until(lambda: len(other._worker.engine._activities))  # Temporal has given it up
         await asyncio.sleep(5)  # and by now, a lease that was not renewed would be over
         site.world.set("unblock")
         assert (await other.wait("r")).output == 1

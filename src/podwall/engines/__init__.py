@@ -13,7 +13,7 @@ from podwall.work.worker_context import WorkerContext
 
 class Engine(Protocol):
     async def open(self) -> None:
-        """Begin to take up the due runs of the pipelines that the workshop serves."""
+        """Begin to resume the due runs of the pipelines that the worker serves."""
 
     async def start(self, start: Start) -> RunSummary:
         """Return once the run is durable. This worker then works on it, served or not."""
@@ -22,13 +22,13 @@ class Engine(Protocol):
         """A hint that the run is due. The ledger's wake-up holds even if the hint is lost."""
 
     def holds(self, run_id: str) -> bool:
-        """Whether this process is the one that moves the run, and so hears of it at once."""
+        """Whether this process is the one that moves the run, and so sees its changes at once."""
 
     async def idle(self) -> None:
         """Return when this worker's runs need an answer, a signal, a timer or an operator."""
 
     async def close(self, drain: float) -> None:
-        """Go on for at most about `drain` seconds, and hand the rest back."""
+        """Go on for at most about `drain` seconds, and then release the unfinished runs."""
 
 
 def engine_for(setting: str | None, worker: WorkerContext, watcher: RunWatcher) -> Engine:

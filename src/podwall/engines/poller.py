@@ -1,4 +1,4 @@
-"""Looking in the ledger for runs that are due, and for workers that are gone."""
+"""Polling the ledger for runs that are due, and for workers that have died."""
 
 import asyncio
 import logging
@@ -14,7 +14,7 @@ from podwall.ledger.sql import Tx
 from podwall.ledger.store import settle
 from podwall.work.worker_context import WorkerContext
 
-_POLL = 0.125  # an idle worker's whole cost, against how soon another process wakes a run
+_POLL = 0.125  # seconds; a shorter one wakes runs sooner, and makes an idle worker cost more
 
 # Runs of one pipeline that a worker keeps in memory. Past this, it takes up no more of them than
 # its own callers start. Each pipeline has its own bound, so that no backlog shuts the others out.
@@ -29,18 +29,18 @@ class Poller:
         worker: WorkerContext,
         engine: str,
         lease: Lease,
-        take_up: Callable[[str], Awaitable[None]],
+        resume: Callable[[str], Awaitable[None]],
         held: Callable[[str], int],
-        at_once: int,
+        batch_size: int,
     ) -> None:
-        """`held` counts a pipeline's runs in memory. One look takes up about `at_once` runs."""
+        """`held` counts a pipeline's runs in memory. A poll resumes about `batch_size` runs."""
         self._worker, self._ledger, self._me = worker, worker.ledger, worker.name
-        self._engine, self._lease, self._take_up = engine, lease, take_up
-        self._held, self._at_once = held, at_once
+        self._engine, self._lease, self._resume = engine, lease, resume
+        self._held, self._at_once = held, batch_size
         self._offers = workers.Offers(worker.name, worker.serves)
         self._ignored: set[str] = set()
         self._is_working = False  # the ledger lists this worker as one that runs stages
-        self._nap: asyncio.Future[None] = self._ledger.loop.create_future()
+        self._wakeup: asyncio.Future[None] = self._ledger.loop.create_future()
         self._task: asyncio.Task[None] | None = None
 
     async def open(self) -> None:
@@ -48,14 +48,14 @@ class Poller:
             await self._ledger.write(self._register)
         except ConflictError as refusal:
             _log.warning("%s", refusal)
-        self._task = asyncio.create_task(self._keep_looking())
+        self._task = asyncio.create_task(self._keep_polling())
 
     def close(self) -> None:
         if self._task is not None:
             self._task.cancel()
 
-    def look_now(self) -> None:
-        settle(self._nap, None, None)
+    def poll_now(self) -> None:
+        settle(self._wakeup, None, None)
 
     def ignore(self, run_id: str) -> None:
         self._ignored.add(run_id)
@@ -117,35 +117,36 @@ class Poller:
         workers.remove(tx, peer)
         tx.on_commit.append(partial(self._lease.forget, peer))
 
-    async def _keep_looking(self) -> None:
+    async def _keep_polling(self) -> None:
         loop = self._ledger.loop
         while True:
-            self._nap = loop.create_future()
+            self._wakeup = loop.create_future()
             found = False
             try:
-                found = await self._look()
+                found = await self._poll()
             except ReplacedError as error:
                 _log.error("%s", error)
                 self._ledger.give_up(error)
                 return
-            except (LedgerError, OSError):  # it may pass, and the writer tells of it
+            except (LedgerError, OSError):  # may be transient, and the writer logs it
                 pass
             if not found:
-                alarm = loop.call_later(_POLL, self.look_now)
-                await self._nap
-                alarm.cancel()
+                timer = loop.call_later(_POLL, self.poll_now)
+                await self._wakeup
+                timer.cancel()
 
-    async def _look(self) -> bool:
+    async def _poll(self) -> bool:
+        """Remove dead workers and resume due runs. Returns whether there were any."""
         names = self._worker.programs.names()
         room = {name: max(0, MOST_HELD - self._held(name)) for name in names}
 
-        def look(tx: Tx) -> tuple[list[str], list[str], bool]:
+        def read(tx: Tx) -> tuple[list[str], list[str], bool]:
             due = workers.held_and_due(tx, self._me)
             due += self._offers.due_in_turn(tx, room, self._at_once, self._ignored)
             return self._lease.dead_peers(tx), due, workers.is_registered(tx, self._me)
 
-        gone, due, is_registered = await self._ledger.read(look)
-        for peer in gone:
+        dead, due, is_registered = await self._ledger.read(read)
+        for peer in dead:
             await self._ledger.write(partial(self._remove, peer=peer), retry_forever=True)
         due = [run_id for run_id in due if run_id not in self._ignored]
         with suppress(ConflictError):  # another engine is at work
@@ -154,6 +155,6 @@ class Poller:
             if not self._is_working and (due or self._worker.serves):
                 await self._ledger.write(self.begin_working, retry_forever=True)
             if due:
-                await asyncio.gather(*map(self._take_up, due))
+                await asyncio.gather(*map(self._resume, due))
                 return True
-        return bool(gone)
+        return bool(dead)

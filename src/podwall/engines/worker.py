@@ -1,4 +1,4 @@
-"""One worker, put together: a ledger, a workshop, an engine, and what watches and pages."""
+"""Assembling a worker: its ledger, context, engine, watcher, pager and bus."""
 
 import asyncio
 import logging
@@ -26,8 +26,8 @@ from podwall.work.runs.requests import Requests
 from podwall.work.runs.watcher import POLL, RunWatcher
 from podwall.work.worker_context import WorkerContext
 
-_TO_PAGE = 10.0  # seconds for the last pages, as the worker leaves
-_TO_SEND = 5.0  # and for the last events
+_PAGER_CLOSE_TIMEOUT = 10.0  # seconds to send the last pages
+_RELAY_CLOSE_TIMEOUT = 5.0  # seconds to send the last events
 
 _log = logging.getLogger("podwall")
 
@@ -58,7 +58,7 @@ class Worker:
 
     async def idle(self) -> None:
         await self.engine.idle()
-        # A delivery may come in after the runs have come to rest, and publish in its turn.
+        # A delivery may arrive after the runs have settled, and publish further events.
         while self.relay is not None:
             taken = self.publisher.received
             is_quiet = await self.relay.is_quiet()
@@ -93,7 +93,7 @@ async def open_worker(
         watcher = RunWatcher(worker)
         stack.callback(watcher.close)
         if targets:
-            stack.push_async_callback(Pager(ledger, targets).close, _TO_PAGE)
+            stack.push_async_callback(Pager(ledger, targets).close, _PAGER_CLOSE_TIMEOUT)
         engine = engine_for(engine_setting, worker, watcher)
         publisher, relay = await _join_bus(stack, worker, engine, choreographies, broker)
         watcher.is_held = engine.holds
@@ -130,5 +130,5 @@ async def _join_bus(
         worker.ledger.journal.on_unclaimed.append(worker.payloads.put)
     if relay is not None:
         relay.open()
-        stack.push_async_callback(relay.close, _TO_SEND)
+        stack.push_async_callback(relay.close, _RELAY_CLOSE_TIMEOUT)
     return publisher, relay

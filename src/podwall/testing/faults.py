@@ -92,8 +92,8 @@ class FaultyRegistry(ProgramRegistry):
             if fault.undoing and name not in compensable:
                 raise InputError(f"undoing=True strikes a compensation, and '{name}' has none.")
 
-    def _faked(self, function: Function, alias: str = "") -> Function:
-        function = super()._faked(function, alias)
+    def _overridden(self, function: Function, alias: str = "") -> Function:
+        function = super()._overridden(function, alias)
         if isinstance(function.fn, PodCode):
             return function
         names = (function.name, alias)

@@ -19,16 +19,16 @@ from podwall.work.worker_context import WorkerContext
 
 T = TypeVar("T")
 
-_LONGEST_PAUSE = 0.1  # room can come from another worker, so a call that waits must look again
-_MOST = 2**53
+_LONGEST_PAUSE = 0.1  # another worker may free tokens, so a waiting call polls
+_MOST_TOKENS = 2**53
 
-# Calls that wait for room stand in line, so that only the first of them asks the ledger.
-_LINES: WeakValueDictionary[tuple[str, ...], asyncio.Lock] = WeakValueDictionary()
+# Calls that wait for tokens queue on these locks, so that only the first polls the ledger.
+_QUEUES: WeakValueDictionary[tuple[str, ...], asyncio.Lock] = WeakValueDictionary()
 _ENCLOSING: ContextVar[tuple["Reservation", ...]] = ContextVar("podwall_reservations", default=())
 
 
 class AttemptInfo(Protocol):
-    """Who an attempt is: enough to write in its name, as budgets and breakers do."""
+    """The part of an `Attempt` that budgets and breakers need to append events for it."""
 
     worker: WorkerContext
     code: Code
@@ -61,7 +61,7 @@ class _Grant(NamedTuple):
     tokens: int
 
 
-_Answer = _Grant | BudgetError | None  # None: it must wait
+_Answer = _Grant | BudgetError | None  # None: other calls hold the tokens, so wait
 
 
 def _granted(answer: _Answer) -> _Grant | None:
@@ -71,6 +71,11 @@ def _granted(answer: _Answer) -> _Grant | None:
 
 
 class Reservation:
+    """Tokens held for one model call, as a sync or async context manager.
+
+    On exit the budget is charged what `used` reported, or else all that was held.
+    """
+
     def __init__(self, token_budget: TokenBudget, least: int, most: int) -> None:
         self.tokens = 0
         self._token_budget, self._least, self._most = token_budget, least, most
@@ -83,34 +88,34 @@ class Reservation:
         self._used = (self._used or 0) + _amount(tokens, "used")
 
     async def __aenter__(self) -> Self:
-        return self._hold(await self._on_own_loop(self._take_turn(self._own())))
+        return self._enter(await self._on_worker_loop(self._acquire(self._held_by_enclosing())))
 
     async def __aexit__(self, *_: object) -> None:
-        await self._on_own_loop(self._write(self._release()))
+        await self._on_worker_loop(self._write(self._release()))
 
     def __enter__(self) -> Self:
-        own, ledger = self._own(), self._ledger
+        own, ledger = self._held_by_enclosing(), self._ledger
         if not ledger.is_on_loop():
-            turn = asyncio.run_coroutine_threadsafe(self._take_turn(own), ledger.loop)
-            return self._hold(turn.result())
-        grant = _granted(ledger.write_blocking(partial(self._try, own=own)))
+            acquiring = asyncio.run_coroutine_threadsafe(self._acquire(own), ledger.loop)
+            return self._enter(acquiring.result())
+        grant = _granted(ledger.write_blocking(partial(self._reserve, own=own)))
         if grant is None:
             raise BudgetError(
                 "Other calls hold the tokens that are left, and a plain `with` cannot wait for "
                 "them in an async function. Write `async with context().budget.reserve(...)`."
             )
-        return self._hold(grant)
+        return self._enter(grant)
 
     def __exit__(self, *_: object) -> None:
         self._ledger.write_blocking(self._release(), retry_forever=not self._ledger.is_on_loop())
 
-    def _own(self) -> int:
-        """What the blocks around this one hold."""
+    def _held_by_enclosing(self) -> int:
+        """The tokens that the `with` blocks around this one hold. Waiting cannot free those."""
         if self._grant is not None:
             raise CutShort("This reservation is in use. Call reserve() once for each call.")
         return sum(r.tokens for r in _ENCLOSING.get() if r._grant and r._attempt is self._attempt)
 
-    def _hold(self, grant: _Grant) -> Self:
+    def _enter(self, grant: _Grant) -> Self:
         self._grant, self.tokens, self._used, self.usage = grant, grant.tokens, None, None
         _ENCLOSING.set((*(other for other in _ENCLOSING.get() if other._grant), self))
         return self
@@ -121,25 +126,25 @@ class Reservation:
         cost = grant.tokens if self._used is None else self._used
         return partial(self._settle, seq=grant.seq, tokens=cost, usage=self.usage)
 
-    async def _take_turn(self, own: int) -> _Grant:
-        if grant := await self._ask(own):
+    async def _acquire(self, own: int) -> _Grant:
+        if grant := await self._try_to_reserve(own):
             return grant
         attempt, node = self._attempt, self._attempt.call.node
-        place = "nested" if own else attempt.call.step if node.pod or node.caps else ""
-        line = _LINES.setdefault((attempt.worker.name, attempt.run_id, place), asyncio.Lock())
-        if own and line.locked():
+        scope = "nested" if own else attempt.call.step if node.pod or node.caps else ""
+        queue = _QUEUES.setdefault((attempt.worker.name, attempt.run_id, scope), asyncio.Lock())
+        if own and queue.locked():
             raise BudgetError(
                 "Two reservations, each inside another, would wait for each other's tokens. "
                 "End one reservation before making the next."
             )
-        async with line:
+        async with queue:
             pause = 0.005
-            while not (grant := await self._ask(own)):
+            while not (grant := await self._try_to_reserve(own)):
                 await asyncio.sleep(pause := min(pause * 2, _LONGEST_PAUSE))
             return grant
 
-    async def _ask(self, own: int) -> _Grant | None:
-        asked = self._ledger.write(partial(self._try, own=own), retry_forever=True)
+    async def _try_to_reserve(self, own: int) -> _Grant | None:
+        asked = self._ledger.write(partial(self._reserve, own=own), retry_forever=True)
         try:
             return _granted(await asyncio.shield(asked))
         except asyncio.CancelledError:
@@ -150,7 +155,7 @@ class Reservation:
         if asked.exception() is None and isinstance(grant := asked.result(), _Grant):
             self._ledger.write(partial(self._settle, seq=grant.seq, tokens=0)).cancel()
 
-    def _try(self, tx: Tx, own: int) -> _Answer:
+    def _reserve(self, tx: Tx, own: int) -> _Answer:
         attempt, token_budget, step = self._attempt, self._token_budget, self._attempt.call.step
         run = self._ledger.journal.open(tx, attempt.run_id)
         reserved = partial(
@@ -166,7 +171,7 @@ class Reservation:
         try:
             tokens = budget.grant(accounts, self._least, self._most, own)
         except BudgetError as error:
-            return error  # raised here, it would roll back the commit that others share
+            return error  # raising it here would roll back a commit that other writes share
         if tokens is None:
             return None
         seq = run.state.seq + 1
@@ -176,20 +181,21 @@ class Reservation:
     def _settle(self, tx: Tx, seq: int, tokens: int, usage: budget.Usage | None = None) -> None:
         attempt = self._attempt
         settled = budget.Settled(attempt.call.step, attempt.token, seq, tokens, usage)
-        with suppress(ConflictError):  # its attempt or turn ended first, and paid in full
+        # The attempt or turn has ended, and was charged the whole reservation.
+        with suppress(ConflictError):
             self._ledger.journal.open(tx, attempt.run_id).append(tx, settled, attempt.author)
 
     async def _write(self, write: Callable[[Tx], None]) -> None:
         await self._ledger.write(write, retry_forever=True)
 
-    async def _on_own_loop(self, work: Coroutine[Any, Any, T]) -> T:
-        """A sync stage may run a loop of its own."""
+    async def _on_worker_loop(self, work: Coroutine[Any, Any, T]) -> T:
+        """Await `work` on the worker's event loop, since a sync stage may run another loop."""
         if self._ledger.is_on_loop():
             return await work
         return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self._ledger.loop))
 
 
-def _amount(tokens: int, taker: str) -> int:
-    if not isinstance(tokens, int) or not 0 <= tokens < _MOST:
-        raise CutShort(f"{taker} takes a whole number of tokens, 0 or more, not {tokens!r:.60}.")
+def _amount(tokens: int, argument: str) -> int:
+    if not isinstance(tokens, int) or not 0 <= tokens < _MOST_TOKENS:
+        raise CutShort(f"{argument} takes a whole number of tokens, 0 or more, not {tokens!r:.60}.")
     return int(tokens)

@@ -31,7 +31,10 @@ class GraphCheck:
     _types: dict[str, Any] = field(default_factory=dict)  # of the nodes and arguments so far
 
     def mismatches(self, block: Block, *, ended: bool = False) -> Mismatches:
-        """Of the nodes that have ended, only those that may yet be compensated are called again."""
+        """The nodes that today's code cannot serve.
+
+        A node that has ended matters only if it may yet be compensated.
+        """
         nodes = self.state.graph.nodes
         for node in map(nodes.__getitem__, block.nodes):
             is_over = ended or self._value(Source(node.id)) is not None
@@ -68,7 +71,7 @@ class GraphCheck:
                     yield f"{takes}, but the run's graph gives it {describe(given)}"
 
     def _value(self, source: Source) -> Value | None:
-        """None also inside an `each` or a `repeat`, where a source has many."""
+        """The source's value, if it has exactly one so far. Inside a loop it has many."""
         if source.node is None:
             return Value(path=source.path, literal=source.literal)
         step = self.state.steps.get(source.node)

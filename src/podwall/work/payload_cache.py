@@ -11,7 +11,7 @@ from podwall.ledger.store import Ledger
 
 _BYTES = 32 * 1024 * 1024
 _PARSED_PER_RUN = 32
-_OVERHEAD = 256  # of an entry, so that tiny payloads cannot pile up
+_OVERHEAD = 256  # bytes charged per entry, so that tiny payloads cannot pile up
 
 
 class PayloadCache:
@@ -19,7 +19,7 @@ class PayloadCache:
         self._ledger = ledger
         self._raw: OrderedDict[str, bytes] = OrderedDict()
         self._size = 0
-        self._lock = threading.Lock()  # the ledger's thread puts the inputs of deliveries
+        self._lock = threading.Lock()  # the writer's thread also calls `put`, for deliveries
 
     def put(self, digest: str, raw: bytes) -> None:
         with self._lock:
@@ -33,10 +33,11 @@ class PayloadCache:
     async def parts(
         self, values: Sequence[Value], run_id: str | None = None
     ) -> Callable[[Value], bytes]:
-        """Load some values, and give a function from each to its canonical JSON.
+        """Load some values, and return a function from each to its canonical JSON.
 
         Every item of an `each` is a part of one list, which must not be parsed once per item. So
-        a run that is named here keeps what was parsed for it, and other runs cannot push that out.
+        with a `run_id`, the parsed payloads are kept on that run, where other runs cannot evict
+        them.
         """
         run = self._ledger.journal.in_memory(run_id) if run_id else None
         kept = run.parsed if run else OrderedDict()

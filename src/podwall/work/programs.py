@@ -40,7 +40,7 @@ class Code:
         return self.functions[node.function or ""]
 
     def contract(self, node: Node) -> Contract:
-        """That of what the node seals."""
+        """The contract of the node's result."""
         if node.kind in (NodeKind.STAGE, NodeKind.CACHED):
             return self.function(node).output
         return self.program.contracts[node.contract or ""]
@@ -50,12 +50,15 @@ class Code:
         return value.contract_versions if value.digest else self._versions
 
     def incompatibility(self, tx: Tx, state: RunState, since: int = 0) -> Failure | None:
-        """Why this code cannot carry the run on. It did fit at the versions before `since`."""
+        """Why this code cannot continue the run, or None if it can.
+
+        The versions before `since` have been checked already.
+        """
         if since == state.version_count:
             return None
         for node in () if self._own or since else self.graph.nodes.values():
-            if lack := self._lack(node):
-                return _incompatible(state, node.stage, lack)
+            if missing := self._missing_part(node):
+                return _incompatible(state, node.stage, missing)
         for value, contract in self._sealed(state, since):
             if self._own and value.contract_versions == contract.versions:
                 continue
@@ -73,7 +76,7 @@ class Code:
     def _read(self, tx: Tx, contract: Contract, value: Value) -> Any:
         return contract.read(payloads.raw(tx, value), self.versions_of(value))
 
-    def _lack(self, node: Node) -> str | None:
+    def _missing_part(self, node: Node) -> str | None:
         if node.function is None:
             known = node.contract is None or node.contract in self.program.contracts
             return None if known else f"has no contract {node.contract}"
@@ -118,24 +121,24 @@ class ProgramRegistry:
 
     def __init__(self, overrides: Overrides | None = None) -> None:
         overrides = overrides or {}
-        self.overrides = {name_of_key(stage): fake for stage, fake in overrides.items()}
+        self.overrides = {name_of_key(stage): override for stage, override in overrides.items()}
         self._names = [name_of_key(key) for key in overrides if not isinstance(key, Stage | Member)]
-        for name, fake in self.overrides.items():
-            if not isinstance(fake, Member) and not callable(fake):
+        for name, override in self.overrides.items():
+            if not isinstance(override, Member) and not callable(override):
                 raise DefinitionError(
-                    f"overrides= takes a function for '{name}', not {fake!r:.60}."
+                    f"overrides= takes a function for '{name}', not {override!r:.60}."
                 )
         self._own: dict[Program, Code] = {}
         self._by_name: dict[str, Code] = {}
         self._by_graph: dict[str, Code] = {}
 
     def add(self, program: Program) -> Code:
-        """Of two programs with one name or graph, the later serves."""
+        """Register a program. It replaces an earlier one with the same name or graph."""
         code = self._own.get(program)
         if code is None:
             self._check_names()
-            functions = {name: self._faked(f) for name, f in program.functions.items()}
-            functions |= self._faked_members(program)
+            functions = {name: self._overridden(f) for name, f in program.functions.items()}
+            functions |= self._overridden_members(program)
             stored = StoredGraph(program.graph)
             code = self._own[program] = Code(program, stored, functions, own=True)
         self._by_name[code.graph.name] = self._by_graph[code.stored.digest] = code
@@ -152,6 +155,7 @@ class ProgramRegistry:
         return self._by_graph.get(graph) or self.named(pipeline)
 
     def bind(self, stored: StoredGraph) -> Code | None:
+        """The code for a stored graph, or None if this worker lacks its pipeline."""
         code = self.find(stored.graph.name, stored.digest)
         if code is not None and code.stored.digest != stored.digest:
             code = Code(code.program, stored, code.functions, own=False)
@@ -159,7 +163,7 @@ class ProgramRegistry:
         return code
 
     def _check_names(self) -> None:
-        """A fake that nothing meets would let a test call the real stage."""
+        """Refuse an override that matches nothing, or a test would call the real stage."""
         for name in self._names:
             if name not in DEFINED_NAMES:
                 near = difflib.get_close_matches(name, sorted(DEFINED_NAMES), n=1)
@@ -168,23 +172,23 @@ class ProgramRegistry:
                     "or a checkpoint of that name." + "".join(f" Is it '{n}'?" for n in near)
                 )
 
-    def _faked_members(self, program: Program) -> dict[str, Function]:
+    def _overridden_members(self, program: Program) -> dict[str, Function]:
         """A member or a checkpoint is overridden as `pod.name`, or in every pod by its name."""
         return {
-            panel.part(name): self._faked(program.functions[panel.part(name)], name)
+            pod.part(name): self._overridden(program.functions[pod.part(name)], name)
             for function in program.functions.values()
-            if isinstance(panel := function.fn, PodCode)
-            for name in (*panel.members, panel.checkpoint_name)
+            if isinstance(pod := function.fn, PodCode)
+            for name in (*pod.members, pod.checkpoint_name)
         }
 
-    def _faked(self, function: Function, alias: str = "") -> Function:
-        fake = self.overrides.get(function.name) or self.overrides.get(alias)
-        if isinstance(fake, Member):
-            return replace(function, fn=fake.fn)
-        if isinstance(fake, Stage):
-            undo = fake._function.compensate or function.compensate
-            return replace(function, fn=fake.fn, compensate=undo)
-        return function if fake is None else replace(function, fn=fake)
+    def _overridden(self, function: Function, alias: str = "") -> Function:
+        override = self.overrides.get(function.name) or self.overrides.get(alias)
+        if isinstance(override, Member):
+            return replace(function, fn=override.fn)
+        if isinstance(override, Stage):
+            undo = override._function.compensate or function.compensate
+            return replace(function, fn=override.fn, compensate=undo)
+        return function if override is None else replace(function, fn=override)
 
 
 def name_of_key(stage: object) -> str:

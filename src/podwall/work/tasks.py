@@ -41,8 +41,17 @@ async def perform(attempt: Attempt) -> Ending:
         fault.log(f"{who} '{call.node.stage}'", attempt.run_id, call.attempt)
         kind = events.CompensationFailed if call.task is Task.COMPENSATE else events.AttemptFailed
         failure = Failure(call.node.stage, fault.kind, fault.message)
-        how = (attempt.called, fault.fatal, fault.retry_after, fault.trace)
-        return Ending(kind(call.step, attempt.token, failure, *how))
+        return Ending(
+            kind(
+                call.step,
+                attempt.token,
+                failure,
+                called=attempt.called,
+                fatal=fault.fatal,
+                retry_after=fault.retry_after,
+                traceback=fault.trace,
+            )
+        )
 
 
 async def _stage(attempt: Attempt) -> Ending:
@@ -58,7 +67,7 @@ async def _stage(attempt: Attempt) -> Ending:
         breaker_call = BreakerCall(attempt, function.breaker)
         async with breaker_call.admitted():
             attempt.with_ending.append(
-                lambda tx, _, ending: breaker_call.count(tx, _health(ending))
+                lambda tx, _, ending: breaker_call.count(tx, _is_healthy(ending))
             )
             result = await attempt.invoke(function.fn, arguments)
     payload = handoff.checked(attempt, function.output, result)
@@ -66,7 +75,8 @@ async def _stage(attempt: Attempt) -> Ending:
     return handoff.sealed(attempt, function.output, payload, call_key=key)
 
 
-def _health(ending: Ending) -> bool | None:
+def _is_healthy(ending: Ending) -> bool | None:
+    """Whether a breaker counts the ending as a success or a failure. None if as neither."""
     if isinstance(ending.event, events.AttemptFailed) and not ending.event.fatal:
         return False
     return isinstance(ending.event, events.Sealed) or None

@@ -10,7 +10,7 @@ from functools import partial
 
 from podwall.base.errors import InputError
 from podwall.core.values import ACTIVE
-from podwall.engines.local.transactions import Plan, Transactions
+from podwall.engines.local.transactions import Dispatch, Transactions
 from podwall.engines.poller import Poller
 from podwall.ledger import workers
 from podwall.ledger.files import ReplacedError
@@ -26,24 +26,24 @@ from podwall.work.runs.watcher import RunWatcher
 from podwall.work.tasks import perform
 from podwall.work.worker_context import WorkerContext
 
-_AT_ONCE = 200  # due runs in one look
-_TO_STOP = 1.0  # seconds for an attempt that is interrupted as the worker leaves
+_BATCH_SIZE = 200  # due runs resumed per poll
+_INTERRUPT_GRACE = 1.0  # seconds for an attempt that is interrupted as the worker leaves
 
 _log = logging.getLogger("podwall")
 
 
 @dataclass(slots=True)
-class _Running:
+class _RunningCall:
     attempt: Attempt
     task: asyncio.Task[None] = field(init=False)
     is_waiting: bool = False
 
 
 @dataclass(slots=True)
-class _Held:
+class _HeldRun:
     run: OpenRun  # so that the journal keeps its state
     active: bool = True
-    calls: dict[str, _Running] = field(default_factory=dict)
+    calls: dict[str, _RunningCall] = field(default_factory=dict)
     wake_at: float | None = None
     timer: asyncio.Task[None] | None = None
 
@@ -61,9 +61,9 @@ class LocalEngine:
         self._transactions = Transactions(worker)
         self._counts: Counter[str] = Counter()  # of the held runs, by pipeline
         self._poller = Poller(
-            worker, "local", self._lease, self._take_up, self._counts.__getitem__, _AT_ONCE
+            worker, "local", self._lease, self._resume, self._counts.__getitem__, _BATCH_SIZE
         )
-        self._held: dict[str, _Held] = {}
+        self._held: dict[str, _HeldRun] = {}
         self._closed = False
 
     async def open(self) -> None:
@@ -71,14 +71,14 @@ class LocalEngine:
         await self._poller.open()
 
     async def start(self, start: Start) -> RunSummary:
-        def write(tx: Tx) -> Plan:
+        def write(tx: Tx) -> Dispatch:
             self._poller.begin_working(tx)
             return self._transactions.start(tx, start)
 
         return (await self._commit(write, retry_forever=False)).summary
 
     def wake(self, run_id: str) -> None:
-        self._poller.look_now()
+        self._poller.poll_now()
 
     def holds(self, run_id: str) -> bool:
         return run_id in self._held
@@ -87,7 +87,7 @@ class LocalEngine:
         await self._poller.idle()
 
     async def close(self, drain: float) -> None:
-        """For half of the time its runs go on. After that, no attempt begins."""
+        """Let runs go on for half of `drain`, and the attempts under way for the other half."""
         try:
             self._poller.close()
             await self._until(lambda: not any(h.active for h in self._held.values()), drain / 2)
@@ -98,93 +98,95 @@ class LocalEngine:
             await self._until(lambda: not self._running(only_active=True), drain / 2)
             for running in self._running():
                 self._interrupt(running)
-            await self._until(lambda: not self._running(), _TO_STOP)
+            await self._until(lambda: not self._running(), _INTERRUPT_GRACE)
         finally:
-            await self._hand_back()
+            await self._release_runs()
 
     def _commit(
         self,
-        write: Callable[[Tx], Plan],
+        write: Callable[[Tx], Dispatch],
         ended: Attempt | None = None,
         *,
         retry_forever: bool = True,
-    ) -> asyncio.Future[Plan]:
-        """Plans are acted on in the order of their commits, so no call is dispatched twice."""
-        future: asyncio.Future[Plan] = self._ledger.loop.create_future()
+    ) -> asyncio.Future[Dispatch]:
+        """Apply each `Dispatch` in the order of the commits, so that no call is launched twice."""
+        future: asyncio.Future[Dispatch] = self._ledger.loop.create_future()
 
-        def done(plan: Plan | None, error: BaseException | None) -> None:
-            if plan is not None and not self._closed:
+        def done(dispatch: Dispatch | None, error: BaseException | None) -> None:
+            if dispatch is not None and not self._closed:
                 if ended is not None:
                     self._forget(ended)
-                self._act_on(plan)
-            settle(future, plan, error)
+                self._apply(dispatch)
+            settle(future, dispatch, error)
 
         transactions = self._transactions
-        job = Write(lambda tx: transactions.begin_at_once(tx, write(tx)), done, retry_forever)
-        self._ledger.writer.submit(job)
+        queued = Write(lambda tx: transactions.begin_at_once(tx, write(tx)), done, retry_forever)
+        self._ledger.writer.submit(queued)
         return future
 
-    def _act_on(self, plan: Plan) -> None:
-        run_id = plan.run.id
-        held = self._held.get(run_id) or _Held(plan.run)
-        held.active = plan.summary.status in ACTIVE
-        for attempt, begun in plan.attempts:
-            self._dispatch(held, attempt, begun=begun)
-        for call_id in plan.interrupts if plan.held else list(held.calls):
+    def _apply(self, dispatch: Dispatch) -> None:
+        run_id = dispatch.run.id
+        held = self._held.get(run_id) or _HeldRun(dispatch.run)
+        held.active = dispatch.summary.status in ACTIVE
+        for attempt, begun in dispatch.attempts:
+            self._launch(held, attempt, begun=begun)
+        for call_id in dispatch.interrupts if dispatch.held else list(held.calls):
             if running := held.calls.get(call_id):
                 self._interrupt(running)
-        wake_at = plan.wake_at if plan.held else None
+        wake_at = dispatch.wake_at if dispatch.held else None
         if wake_at != held.wake_at:
             if held.timer is not None:
                 held.timer.cancel()
             held.wake_at = wake_at
-            held.timer = None if wake_at is None else asyncio.create_task(self._ring(held, wake_at))
-        self._counts[plan.summary.pipeline] += plan.held - (run_id in self._held)
-        if plan.held:
+            held.timer = (
+                None if wake_at is None else asyncio.create_task(self._resume_at(held, wake_at))
+            )
+        self._counts[dispatch.summary.pipeline] += dispatch.held - (run_id in self._held)
+        if dispatch.held:
             self._held[run_id] = held
         else:
             self._held.pop(run_id, None)
 
-    def _dispatch(self, held: _Held, attempt: Attempt, *, begun: bool) -> None:
-        rival = held.calls.get(attempt.call.id)
-        if rival is not None and (not begun or rival.attempt.token == attempt.token):
+    def _launch(self, held: _HeldRun, attempt: Attempt, *, begun: bool) -> None:
+        existing = held.calls.get(attempt.call.id)
+        if existing is not None and (not begun or existing.attempt.token == attempt.token):
             return  # a run that is folded anew repeats its calls
-        if rival is not None:
-            self._interrupt(rival)
+        if existing is not None:
+            self._interrupt(existing)
         if begun:
             self._worker.limiter.enter()
         elif not self._transactions.may_begin:
             return
-        running = held.calls[attempt.call.id] = _Running(attempt, is_waiting=not begun)
-        work = self._carry_out(attempt) if begun else self._begin(running)
+        running = held.calls[attempt.call.id] = _RunningCall(attempt, is_waiting=not begun)
+        work = self._perform(attempt) if begun else self._begin(running)
         running.task = asyncio.create_task(work)
-        running.task.add_done_callback(partial(self._after, attempt, begun))
+        running.task.add_done_callback(partial(self._on_task_done, attempt, begun))
 
-    async def _begin(self, running: _Running) -> None:
+    async def _begin(self, running: _RunningCall) -> None:
         attempt = running.attempt
         async with self._worker.limiter.admitted(attempt):
             running.is_waiting = False
             begin = partial(self._transactions.begin, attempt=attempt)
             if await self._ledger.write(begin, retry_forever=True):
-                await self._carry_out(attempt)
+                await self._perform(attempt)
                 return
         self._forget(attempt)
-        await self._take_up(attempt.run_id)  # another process has taken the call back
+        await self._resume(attempt.run_id)  # another process has withdrawn the call
 
-    async def _carry_out(self, attempt: Attempt) -> None:
+    async def _perform(self, attempt: Attempt) -> None:
         ending = await perform(attempt)
         await self._commit(
             partial(self._transactions.finish, attempt=attempt, ending=ending), attempt
         )
 
-    def _after(self, attempt: Attempt, begun: bool, task: asyncio.Task[None]) -> None:
+    def _on_task_done(self, attempt: Attempt, begun: bool, task: asyncio.Task[None]) -> None:
         if begun:
             self._worker.limiter.leave()
         if not task.cancelled() and (error := task.exception()):
             self._forget(attempt)
-            self._set_aside(attempt.run_id, error)
+            self._skip_run(attempt.run_id, error)
 
-    def _interrupt(self, running: _Running) -> None:
+    def _interrupt(self, running: _RunningCall) -> None:
         running.attempt.interrupt()
         if running.is_waiting:
             running.task.cancel()
@@ -195,18 +197,18 @@ class LocalEngine:
         if (running := calls.get(attempt.call.id)) and running.attempt is attempt:
             del calls[attempt.call.id]
 
-    async def _ring(self, held: _Held, at: float) -> None:
+    async def _resume_at(self, held: _HeldRun, at: float) -> None:
         await self._worker.clock.sleep_until(at)
         held.wake_at = held.timer = None
-        await self._take_up(held.run.id)
+        await self._resume(held.run.id)
 
-    async def _take_up(self, run_id: str) -> None:
+    async def _resume(self, run_id: str) -> None:
         try:
             await self._commit(partial(self._transactions.wake, run_id=run_id))
         except Exception as error:
-            self._set_aside(run_id, error)
+            self._skip_run(run_id, error)
 
-    def _set_aside(self, run_id: str, error: BaseException) -> None:
+    def _skip_run(self, run_id: str, error: BaseException) -> None:
         """One damaged run must not stop the others. It is tried again by the next worker."""
         if not self._closed:
             if not isinstance(error, ReplacedError):  # that is said once, for all runs
@@ -216,7 +218,7 @@ class LocalEngine:
             if held := self._held.get(run_id):
                 held.active = False
 
-    def _running(self, *, only_active: bool = False) -> list[_Running]:
+    def _running(self, *, only_active: bool = False) -> list[_RunningCall]:
         held = (each for each in self._held.values() if each.active or not only_active)
         return [running for each in held for running in each.calls.values()]
 
@@ -225,17 +227,18 @@ class LocalEngine:
         while not condition() and self._ledger.loop.time() < deadline:
             await asyncio.sleep(0.01)
 
-    async def _hand_back(self) -> None:
+    async def _release_runs(self) -> None:
+        """Give up this worker's runs, except those whose functions are still running here."""
         self._closed, self._transactions.may_begin = True, False
         attempts = [running.attempt for running in self._running()]
-        live = {i.left: a.run_id for a in attempts for i in a.invocations if not i.left.done()}
+        live = {i.exited: a.run_id for a in attempts for i in a.invocations if not i.exited.done()}
         tasks = [running.task for running in self._running()]
         for task in [*tasks, *(held.timer for held in self._held.values() if held.timer)]:
             task.cancel()
         me, kept = self._worker.name, set(live.values())
         free = [run_id for run_id in self._held if run_id not in kept]
 
-        def hand_back(tx: Tx) -> None:
+        def release_runs(tx: Tx) -> None:
             if not kept:
                 workers.remove(tx, me)
                 tx.on_commit.append(partial(self._lease.forget, me))
@@ -244,8 +247,8 @@ class LocalEngine:
             for run_id in free:
                 workers.park(tx, run_id, me, tx.now)
 
-        # Nobody awaits this, since the ledger may be locked. Closing it gives the write its try,
-        # and if that fails, the next worker finds this one gone.
-        self._ledger.writer.submit(Write(hand_back, lambda *_: None, on_loop=False))
+        # Not awaited, since the database may be locked. Closing the ledger tries the write once. If
+        # that fails, the next worker finds this one dead and takes over.
+        self._ledger.writer.submit(Write(release_runs, lambda *_: None, on_loop=False))
         with suppress(OSError):
             self._lease.release(after=live)

@@ -1,11 +1,12 @@
-"""The engine for many hosts. Temporal dispatches each call, and the ledger says what it came to.
+"""The engine for many hosts. Temporal dispatches each call, and the ledger holds its outcome.
 
-    workflow   turns the plans that come from the ledger into activities and a timer
-    turns      makes those plans, inside the ledger's transactions
-    calls      the activities: attempts in this worker, and waiting for those in others
-    queues     polling a task queue, and handing plans to its workflows
-    pulse      which workers are alive
-    engine     puts them together
+    workflow      turns the plans that come from the ledger into activities and a timer
+    transactions  makes those plans, inside the ledger's transactions
+    activities    runs attempts in this worker, and waits for those in others
+    queues        polls a task queue, and hands plans to its workflows
+    backlog       holds back the runs that would only wait for a limited stage
+    connection    connects to the server
+    engine        puts them together
 
 A run with calls to make is *held* by one worker, which sees to it that the run has a workflow on a
 queue that this worker polls. Any worker on that queue may make the calls. So Temporal keeps nothing

@@ -30,25 +30,26 @@ from podwall.work.calls.attempt import Attempt
 from podwall.work.tasks import perform
 from podwall.work.worker_context import WorkerContext, worker_of
 
-BEAT = HEARTBEAT / 5
+HEARTBEAT_INTERVAL = HEARTBEAT / 5
 _POLL = 0.1
-_MOST_WAITING = 50  # calls that keep their activities while they wait at the gates
+_MOST_WAITING = 50  # calls that keep their activities while they wait for the limiter
 
 
 @dataclass(eq=False, slots=True)
-class _Call:
+class _TrackedCall:
     run_id: str
     id: str
-    task: asyncio.Task[Plan | None] = field(init=False)  # None: it is for another worker
+    task: asyncio.Task[Plan | None] = field(init=False)  # None: left to another worker
     claim: Claim | None = None
     seen: int = -1  # the run's last event that has been looked at for this call
     is_waiting: bool = False
-    detached: asyncio.Future[str] = field(default_factory=asyncio.Future)  # gives its pipeline
-    look_again: asyncio.Event = field(default_factory=asyncio.Event)
+    # Resolves to the pipeline's name when the call is detached.
+    detached: asyncio.Future[str] = field(default_factory=asyncio.Future)
+    recheck: asyncio.Event = field(default_factory=asyncio.Event)
 
 
-def _routine(message: str) -> ApplicationError:
-    """The SDK logs any other ending of an activity with a traceback."""
+def _benign_error(message: str) -> ApplicationError:
+    """An error that the SDK does not log with a traceback."""
     return ApplicationError(message, category=ApplicationErrorCategory.BENIGN)
 
 
@@ -58,14 +59,14 @@ class Activities:
         worker: WorkerContext,
         transactions: Transactions,
         is_stale: Callable[[], bool],
-        set_aside: Callable[[str, BaseException], None],
+        skip_run: Callable[[str, BaseException], None],
         wake: Callable[[str], None],
     ) -> None:
         self._worker, self._ledger, self._transactions = worker, worker.ledger, transactions
-        self._is_stale, self._set_aside, self._wake = is_stale, set_aside, wake
-        self._calls: dict[tuple[str, str], _Call] = {}
-        self._follower: asyncio.Task[None] | None = None
-        self._waiting = 0  # at the gates, and not detached
+        self._is_stale, self._skip_run, self._wake = is_stale, skip_run, wake
+        self._calls: dict[tuple[str, str], _TrackedCall] = {}
+        self._watcher: asyncio.Task[None] | None = None
+        self._waiting = 0  # calls that wait for the limiter and are not detached
         self.detached: Counter[str] = Counter()  # how many, by pipeline
         self.last_ended = float("-inf")  # in the loop's time
 
@@ -77,10 +78,12 @@ class Activities:
         either: list[asyncio.Future[Any]] = [task, call.detached]
         endings = partial(asyncio.wait, either, return_when=asyncio.FIRST_COMPLETED)
         try:
-            while not (await endings(timeout=BEAT.total_seconds()))[0]:
+            while not (await endings(timeout=HEARTBEAT_INTERVAL.total_seconds()))[0]:
                 activity.heartbeat()
         except asyncio.CancelledError:
-            raise _routine("Temporal has given this activity up. Its attempt goes on.") from None
+            raise _benign_error(
+                "Temporal has given this activity up. Its attempt goes on."
+            ) from None
         if not task.done():
             return Plan(run_id, seq=-1)  # older than any other plan, so the workflow ignores it
         if not task.cancelled() and task.exception():  # its text may quote a payload
@@ -88,7 +91,7 @@ class Activities:
                 "The run cannot go on. See this worker's log.", non_retryable=True
             )
         if task.cancelled() or (plan := task.result()) is None:
-            raise _routine("This worker is leaving.")
+            raise _benign_error("This worker is leaving.")
         return self.without_detached(plan)
 
     def without_detached(self, plan: Plan) -> Plan:
@@ -107,38 +110,38 @@ class Activities:
             self._stop_waiting(call)
 
     def close(self) -> None:
-        for task in [self._follower, *(call.task for call in self._calls.values())]:
+        for task in [self._watcher, *(call.task for call in self._calls.values())]:
             if task is not None:
                 task.cancel()
 
     def __len__(self) -> int:
         return len(self._calls)
 
-    def _add(self, run_id: str, call_id: str) -> _Call:
-        call = self._calls[run_id, call_id] = _Call(run_id, call_id)
-        call.task = asyncio.create_task(self._see_through(call))
+    def _add(self, run_id: str, call_id: str) -> _TrackedCall:
+        call = self._calls[run_id, call_id] = _TrackedCall(run_id, call_id)
+        call.task = asyncio.create_task(self._run_call(call))
         call.task.add_done_callback(partial(self._remove, call))
-        if self._follower is None or self._follower.done():
-            self._follower = asyncio.create_task(self._follow())
+        if self._watcher is None or self._watcher.done():
+            self._watcher = asyncio.create_task(self._watch_ledger())
         return call
 
-    def _remove(self, call: _Call, task: asyncio.Task[Plan | None]) -> None:
+    def _remove(self, call: _TrackedCall, task: asyncio.Task[Plan | None]) -> None:
         del self._calls[call.run_id, call.id]
         self.last_ended = self._ledger.loop.time()
         if call.detached.done():
             self.detached[call.detached.result()] -= 1
             self._wake(call.run_id)
         if not task.cancelled() and (error := task.exception()):
-            self._set_aside(call.run_id, error)
+            self._skip_run(call.run_id, error)
 
-    async def _see_through(self, call: _Call) -> Plan | None:
+    async def _run_call(self, call: _TrackedCall) -> Plan | None:
         transactions, limiter = self._transactions, self._worker.limiter
         while transactions.may_begin:
             if self._is_stale():  # an attempt that began now might at once count as crashed
                 await asyncio.sleep(_POLL)
                 continue
             call.claim, token = None, self._worker.new_token()
-            call.look_again.clear()
+            call.recheck.clear()
             claim = await self._ledger.write(
                 partial(transactions.claim, run_id=call.run_id, call_id=call.id, token=token),
                 retry_forever=True,
@@ -149,18 +152,18 @@ class Activities:
             if claim.attempt is not None and claim.token is not None:
                 limiter.enter()
                 try:
-                    return await self._carry_out(claim.attempt)
+                    return await self._perform(claim.attempt)
                 finally:
                     limiter.leave()
             if not transactions.may_begin:
                 break
             if claim.attempt is None:
-                await call.look_again.wait()
-            elif plan := await self._pass_limits(call, claim.attempt):
+                await call.recheck.wait()
+            elif plan := await self._wait_and_perform(call, claim.attempt):
                 return plan
         return None
 
-    async def _pass_limits(self, call: _Call, attempt: Attempt) -> Plan | None:
+    async def _wait_and_perform(self, call: _TrackedCall, attempt: Attempt) -> Plan | None:
         journal = self._ledger.journal
         try:
             async with AsyncExitStack() as stack:
@@ -169,14 +172,14 @@ class Activities:
                 if await self._ledger.write(
                     lambda tx: attempt.begin(tx, journal.open(tx, call.run_id)), retry_forever=True
                 ):
-                    return await self._carry_out(attempt)
+                    return await self._perform(attempt)
         except asyncio.CancelledError:
-            if not call.look_again.is_set() or call.task.uncancel():
+            if not call.recheck.is_set() or call.task.uncancel():
                 raise
         return None
 
     @contextmanager
-    def _waiting_at_limits(self, call: _Call, pipeline: str) -> Iterator[None]:
+    def _waiting_at_limits(self, call: _TrackedCall, pipeline: str) -> Iterator[None]:
         if self._waiting >= _MOST_WAITING and not call.detached.done():
             adopt = partial(self._transactions.adopt, run_id=call.run_id)
             self._ledger.writer.submit(Write(adopt, lambda *_: None, retry_forever=True))
@@ -191,27 +194,27 @@ class Activities:
             call.is_waiting = False
             self._waiting -= has_activity
 
-    async def _carry_out(self, attempt: Attempt) -> Plan:
+    async def _perform(self, attempt: Attempt) -> Plan:
         finish = partial(self._transactions.finish, attempt=attempt, ending=await perform(attempt))
         return await self._ledger.write(finish, retry_forever=True)
 
-    def _stop_waiting(self, call: _Call) -> None:
+    def _stop_waiting(self, call: _TrackedCall) -> None:
         is_elsewhere = call.claim is not None and call.claim.attempt is None
-        if (call.is_waiting or is_elsewhere) and not call.look_again.is_set():
-            call.look_again.set()
+        if (call.is_waiting or is_elsewhere) and not call.recheck.is_set():
+            call.recheck.set()
             if call.is_waiting:
                 call.task.cancel()
 
-    async def _follow(self) -> None:
-        """A call is interrupted or taken away in the ledger, and mostly by another process."""
+    async def _watch_ledger(self) -> None:
+        """Poll for calls that another process has interrupted or withdrawn."""
         while self._calls:
             calls = [call for call in self._calls.values() if call.claim]
             await asyncio.sleep(_POLL)
-            if lasting := {c: c.claim for c in calls if c.claim and not c.task.done()}:
-                with suppress(LedgerError):  # it may pass, and the writer tells of it
-                    await self._review(lasting)
+            if claims := {c: c.claim for c in calls if c.claim and not c.task.done()}:
+                with suppress(LedgerError):  # may be transient, and the writer logs it
+                    await self._review(claims)
 
-    async def _review(self, claims: dict[_Call, Claim]) -> None:
+    async def _review(self, claims: dict[_TrackedCall, Claim]) -> None:
         def look(tx: Tx) -> tuple[dict[str, int], dict[str, list[str]]]:
             return runs.last_seqs(tx, {call.run_id for call in claims}), workers.registered(tx)
 
@@ -230,9 +233,12 @@ class Activities:
             for call in calls:
                 if call.claim is claims[call]:
                     call.seen = last[run_id]
-                    self._heed(call, claims[call], wanted.get(call.id))
+                    self._apply_review(call, claims[call], wanted.get(call.id))
 
-    def _heed(self, call: _Call, claim: Claim, wanted: tuple[str, bool] | None) -> None:
+    def _apply_review(
+        self, call: _TrackedCall, claim: Claim, wanted: tuple[str, bool] | None
+    ) -> None:
+        """Stop a call that the run has moved past. `wanted` is from `Transactions.review`."""
         if claim.attempt is None:
             if wanted is None:
                 self._stop_waiting(call)

@@ -1,4 +1,4 @@
-"""Runs that need nothing but a place at one limited stage, kept from Temporal until it is near.
+"""Holding back the runs that only wait for one limited stage, until a slot is near.
 
 Handed over all at once, a thousand such runs would only wait in some worker, but their workflows
 would fill the task queue, ahead of every other pipeline's. So for each such stage a worker hands
@@ -15,55 +15,58 @@ from itertools import islice
 from podwall.ledger import runs
 from podwall.ledger.store import Ledger
 
-_AHEAD = 40  # runs that Temporal has, for each stage
+_MOST_SENT = 40  # runs that Temporal has, for each stage
 _POLL = 0.1
 
-Stage = tuple[str, str]  # its pipeline's name and its own
+StageKey = tuple[str, str]  # its pipeline's name and its own
 
 
 @dataclass(slots=True)
-class _Line:
-    sent: dict[str, int] = field(default_factory=dict)  # by run: its last event then
-    kept: dict[str, None] = field(default_factory=dict)  # in order
+class _StageBacklog:
+    sent: dict[str, int] = field(default_factory=dict)  # by run: its last seq when it was sent
+    withheld: dict[str, None] = field(default_factory=dict)  # in order
 
 
 class Backlog:
-    def __init__(self, ledger: Ledger, take_up: Callable[[str], Awaitable[None]]) -> None:
-        self._ledger, self._take_up = ledger, take_up
-        self._lines: defaultdict[Stage, _Line] = defaultdict(_Line)
+    def __init__(self, ledger: Ledger, resume: Callable[[str], Awaitable[None]]) -> None:
+        self._ledger, self._resume = ledger, resume
+        self._stages: defaultdict[StageKey, _StageBacklog] = defaultdict(_StageBacklog)
         self._task: asyncio.Task[None] | None = None
 
-    def admits(self, stage: Stage, run_id: str, seq: int) -> bool:
-        """Whether to hand the run over now. If not, it is taken up again in its turn."""
-        line = self._lines[stage]
-        if run_id in line.sent or (len(line.sent) < _AHEAD and not line.kept):
-            line.sent[run_id] = seq
+    def admits(self, stage: StageKey, run_id: str, seq: int) -> bool:
+        """Whether to hand the run over now. If not, it is resumed when there is room."""
+        backlog = self._stages[stage]
+        if run_id in backlog.sent or (len(backlog.sent) < _MOST_SENT and not backlog.withheld):
+            backlog.sent[run_id] = seq
             return True
-        line.kept[run_id] = None
+        backlog.withheld[run_id] = None
         if self._task is None or self._task.done():
             self._task = asyncio.create_task(self._keep_releasing())
         return False
 
     def count(self, pipeline: str) -> int:
-        return sum(len(line.kept) for (name, _), line in self._lines.items() if name == pipeline)
+        return sum(
+            len(backlog.withheld) for (name, _), backlog in self._stages.items() if name == pipeline
+        )
 
     def close(self) -> None:
         if self._task is not None:
             self._task.cancel()
 
     async def _keep_releasing(self) -> None:
-        while lines := [line for line in self._lines.values() if line.kept]:
-            await asyncio.gather(*map(self._release, lines))
+        while backlogs := [backlog for backlog in self._stages.values() if backlog.withheld]:
+            await asyncio.gather(*map(self._release, backlogs))
             await asyncio.sleep(_POLL)
 
-    async def _release(self, line: _Line) -> None:
-        sent = dict(line.sent)
+    async def _release(self, backlog: _StageBacklog) -> None:
+        sent = dict(backlog.sent)
         last = await self._ledger.read(partial(runs.last_seqs, ids=sent), retry_forever=True)
         for run_id, seq in sent.items():
             if last.get(run_id) != seq:
-                del line.sent[run_id]
-        following = list(islice(line.kept, _AHEAD - len(line.sent)))
+                del backlog.sent[run_id]
+        following = list(islice(backlog.withheld, _MOST_SENT - len(backlog.sent)))
         for run_id in following:
-            del line.kept[run_id]
-            line.sent[run_id] = -1  # its place, which it gives up again unless it is admitted
-        await asyncio.gather(*map(self._take_up, following))
+            del backlog.withheld[run_id]
+            # Reserves a slot, which the next poll frees unless `admits` takes it.
+            backlog.sent[run_id] = -1
+        await asyncio.gather(*map(self._resume, following))

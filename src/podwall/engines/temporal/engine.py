@@ -1,4 +1,4 @@
-"""A worker on Temporal: the runs that it holds, the queues that it polls, and how it leaves."""
+"""A worker on Temporal: the runs that it holds, the queues that it polls, and its shutdown."""
 
 import asyncio
 import hashlib
@@ -26,10 +26,10 @@ from podwall.work.runs.starts import Start
 from podwall.work.runs.watcher import POLL, RunWatcher
 from podwall.work.worker_context import WorkerContext
 
-_AT_ONCE = 50  # due runs in one look; few, so that the workers share a backlog
-_TO_STOP = 1.0  # seconds for an attempt that is interrupted as the worker leaves
-_TO_DISMISS = 3.0
-_TO_SETTLE = 0.2  # for a workflow to hear of its last activity
+_BATCH_SIZE = 50  # due runs resumed per poll; few, so that workers share a backlog
+_INTERRUPT_GRACE = 1.0  # seconds for an attempt that is interrupted as the worker leaves
+_DISMISS_TIMEOUT = 3.0
+_SETTLE_SECONDS = 0.2  # for a workflow to get its last activity's result
 
 _log = logging.getLogger("podwall")
 
@@ -43,12 +43,12 @@ class TemporalEngine:
         self._worker, self._ledger, self._watcher = worker, worker.ledger, watcher
         self._lease = lease_for(worker.ledger.database, worker.name, worker.serves)
         self._transactions = Transactions(worker)
-        self._calls = Activities(
-            worker, self._transactions, self._lease.is_stale, self._set_aside, self._make_due
+        self._activities = Activities(
+            worker, self._transactions, self._lease.is_stale, self._skip_run, self._make_due
         )
-        self._backlog = Backlog(self._ledger, self._take_up)
+        self._backlog = Backlog(self._ledger, self._resume)
         self._poller = Poller(
-            worker, "Temporal", self._lease, self._take_up, self._waiting, _AT_ONCE
+            worker, "Temporal", self._lease, self._resume, self._waiting, _BATCH_SIZE
         )
         served = [code for name in worker.serves if (code := worker.programs.named(name))]
         self._served = {code.program: code for code in served}
@@ -62,9 +62,11 @@ class TemporalEngine:
         self._prefix = f"podwall-{await self._ledger.write(identity.of_ledger)}"
         await asyncio.to_thread(self._lease.acquire)
         self._is_open = True
-        self._ledger.writer.on_news.append(self._hear)
+        self._ledger.writer.on_news.append(self._on_change)
         if self._served:
-            self._shared = Queue(self._client, self._prefix, self._release(), self._calls.activity)
+            self._shared = Queue(
+                self._client, self._prefix, self._shared_queue_name(), self._activities.activity
+            )
         await self._poller.open()
 
     async def start(self, start: Start) -> RunSummary:
@@ -80,13 +82,13 @@ class TemporalEngine:
         return await asyncio.shield(start_and_hand_over())
 
     def wake(self, run_id: str) -> None:
-        self._poller.look_now()
+        self._poller.poll_now()
 
     def holds(self, run_id: str) -> bool:
         return self._own is not None and run_id in self._own
 
     async def idle(self) -> None:
-        """A run that another worker holds is this one's too, and that worker may be dead."""
+        """Also waits for runs that other workers hold, since those workers may be dead."""
         offers = workers.Offers(self._worker.name, self._worker.serves)
         while True:
             await self._poller.idle()
@@ -96,7 +98,10 @@ class TemporalEngine:
             await asyncio.sleep(POLL)
 
     async def close(self, drain: float) -> None:
-        """The runs that no other worker serves go on for half of the time. Then none begins."""
+        """Let the runs that only this worker serves go on for half of `drain`.
+
+        After that no attempt begins, and those under way get the rest of the time.
+        """
         if not self._is_open:
             return
         now = self._ledger.loop.time
@@ -105,28 +110,28 @@ class TemporalEngine:
             self._poller.close()
             await _within(drain / 2, self._finish_own_runs())
             self._transactions.may_begin = False
-            self._calls.stop_waiting()
+            self._activities.stop_waiting()
             self._submit(partial(workers.step_back, worker=self._worker.name))
             if self._shared is not None:
                 self._shared.stop()
-            await _within(deadline - now(), _until(lambda: not self._calls))
-            for attempt in self._calls.attempts():
+            await _within(deadline - now(), _until(lambda: not self._activities))
+            for attempt in self._activities.attempts():
                 attempt.interrupt()
-            await _within(_TO_STOP, _until(lambda: not self._calls))
+            await _within(_INTERRUPT_GRACE, _until(lambda: not self._activities))
             if self._own is not None:
-                await _within(_TO_DISMISS, self._own.dismiss())
+                await _within(_DISMISS_TIMEOUT, self._own.dismiss())
         finally:
-            self._hand_back()
+            self._release_runs()
         if polling := [queue.polling for queue in self._queues()]:
-            await asyncio.wait(polling, timeout=_TO_DISMISS)
+            await asyncio.wait(polling, timeout=_DISMISS_TIMEOUT)
 
-    def _release(self) -> str:
+    def _shared_queue_name(self) -> str:
         """Workers share a queue if they serve the same graphs, so a deploy gets a new one."""
         codes = sorted((code.graph.name, code.stored.digest) for code in self._served.values())
         return f"{codes[0][0]:.60}-{hashlib.sha256(repr(codes).encode()).hexdigest()[:12]}"
 
     def _waiting(self, pipeline: str) -> int:
-        return self._calls.detached[pipeline] + self._backlog.count(pipeline)
+        return self._activities.detached[pipeline] + self._backlog.count(pipeline)
 
     def _queues(self) -> list[Queue]:
         return [queue for queue in (self._shared, self._own) if queue is not None]
@@ -134,7 +139,7 @@ class TemporalEngine:
     def _hand_over(self, handover: Handover | None) -> None:
         if handover is None or not self._transactions.may_begin:
             return
-        plan = self._calls.without_detached(handover.plan)
+        plan = self._activities.without_detached(handover.plan)
         if plan.is_empty and not handover.plan.is_empty:
             return
         if handover.waits_for is not None:
@@ -144,7 +149,7 @@ class TemporalEngine:
         queue = self._shared if handover.code.program in self._served else None
         if queue is None:
             queue = self._own = self._own or OwnQueue(
-                self._client, self._prefix, self._worker.name, self._calls.activity
+                self._client, self._prefix, self._worker.name, self._activities.activity
             )
         queue.hand_over(plan, is_new=handover.is_new)
 
@@ -152,21 +157,21 @@ class TemporalEngine:
         """Have the run's holder give its workflow a new plan."""
         wake = partial(self._transactions.make_due, run_id=run_id)
         self._ledger.writer.submit(
-            Write(wake, lambda *_: self._poller.look_now(), retry_forever=True)
+            Write(wake, lambda *_: self._poller.poll_now(), retry_forever=True)
         )
 
-    def _hear(self, summary: RunSummary) -> None:
+    def _on_change(self, summary: RunSummary) -> None:
         if self._own is not None and summary.status in ENDED:
-            self._own.let_go(summary.id)
+            self._own.forget_later(summary.id)
 
-    async def _take_up(self, run_id: str) -> None:
-        take_up = partial(self._transactions.take_up, run_id=run_id)
+    async def _resume(self, run_id: str) -> None:
+        resume = partial(self._transactions.resume, run_id=run_id)
         try:
-            self._hand_over(await self._ledger.write(take_up, retry_forever=True))
+            self._hand_over(await self._ledger.write(resume, retry_forever=True))
         except Exception as error:
-            self._set_aside(run_id, error)
+            self._skip_run(run_id, error)
 
-    def _set_aside(self, run_id: str, error: BaseException) -> None:
+    def _skip_run(self, run_id: str, error: BaseException) -> None:
         """One damaged run must not stop the others. It is tried again by the next worker."""
         if self._is_open:
             _log.error("Run %r cannot go on in this worker: %s", run_id, error)
@@ -177,10 +182,12 @@ class TemporalEngine:
     async def _finish_own_runs(self) -> None:
         def unserved(tx: Tx) -> bool:
             me, everyone = self._worker.name, workers.registered(tx)
-            relief = {name for other in everyone if other != me for name in everyone[other]}
+            served_by_others = {
+                name for other in everyone if other != me for name in everyone[other]
+            }
             return any(
                 run_id not in self._ignored
-                and (pipeline not in relief or pipeline not in self._worker.serves)
+                and (pipeline not in served_by_others or pipeline not in self._worker.serves)
                 for run_id, pipeline in workers.held_and_moving(tx, me)
             )
 
@@ -188,13 +195,17 @@ class TemporalEngine:
             while await self._ledger.read(unserved):
                 await asyncio.sleep(POLL)
         if self._shared is not None:
-            await asyncio.sleep(self._calls.last_ended + _TO_SETTLE - self._ledger.loop.time())
+            await asyncio.sleep(
+                self._activities.last_ended + _SETTLE_SECONDS - self._ledger.loop.time()
+            )
 
-    def _hand_back(self) -> None:
+    def _release_runs(self) -> None:
         self._is_open = self._transactions.may_begin = False
-        invocations = (each for attempt in self._calls.attempts() for each in attempt.invocations)
-        live = [invocation.left for invocation in invocations if not invocation.left.done()]
-        self._calls.close()
+        invocations = (
+            each for attempt in self._activities.attempts() for each in attempt.invocations
+        )
+        live = [invocation.exited for invocation in invocations if not invocation.exited.done()]
+        self._activities.close()
         self._backlog.close()
         for queue in self._queues():
             queue.stop()
@@ -211,7 +222,7 @@ class TemporalEngine:
             tx.on_commit.append(partial(self._lease.forget, me))
 
     def _submit(self, write: Callable[[Tx], None]) -> None:
-        # Nobody awaits it, since the ledger may be down. Then the others find this worker gone.
+        # Not awaited, since the ledger may be down. Then the other workers find this one dead.
         self._ledger.writer.submit(Write(write, lambda *_: None, on_loop=False))
 
 

@@ -18,13 +18,13 @@ from temporalio.exceptions import TemporalError, WorkflowAlreadyStartedError
 from temporalio.service import RPCError, RPCStatusCode
 from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
-from podwall.engines.temporal.activities import BEAT
+from podwall.engines.temporal.activities import HEARTBEAT_INTERVAL
 from podwall.engines.temporal.workflow import HEARTBEAT, LIFETIME, NAME, Plan, RunWorkflow
 
 _MOST_CALLS = 1000  # in one worker at a time
 _SENDERS = 16
 _PAUSE = 1.0
-_RPC = timedelta(seconds=10)
+_RPC_TIMEOUT = timedelta(seconds=10)
 
 _log = logging.getLogger("podwall")
 
@@ -32,7 +32,7 @@ Handle = WorkflowHandle[Any, Any]
 
 
 class Queue:
-    """It is polled from when it is made."""
+    """A Temporal task queue. Making one starts polling it."""
 
     def __init__(
         self, client: Client, prefix: str, name: str, activity: Callable[..., Any]
@@ -46,7 +46,7 @@ class Queue:
         self.polling = asyncio.create_task(self._keep_polling())
 
     def hand_over(self, plan: Plan, *, is_new: bool) -> None:
-        """It is sent in the background, and tried for as long as Temporal is down."""
+        """Send a plan to the run's workflow in the background, retrying while Temporal is down."""
         self._unsent[plan.run] = plan, is_new
         if len(self._senders) < _SENDERS and not self._stopped.is_set():
             self._senders.add(asyncio.create_task(self._keep_sending()))
@@ -84,7 +84,7 @@ class Queue:
             workflow_runner=UnsandboxedWorkflowRunner(),  # it runs none of the user's code
             max_concurrent_activities=_MOST_CALLS,
             sticky_queue_schedule_to_start_timeout=timedelta(seconds=2),
-            max_heartbeat_throttle_interval=BEAT,
+            max_heartbeat_throttle_interval=HEARTBEAT_INTERVAL,
             graceful_shutdown_timeout=LIFETIME,  # the engine ends them
         )
 
@@ -111,12 +111,12 @@ class Queue:
         if not is_new:
             handle = self._client.get_workflow_handle(workflow_id)
             try:
-                found = await handle.describe(rpc_timeout=_RPC)
+                found = await handle.describe(rpc_timeout=_RPC_TIMEOUT)
                 if found.status is WorkflowExecutionStatus.RUNNING:
                     if found.task_queue == self._name and _has_every_call(found, plan):
                         return
                     if found.task_queue == self._name or plan.is_empty:
-                        await handle.signal(RunWorkflow.follow, plan, rpc_timeout=_RPC)
+                        await handle.signal(RunWorkflow.follow, plan, rpc_timeout=_RPC_TIMEOUT)
                         return
                     conflict = WorkflowIDConflictPolicy.TERMINATE_EXISTING
             except RPCError as error:
@@ -134,7 +134,7 @@ class Queue:
                 run_timeout=LIFETIME,
                 task_timeout=HEARTBEAT,
                 request_eager_start=True,
-                rpc_timeout=_RPC,
+                rpc_timeout=_RPC_TIMEOUT,
             )
         except WorkflowAlreadyStartedError:
             await self._send(plan, is_new=False)
@@ -143,13 +143,16 @@ class Queue:
 
 
 def _has_every_call(workflow: WorkflowExecutionDescription, plan: Plan) -> bool:
-    """Then a signal would only lengthen its history: each of them ends with a newer plan."""
+    """Whether the plan's calls are all pending.
+
+    If so, a signal would only lengthen the history, since each activity returns a newer plan.
+    """
     pending = {each.activity_id for each in workflow.raw_description.pending_activities}
     return bool(plan.calls) and plan.wake_in is None and pending >= {c for c, _ in plan.calls}
 
 
 class OwnQueue(Queue):
-    """One that no other worker polls, so its workflows would stay open when this one has left."""
+    """A queue that only this worker polls. It must `dismiss` its workflows when it leaves."""
 
     def __init__(
         self, client: Client, prefix: str, name: str, activity: Callable[..., Any]
@@ -160,21 +163,23 @@ class OwnQueue(Queue):
     def __contains__(self, run_id: str) -> bool:
         return run_id in self._open or run_id in self._unsent
 
-    def let_go(self, run_id: str) -> None:
+    def forget_later(self, run_id: str) -> None:
         """The run has ended, so its workflow will soon end by itself."""
 
         def forget(handle: Handle | None) -> None:
             if self._open.get(run_id) is handle:
                 self._open.pop(run_id, None)
 
-        asyncio.get_running_loop().call_later(_RPC.total_seconds(), forget, self._open.get(run_id))
+        asyncio.get_running_loop().call_later(
+            _RPC_TIMEOUT.total_seconds(), forget, self._open.get(run_id)
+        )
 
     async def dismiss(self) -> None:
         async def dismiss(handle: Handle) -> None:
             own = self._client.get_workflow_handle(handle.id, run_id=handle.result_run_id)
             with suppress(TemporalError):  # it has ended
-                await own.signal(RunWorkflow.dismiss, rpc_timeout=_RPC)
-                await own.result(rpc_timeout=_RPC)
+                await own.signal(RunWorkflow.dismiss, rpc_timeout=_RPC_TIMEOUT)
+                await own.result(rpc_timeout=_RPC_TIMEOUT)
 
         await asyncio.gather(*map(dismiss, reversed(self._open.values())))
 

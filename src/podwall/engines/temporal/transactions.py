@@ -1,6 +1,6 @@
 """The Temporal engine's side of a commit: begin or end a call, and say what the run needs next.
 
-Everything here runs in the ledger's thread and may be run again, so it changes nothing but the
+Everything here runs in the writer's thread and may be run again, so it changes nothing but the
 ledger.
 """
 
@@ -39,12 +39,12 @@ class Handover:
     plan: Plan
     code: Code
     is_new: bool = False
-    waits_for: str | None = None  # the limited stage, if its calls are all that the run has to make
+    waits_for: str | None = None  # the limited stage, if the run waits for nothing else
 
 
 @dataclass(frozen=True, slots=True)
 class Claim:
-    """A call that is to be made here, or with no attempt, one that another worker is making."""
+    """A call that this worker is to make, or, if `attempt` is None, that another is making."""
 
     run: OpenRun  # so that the journal keeps its state
     seq: int
@@ -65,14 +65,14 @@ class Transactions:
     def start(self, tx: Tx, start: Start) -> tuple[RunSummary, Handover | None]:
         run, is_new = start.write(tx, self._worker, hold=True)
         if not is_new:
-            handover = self.take_up(tx, run.id)
+            handover = self.resume(tx, run.id)
             return run.summary, handover
         run.wake_at(tx, tx.now + RECHECK)
         plan = self._plan(tx, run, start.code)
         handover = Handover(plan, start.code, True, _limited_stage(run, start.code))
         return run.summary, None if plan.is_empty else handover
 
-    def take_up(self, tx: Tx, run_id: str) -> Handover | None:
+    def resume(self, tx: Tx, run_id: str) -> Handover | None:
         run, me = self._journal.open(tx, run_id), self._worker.name
         if run.state.ended or workers.holder(tx, run_id) not in (None, me):
             return None
@@ -85,22 +85,22 @@ class Transactions:
                 if job.token and worker_of(job.token) not in living:
                     self._report_crash(tx, run, job, code)
         return Handover(
-            self._plan(tx, run, code, whole=True), code, False, _limited_stage(run, code)
+            self._plan(tx, run, code, with_started=True), code, False, _limited_stage(run, code)
         )
 
     def claim(self, tx: Tx, run_id: str, call_id: str, token: str) -> Claim | Plan:
-        """Begin the call if no gate stands before it. A plan means that the call is over."""
+        """Begin the call, unless it must wait for a limit. A `Plan` means the call is over."""
         run, worker = self._journal.open(tx, run_id), self._worker
         if run.state.ended or (code := self._code(tx, run)) is None:
             return Plan(run_id, run.state.seq)
         job = _job_of(run, call_id)
         if job is None or job.call is None:
-            return self._plan(tx, run, code, whole=True)
+            return self._plan(tx, run, code, with_started=True)
         if job.token not in (None, token):
             if not worker.owns(job.token) and worker_of(job.token) in workers.registered(tx):
-                return Claim(run, run.state.seq, job.token)  # Temporal has lost it, but it lives
+                return Claim(run, run.state.seq, job.token)  # a live worker is making it
             self._report_crash(tx, run, job, code)
-            return self._plan(tx, run, code, whole=True)
+            return self._plan(tx, run, code, with_started=True)
         attempt = Attempt(worker, code, run_id, job.call, token)
         if self.may_begin and worker.limiter.can_start_at_once(job.call, code):
             attempt.begin(tx, run)
@@ -124,7 +124,7 @@ class Transactions:
         self._journal.open(tx, run_id).wake_at(tx, tx.now)
 
     def review(self, tx: Tx, run_id: str, calls: Collection[str]) -> dict[str, tuple[str, bool]]:
-        """Of those that are still wanted: the token if any, and whether it is interrupted."""
+        """For each call that the run still wants: its token or "", and if it is interrupted."""
         run = self._journal.open(tx, run_id)
         jobs = {call: _job_of(run, call) for call in calls}
         return {call: (job.token or "", job.interrupted) for call, job in jobs.items() if job}
@@ -149,8 +149,12 @@ class Transactions:
         assert job.token is not None
         run.append(tx, events.Crashed(job.step.id, job.token), self._worker.author(code))
 
-    def _plan(self, tx: Tx, run: OpenRun, code: Code, *, whole: bool = False) -> Plan:
-        """Calls that have begun have their activities, unless the workflow may be a new one."""
+    def _plan(self, tx: Tx, run: OpenRun, code: Code, *, with_started: bool = False) -> Plan:
+        """What the run needs now.
+
+        Started calls already have activities, so they are listed only `with_started`, for a
+        workflow that may be new.
+        """
         state = run.state
         self._keep_while_moving(run)
         if state.stranded:
@@ -165,7 +169,7 @@ class Transactions:
         elif wake_at is not None:
             workers.wake_by(tx, run.id, wake_at)
         jobs = state.jobs.values()
-        begun = (job.call for job in jobs if job.call and job.token) if whole else ()
+        begun = (job.call for job in jobs if job.call and job.token) if with_started else ()
         calls = chain((job.call for job in jobs if job.call and not job.token), begun)
         listed = [(call.id, _label(call)) for call in islice(calls, _MOST_CALLS)]
         return Plan(run.id, state.seq, listed, None if wake_at is None else wake_at - tx.now)

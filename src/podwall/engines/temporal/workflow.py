@@ -18,7 +18,7 @@ NAME = "podwall"
 TIMER = ""  # in place of a call's id: the activity that fires the run's timers
 
 HEARTBEAT = timedelta(seconds=5)
-# Only a workflow whose queue has lost all its workers gets this old, as the others renew.
+# A workflow continues as new long before this, unless its queue has lost all its workers.
 LIFETIME = timedelta(days=30)
 _RENEW_AFTER = timedelta(days=7)
 _MOST_PENDING = 1000  # the server refuses more than 2,000
@@ -51,25 +51,25 @@ class RunWorkflow:
         self._wanted: dict[str, str] = {}
         self._pending: dict[str, str] = {}
         self._wake_at: float | None = None
-        self._has_news = self._dismissed = False
+        self._changed = self._dismissed = False
         self.follow(plan)
 
     @workflow.run
     async def run(self, plan: Plan) -> None:
         while not self._dismissed:
-            self._has_news = False
+            self._changed = False
             if self._wake_at is not None and self._wake_at <= workflow.time():
                 self._wake_at, self._wanted[TIMER] = None, "(timer)"
             if not (self._wanted or self._pending) and self._wake_at is None:
                 return
             if self._is_long():
-                workflow.continue_as_new(self._rest())
+                workflow.continue_as_new(self._remaining_plan())
             self._dispatch()
-            nap = self._wake_in()
+            delay = self._wake_in()
             with suppress(TimeoutError):
                 await workflow.wait_condition(
-                    lambda: self._has_news,
-                    timeout=nap and min(max(nap, 0.001), _RENEW_AFTER.total_seconds()),
+                    lambda: self._changed,
+                    timeout=delay and min(max(delay, 0.001), _RENEW_AFTER.total_seconds()),
                 )
 
     @workflow.signal
@@ -79,12 +79,12 @@ class RunWorkflow:
         if plan.seq >= self._seq:
             self._seq = plan.seq
             self._wake_at = None if plan.wake_in is None else workflow.time() + plan.wake_in
-        self._has_news = True
+        self._changed = True
 
     @workflow.signal
     def dismiss(self) -> None:
         """The queue's only worker is leaving."""
-        self._dismissed = self._has_news = True
+        self._dismissed = self._changed = True
 
     def _dispatch(self) -> None:
         # The server refuses an id that is pending, and every timer's activity has the same one.
@@ -99,11 +99,11 @@ class RunWorkflow:
                 start_to_close_timeout=LIFETIME,
                 heartbeat_timeout=HEARTBEAT,
                 retry_policy=_REDELIVERY,
-            ).add_done_callback(lambda handle, call=call: self._hear(call, handle))  # type: ignore[misc]
+            ).add_done_callback(lambda handle, call=call: self._on_activity_done(call, handle))  # type: ignore[misc]
 
-    def _hear(self, call: str, handle: asyncio.Future[Plan]) -> None:
+    def _on_activity_done(self, call: str, handle: asyncio.Future[Plan]) -> None:
         del self._pending[call]
-        self._has_news = True
+        self._changed = True
         with suppress(ActivityError, asyncio.CancelledError):  # the run's holder asks again
             if (plan := handle.result()).seq >= self._seq:
                 self.follow(plan)
@@ -116,7 +116,7 @@ class RunWorkflow:
         is_old = workflow.now() - info.workflow_start_time >= _RENEW_AFTER
         return is_old or info.is_continue_as_new_suggested()
 
-    def _rest(self) -> Plan:
+    def _remaining_plan(self) -> Plan:
         """Pending activities are dropped. Their attempts go on, and new ones wait for them."""
         calls = list((self._pending | self._wanted).items())
         return Plan(self._run, self._seq, calls, self._wake_in())

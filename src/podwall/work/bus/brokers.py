@@ -24,30 +24,33 @@ _FORMS = (
     "or 'local'. A prefix has up to 40 letters, digits, _ and -."
 )
 
-# It returns once the letter's deliveries are durable.
-Take = Callable[[BrokerMessage], Awaitable[None]]
+# Handles one received message, and returns once its deliveries are durable.
+Handler = Callable[[BrokerMessage], Awaitable[None]]
 
 
 class RefusedError(PodwallError):
-    """The broker is there, but will not have this letter."""
+    """The broker is there, but rejects this message."""
 
 
 class Connection(Protocol):
-    """Any other exception from it means that it is lost. It is closed, and a new one is made."""
+    """A connection to a broker.
+
+    Any exception but `RefusedError` means that it is lost, and the relay replaces it.
+    """
 
     async def open(self) -> None: ...
 
-    async def send(self, subject: str, key: str, letter: BrokerMessage) -> None:
+    async def send(self, subject: str, key: str, message: BrokerMessage) -> None:
         """Return once the broker has stored it."""
 
     async def join(self, subject: str, group: str) -> None:
-        """Become one of a group's readers. A new group begins at the oldest letter."""
+        """Become one of a group's readers. A new group begins at the oldest message."""
 
-    async def listen(self, group: str, take: Take) -> None:
-        """For ever. A letter is acknowledged only after `take` has returned."""
+    async def listen(self, group: str, handle: Handler) -> None:
+        """Read until cancelled. A message is acknowledged only after `handle` has returned."""
 
     async def has_backlog(self, group: str) -> bool:
-        """Whether the group has letters that nobody has acknowledged."""
+        """Whether the group has messages that nobody has acknowledged."""
 
     async def close(self) -> None: ...
 
@@ -66,15 +69,15 @@ class Broker:
         return f"{self.kind}://{','.join(self.hosts)}"
 
     def subject(self, contract: str) -> str:
-        return f"{self.prefix}.{_spelt(contract, r'[A-Za-z0-9_-]+([.][A-Za-z0-9_-]+)*')}"
+        return f"{self.prefix}.{_safe_name(contract, r'[A-Za-z0-9_-]+([.][A-Za-z0-9_-]+)*')}"
 
     def group(self, choreography: str, contract: str) -> str:
-        names = (_spelt(name, "[A-Za-z0-9_]+") for name in (choreography, contract))
+        names = (_safe_name(name, "[A-Za-z0-9_]+") for name in (choreography, contract))
         return "-".join([self.prefix, *names])
 
 
 def broker_of(setting: str | None) -> Broker | str | None:
-    """A broker, `LOCAL`, or None where nothing is said."""
+    """A broker, `LOCAL`, or None if neither the setting nor PODWALL_BROKER is given."""
     setting = setting or os.environ.get("PODWALL_BROKER") or None
     if setting is None or setting == LOCAL:
         return setting
@@ -91,8 +94,8 @@ def broker_of(setting: str | None) -> Broker | str | None:
     return Broker(kind, hosts, prefix, user, password, bool(tls), sasl)
 
 
-def _spelt(name: str, allowed: str) -> str:
-    """The name itself where a broker allows it. A hash keeps the others apart."""
+def _safe_name(name: str, allowed: str) -> str:
+    """The name itself if a broker allows it, or else a cleaned one that a hash keeps unique."""
     if len(name) <= 80 and re.fullmatch(allowed, name):
         return name
     return f"{re.sub('[^A-Za-z0-9]+', '_', name)[:70]}_{digest_of(name.encode())[:8]}"

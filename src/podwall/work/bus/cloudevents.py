@@ -35,10 +35,10 @@ class BrokerMessage:
 
 
 @dataclass(frozen=True, slots=True)
-class Opened:
+class Decoded:
     message: Message
-    raw: bytes  # its data as canonical JSON, or else the letter's body
-    flaw: str | None = None
+    raw: bytes  # its data as canonical JSON, or the body as received if there is an `error`
+    error: str | None = None
 
 
 def _printable(text: str) -> str:
@@ -84,17 +84,26 @@ def encode(message: Message, raw: bytes) -> BrokerMessage:
         [message.source, message.id, message.correlation, message.contract, message.digest]
     )
     headers = {"content-type": "application/cloudevents+json"} | context
-    return BrokerMessage(_short(identity), b'%b, "data": %b}' % (head[:-1], raw), headers)
+    return BrokerMessage(_short_hash(identity), b'%b, "data": %b}' % (head[:-1], raw), headers)
 
 
-def decode(letter: BrokerMessage, contract: str) -> Opened:
-    """It never raises: what cannot be read becomes an event too, with its flaw."""
-    headers = {name.lower(): value for name, value in letter.headers.items()}
+def decode(received: BrokerMessage, contract: str) -> Decoded:
+    """Never raises: a message that cannot be read becomes an event too, with an `error`."""
+    headers = {name.lower(): value for name, value in received.headers.items()}
     given = {k[3:]: unquote(v) for k, v in headers.items() if k.startswith(("ce-", "ce_"))}
-    own = _short(letter.id)
-    message = Message(own, own, contract, "", _NO_SOURCE, 0.0, "", received=True)
+    own = _short_hash(received.id)
+    message = Message(
+        id=own,
+        correlation=own,
+        contract=contract,
+        digest="",
+        source=_NO_SOURCE,
+        at=0.0,
+        traceparent="",
+        received=True,
+    )
     try:
-        data = _json_of(letter.body)
+        data = _json_of(received.body)
         if "specversion" not in given:
             is_structured = isinstance(data, dict) and "specversion" in data
             given, data = (data, data.get("data")) if is_structured else ({}, data)
@@ -103,11 +112,11 @@ def decode(letter: BrokerMessage, contract: str) -> Opened:
             message = _described(message, attributes)
             if attributes.data_base64 is not None:
                 data = _json_of(attributes.data_base64)
-        raw, flaw = _canonical(data), None
-    except ContractError as error:
-        raw, flaw = letter.body, f"It cannot be read: {error}."
-    message = replace(message, digest=digest_of(raw), is_json=flaw is None)
-    return Opened(_traced(message, headers | given), raw, flaw)
+        raw, error = _canonical(data), None
+    except ContractError as cause:
+        raw, error = received.body, f"It cannot be read: {cause}."
+    message = replace(message, digest=digest_of(raw), is_json=error is None)
+    return Decoded(_traced(message, headers | given), raw, error)
 
 
 def _attributes_of(given: dict[str, Any]) -> _Attributes:
@@ -160,5 +169,5 @@ def _canonical(data: Any) -> bytes:
         raise ContractError(f"it is not JSON ({error})") from None
 
 
-def _short(text: str) -> str:
+def _short_hash(text: str) -> str:
     return digest_of(text.encode(errors="replace"))[:24]

@@ -21,12 +21,12 @@ from faststream.kafka import KafkaBroker
 from faststream.kafka.security import parse_security
 from faststream.security import BaseSecurity, SASLPlaintext, SASLScram256, SASLScram512
 
-from podwall.work.bus.brokers import Broker, RefusedError, Take
+from podwall.work.bus.brokers import Broker, Handler, RefusedError
 from podwall.work.bus.cloudevents import BrokerMessage
 
-_AT_ONCE = 100
-_BETWEEN_PROBES = 5.0
-_TO_ANSWER = 10.0
+_BATCH_SIZE = 100
+_PROBE_INTERVAL = 5.0
+_PROBE_TIMEOUT = 10.0
 _LOGINS = {"plain": SASLPlaintext, "scram-sha-256": SASLScram256, "scram-sha-512": SASLScram512}
 _REFUSALS = (MessageSizeTooLargeError, TopicAuthorizationFailedError, UnknownTopicOrPartitionError)
 
@@ -52,20 +52,20 @@ class KafkaConnection:
 
     async def open(self) -> None:
         # FastStream would leave a producer unclosed at each try that fails.
-        scout = AIOKafkaClient(bootstrap_servers=self._hosts, **parse_security(self._security))
+        probe = AIOKafkaClient(bootstrap_servers=self._hosts, **parse_security(self._security))
         try:
-            await scout.bootstrap()
+            await probe.bootstrap()
         except KafkaConnectionError as error:
             advice = "Check its address, its certificate and whether it wants TLS or a login"
             raise ConnectionError(f"{error}. {advice}") from None
         finally:
-            await scout.close()
+            await probe.close()
         await self._broker.connect()
 
-    async def send(self, subject: str, key: str, letter: BrokerMessage) -> None:
-        headers = dict(letter.headers)
+    async def send(self, subject: str, key: str, message: BrokerMessage) -> None:
+        headers = dict(message.headers)
         try:
-            await self._broker.publish(letter.body, subject, key=key.encode(), headers=headers)
+            await self._broker.publish(message.body, subject, key=key.encode(), headers=headers)
         except _REFUSALS as error:
             raise RefusedError(f"{error} (topic {subject})") from None
 
@@ -82,18 +82,22 @@ class KafkaConnection:
         self._members[group] = subject, subscriber
         await subscriber.start()
 
-    async def listen(self, group: str, take: Take) -> None:
+    async def listen(self, group: str, handle: Handler) -> None:
         # FastStream's own loop would skip a whole batch for one header that is not text.
         consumer = self._members[group][1].consumer
         probed = time.monotonic()
         while True:
-            # Unasked, the consumer would wait out an outage in silence.
-            if time.monotonic() > probed + _BETWEEN_PROBES:
-                await asyncio.wait_for(consumer.end_offsets([*consumer.assignment()]), _TO_ANSWER)
+            # The consumer raises nothing during an outage, so probe the broker now and then.
+            if time.monotonic() > probed + _PROBE_INTERVAL:
+                await asyncio.wait_for(
+                    consumer.end_offsets([*consumer.assignment()]), _PROBE_TIMEOUT
+                )
                 probed = time.monotonic()
-            batches = await consumer.getmany(timeout_ms=1000, max_records=_AT_ONCE)
-            await asyncio.gather(*(take(_letter_of(r)) for each in batches.values() for r in each))
-            # After a rebalance, the partition's new reader takes the same letters, harmlessly.
+            batches = await consumer.getmany(timeout_ms=1000, max_records=_BATCH_SIZE)
+            await asyncio.gather(
+                *(handle(_message_of(r)) for each in batches.values() for r in each)
+            )
+            # After a rebalance, the partition's new reader takes the same messages, harmlessly.
             with suppress(CommitFailedError, IllegalStateError):
                 if batches:
                     await consumer.commit({p: each[-1].offset + 1 for p, each in batches.items()})
@@ -120,7 +124,7 @@ def _security_of(broker: Broker) -> BaseSecurity:
     return BaseSecurity(context)
 
 
-def _letter_of(record: Any) -> BrokerMessage:
-    place = f"{record.topic} {record.partition} {record.offset} {record.timestamp}"
+def _message_of(record: Any) -> BrokerMessage:
+    position = f"{record.topic} {record.partition} {record.offset} {record.timestamp}"
     headers = {name: (value or b"").decode(errors="replace") for name, value in record.headers}
-    return BrokerMessage(place, record.value or b"", headers)
+    return BrokerMessage(position, record.value or b"", headers)

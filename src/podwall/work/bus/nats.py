@@ -9,13 +9,13 @@ from faststream.security import SASLPlaintext
 from nats.errors import ConnectionClosedError, MaxPayloadError
 from nats.js.errors import BadRequestError, NotFoundError
 
-from podwall.work.bus.brokers import Broker, RefusedError, Take
+from podwall.work.bus.brokers import Broker, Handler, RefusedError
 from podwall.work.bus.cloudevents import BrokerMessage
 
-_KEPT = 7 * 86_400  # seconds, in a stream that podwall makes
-_ACK_WAIT = 10  # seconds after which a lost worker's letters go to another
-_AT_ONCE = 64
-_HEADER_ROOM = 1024  # the client counts only the body, and the server hangs up on the excess
+_RETENTION = 7 * 86_400  # seconds, in a stream that podwall makes
+_ACK_WAIT = 10  # seconds after which a lost worker's messages go to another
+_BATCH_SIZE = 64
+_HEADER_ROOM = 1024  # the client counts only the body, and the server disconnects on any excess
 
 
 class NatsConnection:
@@ -45,15 +45,15 @@ class NatsConnection:
             await streams.stream_info(self._prefix)
         except NotFoundError:
             subjects = [f"{self._prefix}.>"]
-            await streams.add_stream(name=self._prefix, subjects=subjects, max_age=_KEPT)
+            await streams.add_stream(name=self._prefix, subjects=subjects, max_age=_RETENTION)
 
-    async def send(self, subject: str, key: str, letter: BrokerMessage) -> None:
-        if len(letter.body) + _HEADER_ROOM > (most := self._client.max_payload):
-            raise RefusedError(f"its {len(letter.body):,} bytes are too many for {most:,}")
-        headers = {**letter.headers, "Nats-Msg-Id": letter.id}
+    async def send(self, subject: str, key: str, message: BrokerMessage) -> None:
+        if len(message.body) + _HEADER_ROOM > (most := self._client.max_payload):
+            raise RefusedError(f"its {len(message.body):,} bytes are too many for {most:,}")
+        headers = {**message.headers, "Nats-Msg-Id": message.id}
         try:
             await self._broker.publish(
-                letter.body, subject, headers=headers, stream=self._prefix, timeout=5
+                message.body, subject, headers=headers, stream=self._prefix, timeout=5
             )
         except (BadRequestError, MaxPayloadError) as error:
             raise RefusedError(str(error)) from None
@@ -72,13 +72,15 @@ class NatsConnection:
         made = await streams.pull_subscribe(subject, group, self._prefix, config)
         await made.unsubscribe()  # the consumer stays
 
-    async def listen(self, group: str, take: Take) -> None:
-        room = asyncio.Semaphore(_AT_ONCE)
+    async def listen(self, group: str, handle: Handler) -> None:
+        room = asyncio.Semaphore(_BATCH_SIZE)
 
-        async def take_one(message: Any) -> None:
+        async def handle_one(message: Any) -> None:
             raw, headers = message.raw_message, message.headers
-            place = f"{raw.metadata.stream} {raw.metadata.sequence.stream} {raw.metadata.timestamp}"
-            await take(BrokerMessage(place, message.body, headers))
+            position = (
+                f"{raw.metadata.stream} {raw.metadata.sequence.stream} {raw.metadata.timestamp}"
+            )
+            await handle(BrokerMessage(position, message.body, headers))
             await message.ack()
             room.release()
 
@@ -89,7 +91,7 @@ class NatsConnection:
                 if (message := await self._subscribers[group].get_one(timeout=2)) is None:
                     room.release()
                 else:
-                    tasks.create_task(take_one(message))
+                    tasks.create_task(handle_one(message))
             raise ConnectionClosedError
 
     async def has_backlog(self, group: str) -> bool:

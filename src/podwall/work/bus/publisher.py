@@ -16,7 +16,7 @@ from podwall.ledger.bus.routing import Bus, Reading
 from podwall.ledger.graphs import StoredGraph
 from podwall.ledger.sql import Tx
 from podwall.work.bus import cloudevents
-from podwall.work.bus.cloudevents import BrokerMessage, Opened
+from podwall.work.bus.cloudevents import BrokerMessage, Decoded
 from podwall.work.runs.starts import check_id, new_id
 from podwall.work.tracing import current_trace
 from podwall.work.worker_context import WorkerContext
@@ -26,22 +26,24 @@ T = TypeVar("T")
 
 class Publisher:
     def __init__(self, worker: WorkerContext, *, has_broker: bool | None) -> None:
-        """`has_broker` is None where this worker was told nothing of one."""
+        """`has_broker` is None if this worker has no broker setting, not even "local"."""
         self._worker, self._has_broker = worker, has_broker
         self.received = 0
 
     async def subscribe(self, *choreographies: Choreography, whole: bool = True) -> list[str]:
-        """In one commit, so that an event which awaited a subscriber reaches them all.
+        """Store the subscriptions, and return the names of the choreographies with a broker.
 
-        Only a worker has the `whole` truth. Gives the names of those that have a broker.
+        They share one commit, so that an event which was waiting for a subscriber reaches them all.
+        A process that only publishes may know just some subscribers. It passes `whole=False`, which
+        adds subscribers and never removes any.
         """
         known: list[StoredGraph] = []
-        wirings: list[ChoreographySpec] = []
+        specs: list[ChoreographySpec] = []
         for choreography in choreographies:
             own = [StoredGraph(each.program.graph) for each in choreography._subscriptions]
             pairs = zip(choreography._wiring.subscribers, own, strict=True)
             subscribers = tuple(replace(each, graph=stored.digest) for each, stored in pairs)
-            wirings.append(replace(choreography._wiring, subscribers=subscribers))
+            specs.append(replace(choreography._wiring, subscribers=subscribers))
             known += own
 
         def put_graphs(tx: Tx) -> None:
@@ -50,10 +52,10 @@ class Publisher:
 
         def write(bus: Bus, _: Tx) -> list[str]:
             with_broker = []
-            for wiring in wirings:
-                if bus.subscribe(wiring, whole=whole, has_broker=self._has_broker):
-                    with_broker.append(wiring.name)
-            bus.deliver_early(wiring.name for wiring in wirings)
+            for spec in specs:
+                if bus.subscribe(spec, whole=whole, has_broker=self._has_broker):
+                    with_broker.append(spec.name)
+            bus.deliver_early(spec.name for spec in specs)
             return with_broker
 
         await self._worker.ledger.write(put_graphs)
@@ -72,25 +74,36 @@ class Publisher:
         group = own if correlation is None else check_id(correlation, "A correlation's id")
         carrier = current_trace()
         traceparent = carrier.get("traceparent") or rules.new_traceparent(group, own)
-        about = (contract.name, digest, rules.source_of(None), 0.0, traceparent)
-        message = Message(own, group, *about, carrier.get("tracestate"), versions=contract.versions)
-        message = replace(message, outbound=bool(self._has_broker))
+        message = Message(
+            id=own,
+            correlation=group,
+            contract=contract.name,
+            digest=digest,
+            source=rules.source_of(None),
+            at=0.0,  # set in the commit
+            traceparent=traceparent,
+            tracestate=carrier.get("tracestate"),
+            versions=contract.versions,
+            outbound=bool(self._has_broker),
+        )
         return own, await self._write(lambda bus, tx: bus.publish(replace(message, at=tx.now), raw))
 
     async def receive(
-        self, choreography: Choreography, contract: str, letter: BrokerMessage
+        self, choreography: Choreography, contract: str, received: BrokerMessage
     ) -> None:
-        opened = cloudevents.decode(letter, contract)
-        # A version that this code does not know is for the ledger to judge: it may know better.
+        decoded = cloudevents.decode(received, contract)
+        # Leave a version that this code does not know to the ledger, which may have a newer
+        # subscriber.
         readings = {
-            each.subscriber.pipeline: opened.flaw or _reading(opened, each.takes[contract])
+            each.subscriber.pipeline: decoded.error or _reading(decoded, each.takes[contract])
             for each in choreography._subscriptions
-            if contract in each.takes and not rules.unknown_version(opened.message, each.subscriber)
+            if contract in each.takes
+            and not rules.unknown_version(decoded.message, each.subscriber)
         }
 
         def write(bus: Bus, tx: Tx) -> None:
-            message = replace(opened.message, at=tx.now)
-            bus.receive(message, opened.raw, choreography.name, readings)
+            message = replace(decoded.message, at=tx.now)
+            bus.receive(message, decoded.raw, choreography.name, readings)
 
         await self._write(write, retry_forever=True)
         self.received += 1
@@ -102,8 +115,8 @@ class Publisher:
         )
 
 
-def _reading(opened: Opened, contract: Contract) -> Reading | str:
-    raw, versions = opened.raw, opened.message.versions
+def _reading(decoded: Decoded, contract: Contract) -> Reading | str:
+    raw, versions = decoded.raw, decoded.message.versions
     try:
         is_current = versions == contract.versions
         value = contract.parse(raw) if is_current else contract.read(raw, versions)

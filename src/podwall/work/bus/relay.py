@@ -23,8 +23,8 @@ from podwall.work.worker_context import WorkerContext
 
 _POLL = 0.05
 _LONGEST_PAUSE = 2.0
-_TO_CONNECT = 30.0
-_TO_CLOSE = 3.0
+_CONNECT_TIMEOUT = 30.0
+_CLOSE_TIMEOUT = 3.0
 _LOST = "the connection was lost"
 
 _log = logging.getLogger("podwall")
@@ -61,26 +61,26 @@ class Relay:
         if (connection := self._connection) is None or await self._ledger.read(outbox.is_busy):
             return False
         try:
-            async with asyncio.timeout(_TO_CONNECT):
+            async with asyncio.timeout(_CONNECT_TIMEOUT):
                 return not any(await asyncio.gather(*map(connection.has_backlog, self._groups)))
         except Exception as error:
-            self._note(error)
+            self._record_outage(error)
             return False
 
-    async def flush(self, patience: float) -> None:
+    async def flush(self, timeout: float) -> None:
         """Wait for an empty outbox, unless the broker is away."""
         with suppress(TimeoutError, PodwallError):
-            async with asyncio.timeout(patience):
+            async with asyncio.timeout(timeout):
                 while not self._outage and await self._ledger.read(outbox.is_busy):
                     await asyncio.sleep(_POLL)
 
-    async def close(self, patience: float) -> None:
+    async def close(self, timeout: float) -> None:
         """A short-lived process still sends what it has published."""
         assert self._task is not None
         try:
-            await self.flush(patience)
+            await self.flush(timeout)
         finally:
-            await _stop([self._task], every=_TO_CLOSE + 1)
+            await _stop([self._task], every=_CLOSE_TIMEOUT + 1)
             await _stop([*self._closings], every=_POLL)
 
     async def _stay_connected(self) -> None:
@@ -92,36 +92,40 @@ class Relay:
                 await self._use(connection)
             except Exception as error:
                 pause = min(pause * 2, _LONGEST_PAUSE) if self._outage and pause else 0.1
-                self._note(error)
+                self._record_outage(error)
             finally:
                 self._connection = None
-                await self._hang_up(connection)
+                await self._disconnect(connection)
 
-    async def _hang_up(self, connection: Connection) -> None:
-        """It goes on closing, however long that takes. Half closed, it might hold on to letters."""
+    async def _disconnect(self, connection: Connection) -> None:
+        """Close a connection.
+
+        After the timeout the closing goes on in the background, since a half-closed connection
+        might keep messages from other workers.
+        """
         closing = asyncio.create_task(connection.close())
         self._closings.add(closing)
         closing.add_done_callback(self._closings.remove)
         closing.add_done_callback(_error_of)
-        await asyncio.wait([closing], timeout=_TO_CLOSE)
+        await asyncio.wait([closing], timeout=_CLOSE_TIMEOUT)
 
     async def _use(self, connection: Connection) -> None:
-        async with asyncio.timeout(_TO_CONNECT):
+        async with asyncio.timeout(_CONNECT_TIMEOUT):
             await connection.open()
             for group, (_, contract) in self._groups.items():
                 await connection.join(self.broker.subject(contract), group)
         self._connection = connection
         tasks = [asyncio.create_task(self._keep_sending(connection))]
         for group, (choreography, contract) in self._groups.items():
-            take = partial(self._publisher.receive, choreography, contract)
-            tasks.append(asyncio.create_task(connection.listen(group, take)))
+            handle = partial(self._publisher.receive, choreography, contract)
+            tasks.append(asyncio.create_task(connection.listen(group, handle)))
         try:
             (first, *_), _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         finally:
             await _stop(tasks, every=_POLL)
         raise _error_of(first)
 
-    def _note(self, error: BaseException) -> None:
+    def _record_outage(self, error: BaseException) -> None:
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
         cause = str(error).rstrip(".") or type(error).__name__
@@ -142,29 +146,27 @@ class Relay:
 
     async def _send_some(self, connection: Connection) -> None:
         async def send(message: Message, raw: bytes) -> None:
-            letter = cloudevents.encode(message, raw)
+            encoded = cloudevents.encode(message, raw)
             subject = self.broker.subject(message.contract)
             try:
-                await connection.send(subject, message.correlation, letter)
-                verdicts[message.id] = None
+                await connection.send(subject, message.correlation, encoded)
+                refusals[message.id] = None
             except RefusedError as error:
-                verdicts[message.id] = str(error)
+                refusals[message.id] = str(error)
 
         leased = await self._ledger.write(outbox.lease, retry_forever=True)
-        verdicts: dict[str, str | None] = {}
+        refusals: dict[str, str | None] = {}
         try:
-            endings = await asyncio.gather(
-                *(send(*each) for each in leased), return_exceptions=True
-            )
+            errors = await asyncio.gather(*(send(*each) for each in leased), return_exceptions=True)
         finally:
             events = [message for message, _ in leased]
             settling = self._ledger.write(
-                lambda tx: outbox.settle(tx, events, verdicts), retry_forever=True
+                lambda tx: outbox.settle(tx, events, refusals), retry_forever=True
             )
         await settling
-        for ending in endings:
-            if ending is not None:
-                raise ending if isinstance(ending, Exception) else ConnectionError(_LOST)
+        for error in errors:
+            if error is not None:
+                raise error if isinstance(error, Exception) else ConnectionError(_LOST)
 
 
 def _connection_type(broker: Broker) -> Callable[[Broker], Connection]:
@@ -179,7 +181,7 @@ def _connection_type(broker: Broker) -> Callable[[Broker], Connection]:
 
 
 async def _stop(tasks: list[asyncio.Task[None]], every: float) -> None:
-    """A TaskGroup would cancel only once, and the client libraries may swallow that."""
+    """Cancel tasks until they end. The client libraries may swallow a single cancellation."""
     while running := [task for task in tasks if task.cancel()]:
         await asyncio.wait(running, timeout=every)
     for task in tasks:

@@ -1,7 +1,7 @@
 """One attempt at a call, from its start in the ledger to its ending there.
 
-An engine passes the gates, writes `begin`, awaits `tasks.perform`, and writes `finish`. Whatever
-the attempt writes in between is fenced by its token.
+An engine waits for the limiter, writes `begin`, awaits `tasks.perform`, and writes `finish`. Every
+write in between carries the attempt's token, and is refused once the job has another.
 """
 
 import asyncio
@@ -34,11 +34,13 @@ from podwall.work.worker_context import WorkerContext
 
 OVERRUN_GRACE = 10.0  # seconds past its timeout, after which an attempt makes its run stuck
 _CANCEL_GRACE = 1.0
-_LEAST_TO_COMPENSATE = 30.0
+_MIN_COMPENSATION_TIMEOUT = 30.0
 
 
 @dataclass(slots=True)
 class Ending:
+    """How an attempt ended: the event to append, and the payload that the event names."""
+
     event: events.Report
     payload: Payload | None = None
     call_key: bytes | None = None
@@ -58,15 +60,15 @@ class Attempt:
         self.author = worker.author(code)
         self.called = False  # a user's function has been entered
         self.interrupted = False
-        self.invocations: set[Invocation] = set()  # that it waits for
+        self.invocations: set[Invocation] = set()  # the user's functions that are under way
         self.record_updates: Counter[tuple[str, str]] = Counter()
         self.other_records: RecordKeeper | None = None  # a replay's, in place of the ledger's
-        # Each is written with the ending, just before it, if the token still holds.
+        # Writes that share the ending's commit and come just before it, unless it is refused.
         self.with_ending: list[Callable[[Tx, OpenRun, Ending], None]] = []
-        self._was_in_time = False
+        self._was_accepted = False
 
     def begin(self, tx: Tx, run: OpenRun) -> bool:
-        """Write the start. False if the call has been taken back, or by another attempt."""
+        """Append the start. False if the run has withdrawn the call, or another attempt has it."""
         call = self.call
         if (job := run.state.jobs.get(call.step)) and job.token == self.token:
             return True
@@ -80,10 +82,11 @@ class Attempt:
     def finish(self, tx: Tx, run: OpenRun, ending: Ending) -> bool:
         """Write the ending. False if another ending came first."""
         if refusal(run.state, ending.event):
-            if isinstance(ending.event, events.Sealed) and not self._was_in_time:
+            if isinstance(ending.event, events.Sealed) and not self._was_accepted:
                 self._page_late_result(tx, ending.payload)
             return False
-        self._was_in_time = True  # a commit whose reply is lost is tried again, and then refused
+        # If the commit's reply is lost, this runs again and is refused. That is no late result.
+        self._was_accepted = True
         for write in self.with_ending:
             write(tx, run, ending)
         raw = ending.payload.raw if ending.payload else None
@@ -91,6 +94,7 @@ class Attempt:
         return True
 
     def check_token(self, run: OpenRun) -> None:
+        """Raise `ConflictError` unless this is still its job's current attempt."""
         if reason := refusal(run.state, events.Report(self.call.step, self.token)):
             raise ConflictError(f"Run '{run.id}' {reason}.")
 
@@ -110,9 +114,9 @@ class Attempt:
 
     def progress(self, data: object) -> None:
         payload = as_json(data, "The progress")
-        self.tell(events.Progress(self.call.step, self.token, payload.digest), payload)
+        self.append_later(events.Progress(self.call.step, self.token, payload.digest), payload)
 
-    def tell(self, event: events.Report, payload: Payload | None = None) -> None:
+    def append_later(self, event: events.Report, payload: Payload | None = None) -> None:
         """Append an event without waiting for it. Any thread may call this."""
         ledger = self.worker.ledger
 
@@ -131,10 +135,10 @@ class Attempt:
         """Call a user's function under the node's timeout. Raises `Fault` or `Stopped`."""
         timeout = self.call.node.timeout or DEFAULT_TIMEOUT
         if self.call.task is Task.COMPENSATE:
-            timeout = max(timeout, _LEAST_TO_COMPENSATE)
+            timeout = max(timeout, _MIN_COMPENSATION_TIMEOUT)
         known_async = is_async(fn)
         threads, stage = self.worker.limiter.threads, (self.code.graph.name, self.call.node.stage)
-        async with nullcontext() if known_async else threads.place(stage):
+        async with nullcontext() if known_async else threads.slot(stage):
             if self.interrupted:
                 raise Stopped
             self.called = True
@@ -155,14 +159,14 @@ class Attempt:
     async def _after_timeout(self, invocation: Invocation) -> None:
         node = self.call.node
         if node.irreversible:
-            invocation.left.add_done_callback(lambda _: self._report_late(invocation))
+            invocation.exited.add_done_callback(lambda _: self._report_late(invocation))
             return
         invocation.cancel()
         if node.compensation is None:
             if invocation.can_be_cancelled:
                 await invocation.wait(_CANCEL_GRACE)
-        elif not await invocation.wait(OVERRUN_GRACE):  # nothing may overlap its effect
-            self.tell(events.Overran(self.call.step, self.token))
+        elif not await invocation.wait(OVERRUN_GRACE):  # a compensation must not overlap it
+            self.append_later(events.Overran(self.call.step, self.token))
             await invocation.wait()
 
     def _report_late(self, invocation: Invocation) -> None:
@@ -172,8 +176,13 @@ class Attempt:
             payload = as_json(invocation.result, "The result")
         except ContractError:
             payload = None
-        job = Write(lambda tx: self._page_late_result(tx, payload), lambda *_: None, True, False)
-        self.worker.ledger.writer.submit(job)
+        write = Write(
+            lambda tx: self._page_late_result(tx, payload),
+            lambda *_: None,
+            retry_forever=True,
+            on_loop=False,
+        )
+        self.worker.ledger.writer.submit(write)
 
     def _page_late_result(self, tx: Tx, payload: Payload | None) -> None:
         node, owner = self.call.node, self.code.graph.owner

@@ -1,4 +1,4 @@
-"""A call's way through a breaker: let through or refused, and then counted."""
+"""A call through a circuit breaker: admit or refuse it, and then count its outcome."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
@@ -28,13 +28,13 @@ class BreakerCall:
         circuit = await self._ledger.read(lambda tx: breakers.circuit(tx, name), retry_forever=True)
         admitted = rules.admit(circuit, clock.now())
         if admitted and admitted.position is CircuitState.HALF_OPEN:  # callers race for the probe
-            admitted = await self._ledger.write(self._claim, retry_forever=True)
+            admitted = await self._ledger.write(self._claim_probe, retry_forever=True)
         if admitted is None:
             message = f"The breaker '{name}' is open, so it was not called. See: podwall breakers"
             raise Fault(ErrorKind.BREAKER_OPEN, message, fatal=True)
         self._generation = admitted.generation
         probing = admitted.position is CircuitState.HALF_OPEN
-        renewal = asyncio.create_task(self._keep_claim()) if probing else None
+        renewal = asyncio.create_task(self._renew_claim()) if probing else None
         try:
             yield
         finally:
@@ -42,7 +42,7 @@ class BreakerCall:
                 renewal.cancel()
 
     def count(self, tx: Tx, succeeded: bool | None) -> None:
-        """None for a call that says nothing of the service's health."""
+        """Count the outcome. `succeeded` is None if it says nothing about the service's health."""
         breaker, generation = self._breaker, self._generation
         if succeeded is None:
             self._extend_claim(tx, 0.0)
@@ -52,10 +52,10 @@ class BreakerCall:
             reopen_at = tx.now + seconds(breaker.cooldown, "cooldown")
             self._change(tx, lambda old: rules.fail(old, generation, breaker.failures, reopen_at))
 
-    def _claim(self, tx: Tx) -> Circuit | None:
+    def _claim_probe(self, tx: Tx) -> Circuit | None:
         return rules.admit(self._change(tx, lambda old: rules.admit(old, tx.now) or old), tx.now)
 
-    async def _keep_claim(self) -> None:
+    async def _renew_claim(self) -> None:
         while True:
             await asyncio.sleep(rules.PROBE_CLAIM / 3)
             extend = partial(self._extend_claim, by=rules.PROBE_CLAIM)
@@ -65,9 +65,10 @@ class BreakerCall:
         self._change(tx, lambda old: rules.claim_until(old, self._generation, tx.now + by))
 
     def _change(self, tx: Tx, rule: Callable[[Circuit], Circuit]) -> Circuit:
-        """Gives the circuit as it was."""
+        """Apply `rule` to the stored circuit, and return the circuit from before the change."""
         attempt, name = self._attempt, self._breaker.name
-        run = self._ledger.journal.open(tx, attempt.run_id)  # the run's lock always comes first
+        # Lock the run before the breaker, as every writer does, to avoid deadlocks.
+        run = self._ledger.journal.open(tx, attempt.run_id)
         old, new = breakers.change(tx, name, rule, attempt.author.actor, run.id)
         if new.generation != old.generation and not run.state.ended:
             run.append(tx, BreakerChanged(name, new.position, attempt.call.step), attempt.author)

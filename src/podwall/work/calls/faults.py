@@ -12,7 +12,7 @@ from podwall.define.usercode import is_from_signal, shown
 from podwall.work.calls.subtasks import SubtaskExit
 
 _MESSAGE_LENGTH, _TRACEBACK_LENGTH = 2_000, 10_000
-_OURS = tuple(str(Path(__file__).parents[2] / name) for name in ("work", "testing"))
+_INTERNAL_FOLDERS = tuple(str(Path(__file__).parents[2] / name) for name in ("work", "testing"))
 _SECRET_NAME = re.compile(r"(TOKEN|SECRET|PASSWORD|_KEY)(_|$)(?!(.*_)?(FILE|PATH|URL|URI)$)")
 _SHORTEST_SECRET = 12  # a shorter value, such as "postgres", is also an everyday word
 # What httpx says of a key that was read from a file together with its line feed.
@@ -41,7 +41,7 @@ class Fault(Exception):
         self.expected = expected  # raised on purpose, so its traceback shows no bug
 
     def log(self, who: str, run_id: str, attempt: int) -> None:
-        """As text and not as `exc_info`, so that secrets stay masked."""
+        """Log the masked traceback as text, since `exc_info` would show secrets."""
         if self.trace:
             level = logging.INFO if self.expected else logging.WARNING
             trace = self.trace.rstrip()
@@ -53,13 +53,14 @@ class Stopped(Exception):
 
 
 def fault_of(error: BaseException, *, irreversible: bool = False) -> Fault:
-    """What a user's function raised."""
+    """The `Fault` for an exception that a user's function raised."""
     error = _unwrapped(error)
     if isinstance(error, Fault):
-        error.fatal &= not irreversible  # it is ours, so it ended the function midway
+        # We cut the function short, so an irreversible effect may still have happened.
+        error.fatal &= not irreversible
         return error
     frames = traceback.extract_tb(error.__traceback__)
-    frames[:] = [frame for frame in frames if not frame.filename.startswith(_OURS)]
+    frames[:] = [frame for frame in frames if not frame.filename.startswith(_INTERNAL_FOLDERS)]
     text, fatal = shown(error, str), isinstance(error, Fatal)
     headline = f"{type(error).__name__}: {text}".removesuffix(": ")
     return Fault(
@@ -73,7 +74,7 @@ def fault_of(error: BaseException, *, irreversible: bool = False) -> Fault:
 
 
 def _unwrapped(error: BaseException) -> BaseException:
-    """A TaskGroup must not hide a Fatal."""
+    """The exception inside its wrappers, so that a TaskGroup does not hide a `Fatal`."""
     while True:
         if isinstance(error, SubtaskExit):
             error = error.error
@@ -100,7 +101,7 @@ def breach(introduction: str, error: ContractError, *, fatal: bool = False) -> F
 
 
 def _masked(text: str) -> str:
-    """Clients and servers quote credentials in errors, and the ledger could never forget one."""
+    """Hide credentials. Errors often quote them, and the ledger is append-only."""
     secrets = [os.environ.get(name, "").strip() for name in filter(_SECRET_NAME.search, os.environ)]
     for secret in sorted(secrets, key=len, reverse=True):
         if len(secret) >= _SHORTEST_SECRET:
@@ -109,7 +110,7 @@ def _masked(text: str) -> str:
 
 
 def storable(text: str, length: int) -> str:
-    """At most about so long, with its beginning and its end, and free of lone surrogates."""
+    """Cut the middle out of a text past `length`, and escape lone surrogates."""
     if len(text) > length:
         text = f"{text[: length // 2]} [...] {text[-length // 2 :]}"
     return text.encode(errors="backslashreplace").decode()

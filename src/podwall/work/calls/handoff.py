@@ -48,6 +48,7 @@ def refused(attempt: Attempt, value: Value, error: ContractError) -> Exception:
 
 
 def checked(attempt: Attempt, contract: Contract, result: object) -> Payload:
+    """A function's result as a payload. Raises a `Fault` if it breaks the contract."""
     try:
         return contract.seal(result)
     except ContractError as error:
@@ -63,6 +64,7 @@ def sealed(
     call_key: bytes | None = None,
     origin: tuple[str, int] | None = None,
 ) -> Ending:
+    """The ending that makes `payload` the step's result."""
     call = attempt.call
     fallback = None
     if call.stands_in_for is not None:
@@ -84,6 +86,9 @@ def sealed(
 
 
 def call_key(function: Function, raws: Sequence[bytes]) -> bytes:
-    """What the cached fallback matches. Canonical JSON holds no line break."""
+    """The key by which the cached fallback finds a result for the same stage and inputs.
+
+    Line breaks can separate the parts, since canonical JSON holds none.
+    """
     parts = [function.name.encode(), function.output.label.encode(), *raws]
     return hashlib.sha256(b"\n".join(parts)).digest()[:16]

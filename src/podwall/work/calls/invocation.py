@@ -1,4 +1,4 @@
-"""One call of a user's function, sync or async, that can be waited for and walked away from."""
+"""One call of a user's function, sync or async, which the caller can await or abandon."""
 
 import asyncio
 import inspect
@@ -17,7 +17,7 @@ from podwall.work.calls.threads import THREADS
 
 
 class Invocation:
-    """It begins when it is made. Once it is `done`, it has a `result` or an `error`."""
+    """Making one starts the function. Once `done`, it has a `result` or an `error`."""
 
     def __init__(
         self,
@@ -30,7 +30,7 @@ class Invocation:
         self.done = self.cancelled = False
         self.result: Any = None
         self.error: BaseException | None = None
-        self._left: Future[None] | None = None  # seldom asked for, and dear to make
+        self._exited: Future[None] | None = None  # made on demand, since most calls never need it
         self._loop = asyncio.get_running_loop()
         self._task: asyncio.Task[None] | None = None
         self._waiter: asyncio.Future[None] | None = None
@@ -43,19 +43,19 @@ class Invocation:
         if known_async or is_async(fn):
             self._in_task(call)
         else:
-            THREADS.run(partial(self._in_thread, call, self.left))
+            THREADS.run(partial(self._in_thread, call, self.exited))
 
     @property
-    def left(self) -> Future[None]:
-        """Set when the code has left, even if the loop is gone."""
-        if self._left is None:
-            self._left = Future()
+    def exited(self) -> Future[None]:
+        """Resolves when the function has returned or raised, even if the loop has closed."""
+        if self._exited is None:
+            self._exited = Future()
             if self.done:
-                self._left.set_result(None)
-        return self._left
+                self._exited.set_result(None)
+        return self._exited
 
     def cancel(self) -> None:
-        """Ask it to stop. A sync function cannot be asked."""
+        """Cancel an async function. A sync one runs on."""
         if not self.cancelled:
             self.cancelled = True
             if self._task is not None:
@@ -66,7 +66,7 @@ class Invocation:
         return self._task is not None
 
     async def wait(self, seconds: float | None = None) -> bool:
-        """Whether it is done in time. It goes on regardless."""
+        """Whether the function is done within `seconds`. A timeout does not cancel it."""
         if not self.done:
             self._waiter = self._loop.create_future()
             timer = None if seconds is None else self._loop.call_later(seconds, self._wake)
@@ -77,7 +77,7 @@ class Invocation:
                     timer.cancel()
         return self.done
 
-    def _in_thread(self, call: Callable[[], Any], left: Future[None]) -> None:
+    def _in_thread(self, call: Callable[[], Any], exited: Future[None]) -> None:
         try:
             self.result = self._variables.run(call)
         except BaseException as error:
@@ -86,7 +86,7 @@ class Invocation:
         if inspect.isawaitable(self.result):  # a plain function in front of an async one
             then = partial(self._in_task, lambda: self.result)
         else:
-            left.set_result(None)
+            exited.set_result(None)
         with suppress(RuntimeError):  # the loop has closed
             self._loop.call_soon_threadsafe(then)
 
@@ -97,7 +97,7 @@ class Invocation:
             self._task.cancel()
 
     async def _guarded(self, call: Callable[[], Awaitable[Any]]) -> None:
-        if self._task is not None:  # an eager task begins before it is known
+        if self._task is not None:  # an eager task starts before `_task` is assigned
             self._task.remove_done_callback(self._after_task)
         try:
             self.result = await call()
@@ -114,8 +114,8 @@ class Invocation:
             self._finish()
 
     def _finish(self) -> None:
-        if self._left is not None and not self._left.done():
-            self._left.set_result(None)
+        if self._exited is not None and not self._exited.done():
+            self._exited.set_result(None)
         self.done = True
         self._end_guard()
         self._wake()

@@ -14,10 +14,10 @@ _IDLE_SECONDS = 10.0
 
 class Threads:
     def __init__(self) -> None:
-        self.forget()
+        self.reset()
 
-    def forget(self) -> None:
-        """Count on no idle thread: a forked child has none of its parent's."""
+    def reset(self) -> None:
+        """Start with no threads, as a forked child must: it has none of its parent's."""
         self._work: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._idle = threading.Semaphore(0)
 
@@ -40,4 +40,4 @@ class Threads:
 
 THREADS = Threads()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=THREADS.forget)
+    os.register_at_fork(after_in_child=THREADS.reset)

@@ -1,4 +1,4 @@
-"""A bound that several parties share, where none can keep the others waiting."""
+"""A semaphore that several keys share, where no key can starve the others."""
 
 import asyncio
 from collections import Counter, deque
@@ -7,51 +7,51 @@ from contextlib import asynccontextmanager
 
 
 class FairSemaphore:
-    """A free place goes to the party that has the fewest. One that has none never waits."""
+    """A free slot goes to the key that holds the fewest. A key that holds none never waits."""
 
-    def __init__(self, places: int) -> None:
-        self._free = places  # below zero by the parties that were let in although it was full
+    def __init__(self, slots: int) -> None:
+        self._free = slots  # negative while keys that held none are let in past the limit
         self._taken: Counter[Hashable] = Counter()
         self._waiting: dict[Hashable, deque[asyncio.Future[None]]] = {}
 
     @asynccontextmanager
-    async def place(self, party: Hashable) -> AsyncIterator[None]:
-        if self._has_room(party):
-            self._take(party)
+    async def slot(self, key: Hashable) -> AsyncIterator[None]:
+        if self._has_room(key):
+            self._take(key)
         else:
-            await self._wait(party)
+            await self._wait(key)
         try:
             yield
         finally:
-            self._release(party)
+            self._release(key)
 
-    def _has_room(self, party: Hashable) -> bool:
-        return self._free > 0 or not self._taken[party]
+    def _has_room(self, key: Hashable) -> bool:
+        return self._free > 0 or not self._taken[key]
 
-    def _take(self, party: Hashable) -> None:
+    def _take(self, key: Hashable) -> None:
         self._free -= 1
-        self._taken[party] += 1
+        self._taken[key] += 1
 
-    async def _wait(self, party: Hashable) -> None:
+    async def _wait(self, key: Hashable) -> None:
         granted = asyncio.get_running_loop().create_future()
-        self._waiting.setdefault(party, deque()).append(granted)
+        self._waiting.setdefault(key, deque()).append(granted)
         try:
             await granted
         except asyncio.CancelledError:
             if not granted.cancelled():
-                self._release(party)
+                self._release(key)
             raise
 
-    def _release(self, party: Hashable) -> None:
+    def _release(self, key: Hashable) -> None:
         self._free += 1
-        self._taken[party] -= 1
+        self._taken[key] -= 1
         while self._waiting:
             following = min(self._waiting, key=self._taken.__getitem__)
             if not self._has_room(following):
                 return
-            line = self._waiting.pop(following)
-            if not (granted := line.popleft()).cancelled():
+            queue = self._waiting.pop(following)
+            if not (granted := queue.popleft()).cancelled():
                 self._take(following)
                 granted.set_result(None)
-            if line:
-                self._waiting[following] = line  # at the end, so that equals take turns
+            if queue:
+                self._waiting[following] = queue  # move to the end, so that ties alternate

@@ -21,7 +21,7 @@ from podwall.work.limits.rates import RateLimiter
 from podwall.work.programs import Code
 
 _SYNC_CALLS = 256
-_TO_EMPTY = 2.0  # seconds for which a call that must run alone first holds new ones back
+_FIRST_DRAIN_SECONDS = 2.0  # how long a call that must run alone first holds new ones back
 
 
 class LimitedCall(Protocol):
@@ -39,51 +39,51 @@ def is_limited(call: Call, code: Code) -> bool:
 
 
 class CallLimiter:
-    """A call is *inside* from before its start is written until its ending is."""
+    """A call is *active* from before its start is written until its ending is written."""
 
     def __init__(self, ledger: Ledger, clock: Clock) -> None:
         self.threads = FairSemaphore(_SYNC_CALLS)
         self._ledger, self._rates = ledger, RateLimiter(ledger, clock)
         self._slots: defaultdict[str, list[tuple[Function, asyncio.Semaphore]]] = defaultdict(list)
         self._suspects = asyncio.Lock()
-        self._inside = 0
+        self._active = 0
         self._is_empty = asyncio.Event()
         self._is_open = asyncio.Event()  # cleared for a call that runs alone
         self._is_open.set()
 
     def can_start_at_once(self, call: Call, code: Code) -> bool:
-        """Whether the call may start in the commit that issues it. For the ledger's thread."""
+        """Whether the call may start in the commit that issues it. Runs in the writer's thread."""
         if not self._is_open.is_set() or call.is_suspect:
             return False
         if call.node.irreversible:
-            return False  # a crash between that commit and the call would leave needless doubt
+            return False  # a crash before the call would leave the stage needlessly in doubt
         return not is_limited(call, code)
 
     def enter(self) -> None:
-        self._inside += 1
+        self._active += 1
 
     def leave(self) -> None:
-        self._inside -= 1
-        if not self._inside:
+        self._active -= 1
+        if not self._active:
             self._is_empty.set()
 
     @asynccontextmanager
     async def admitted(self, attempt: LimitedCall) -> AsyncIterator[None]:
         call, code = attempt.call, attempt.code
         async with AsyncExitStack() as stack:
-            if call.is_suspect:  # first, so that it holds none of its stage's places meanwhile
+            if call.is_suspect:  # first, so that it holds no slot of its stage while it waits
                 await stack.enter_async_context(self._suspects)
             if call.task is Task.STAGE:
                 function = code.function(call.node)
                 if function.concurrency is not None:
-                    defined = code.program.functions[function.name]  # whatever overrides it
+                    defined = code.program.functions[function.name]  # the original, not an override
                     await stack.enter_async_context(self._slots_of(defined, function.concurrency))
                 if function.rate is not None:
                     slot = self._rates.slot(function.rate, lambda: attempt.called)
                     await stack.enter_async_context(slot)
             if call.must_run_alone:
                 stack.callback(self._is_open.set)
-                await self._empty_the_worker()
+                await self._drain_worker()
             else:
                 while not self._is_open.is_set():
                     await self._is_open.wait()
@@ -92,32 +92,40 @@ class CallLimiter:
             yield
 
     def _slots_of(self, function: Function, count: int) -> asyncio.Semaphore:
-        """Two pipelines may give one name to different stages. A callable may have no hash."""
-        namesakes = self._slots[function.name]
-        for known, slots in namesakes:
+        """The stage's semaphore.
+
+        It is found by name and then by equality, since two pipelines may give one name to different
+        stages, and a callable may be unhashable.
+        """
+        same_name = self._slots[function.name]
+        for known, slots in same_name:
             if known == function:
                 return slots
-        namesakes.append((function, slots := asyncio.Semaphore(count)))
+        same_name.append((function, slots := asyncio.Semaphore(count)))
         return slots
 
-    async def _empty_the_worker(self) -> None:
-        """A long stage must not stop everything, so new calls get three quarters of the wait."""
-        patience = _TO_EMPTY
+    async def _drain_worker(self) -> None:
+        """Hold new calls back until none is active.
+
+        A long stage must not block the worker, so after each try that times out, calls are let in
+        for three times as long.
+        """
+        timeout = _FIRST_DRAIN_SECONDS
         while True:
             self._is_open.clear()
-            # Commits that are under way may still start calls. This one comes after them.
+            # Queued commits may still start calls. An empty write waits until they are done.
             await self._ledger.write(lambda tx: None, retry_forever=True)
-            if await self._is_empty_within(patience):
+            if await self._is_empty_within(timeout):
                 return
             self._is_open.set()
-            await asyncio.sleep(0)  # for those that wait to come in
-            await self._is_empty_within(3 * patience)
-            patience *= 2
+            await asyncio.sleep(0)  # let the waiting calls in
+            await self._is_empty_within(3 * timeout)
+            timeout *= 2
 
     async def _is_empty_within(self, seconds: float) -> bool:
         try:
             async with asyncio.timeout(seconds):
-                while self._inside:
+                while self._active:
                     self._is_empty.clear()
                     await self._is_empty.wait()
         except TimeoutError:

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Mapping
 from functools import partial
-from typing import Any
+from typing import Any, TypedDict
 
 from pydantic import ValidationError
 
@@ -26,11 +26,21 @@ from podwall.work.calls.faults import Fault, breach, fault_of, storable
 from podwall.work.calls.invocation import Invocation
 
 _REASONS = {ErrorKind.LIMIT: Reason.BUDGET_TOKENS, ErrorKind.CONTRACT: Reason.INVALID_OUTPUT}
-_Turn = tuple[str, str, str, int, float, int]  # the fields of `TurnEnded`
 
 
-def keep_members_out() -> None:
-    """For every way of acting on runs. A member has only its position to act with."""
+class _Turn(TypedDict):
+    """The fields of `TurnEnded`, which both of its subclasses take."""
+
+    step: str
+    token: str
+    member: str
+    round: int
+    began: float
+    tokens: int
+
+
+def refuse_inside_pod() -> None:
+    """Raise if a pod's member is calling. A member may affect runs only through its position."""
     current = CURRENT.get(None)
     if current is not None and isinstance(current._host, MemberHost):
         raise Fatal(
@@ -40,13 +50,13 @@ def keep_members_out() -> None:
 
 
 class MemberHost:
-    """A member's host. It is no `Attempt`, so records are closed to it."""
+    """What `context()` reaches in a member's turn. Records need an `Attempt`, so it has none."""
 
     def __init__(
-        self, attempt: Attempt, panel: PodCode, member: str, round: int, deadline: float
+        self, attempt: Attempt, pod: PodCode, member: str, round: int, deadline: float
     ) -> None:
         self.budget = TokenBudget(attempt, member, round)
-        self._attempt, self._panel, self._member, self._round = attempt, panel, member, round
+        self._attempt, self._pod, self._member, self._round = attempt, pod, member, round
         self._deadline = deadline
         self._clock = attempt.worker.clock
 
@@ -57,7 +67,9 @@ class MemberHost:
     def progress(self, data: object) -> None:
         self._attempt.progress(data)
 
-    async def take_turn(self, case: bytes, talk: bytes, earlier: list[TurnEnded]) -> TurnEnded:
+    async def take_turn(
+        self, case: bytes, transcript: bytes, earlier: list[TurnEnded]
+    ) -> TurnEnded:
         """Go on from the `earlier` attempts at this turn, until it has ended for good."""
         last, number = earlier[-1] if earlier else None, len(earlier)
         while last is None or (isinstance(last, TurnFailed) and last.retry_at is not None):
@@ -65,25 +77,28 @@ class MemberHost:
                 await self._clock.sleep_until(last.retry_at or 0.0)
             number, began = number + 1, self._clock.now()
             try:
-                position, stance = await self._speak(case, talk, number)
+                position, stance = await self._call_member(case, transcript, number)
                 write = partial(self._taken, position=position, stance=stance)
             except Fault as fault:
-                fault.log(f"'{self._panel.part(self._member)}'", self._attempt.run_id, number)
+                fault.log(f"'{self._pod.part(self._member)}'", self._attempt.run_id, number)
                 write = partial(self._failed, fault=fault, number=number)
             ledger = self._attempt.worker.ledger
             last = await ledger.write(partial(self._end, write, number, began), retry_forever=True)
         return last
 
-    async def _speak(self, case: bytes, talk: bytes, number: int) -> tuple[Payload, str]:
-        attempt, panel, call = self._attempt, self._panel, self._attempt.call
+    async def _call_member(
+        self, case: bytes, transcript: bytes, number: int
+    ) -> tuple[Payload, str]:
+        attempt, pod, call = self._attempt, self._pod, self._attempt.call
         arguments = [
-            handoff.read(attempt, panel.case, call.inputs[0], case, require=False),
-            panel.transcript.read(talk, panel.transcript.versions),
+            handoff.read(attempt, pod.case, call.inputs[0], case, require=False),
+            pod.transcript.read(transcript, pod.transcript.versions),
         ]
-        turn = f"{call.step}#{self._round}#{self._member}"  # so that each has keys of its own
+        # Gives each turn its own idempotency keys.
+        turn = f"{call.step}#{self._round}#{self._member}"
         context = Context(attempt.run_id, call.node.stage, number, call.iteration, turn, self)
-        speaker = attempt.code.functions[panel.part(self._member)].fn
-        invocation = Invocation(speaker, arguments, context)
+        fn = attempt.code.functions[pod.part(self._member)].fn
+        invocation = Invocation(fn, arguments, context)
         try:
             await invocation.wait()
         except asyncio.CancelledError:
@@ -94,12 +109,12 @@ class MemberHost:
                 raise Fault(ErrorKind.CONTRACT, shown(cause, str))
             raise fault_of(cause)
         try:
-            position = panel.position.seal(invocation.result)
+            position = pod.position.seal(invocation.result)
         except ContractError as error:
             raise Fault(ErrorKind.CONTRACT, breach("No valid position", error).message) from None
         try:
-            verdict = panel.position.read(position.raw, panel.position.versions).verdict
-            return position, storable(panel.stance(verdict), 1000)
+            verdict = pod.position.read(position.raw, pod.position.versions).verdict
+            return position, storable(pod.stance(verdict), 1000)
         except ContractError as error:
             raise Fault(ErrorKind.CONTRACT, f"{error} on its verdict.") from None
 
@@ -111,24 +126,40 @@ class MemberHost:
         if len(ends) >= number:  # a commit whose reply was lost is tried again
             return ends[number - 1]
         tokens = run.state.spending.cost(step, self._member, self._round)
-        event = write(tx, (step, attempt.token, self._member, self._round, began, tokens))
+        event = write(
+            tx,
+            _Turn(
+                step=step,
+                token=attempt.token,
+                member=self._member,
+                round=self._round,
+                began=began,
+                tokens=tokens,
+            ),
+        )
         run.append(tx, event, attempt.author)
         return event
 
     def _taken(self, tx: Tx, turn: _Turn, position: Payload, stance: str) -> TurnEnded:
         payloads.put(tx, position.digest, position.raw)
-        return TurnTaken(*turn, position.digest, stance, self._panel.position.versions)
+        return TurnTaken(
+            **turn, digest=position.digest, stance=stance, versions=self._pod.position.versions
+        )
 
     def _failed(self, tx: Tx, turn: _Turn, fault: Fault, number: int) -> TurnEnded:
-        member = self._panel.members.get(self._member)
+        member = self._pod.members.get(self._member)
         policy = member.retry if member else Backoff()
         reason, message = _REASONS.get(fault.kind, Reason.MEMBER_FAILED), fault.message
         if fault.fatal or number >= policy.attempts:
-            return TurnFailed(*turn, reason, message, traceback=fault.trace)
+            return TurnFailed(**turn, reason=reason, message=message, traceback=fault.trace)
         delay = fault.retry_after
         if delay is None:
             delay = jobs.backoff(policy, number, f"{self._attempt.run_id} {self._member} {number}")
         if tx.now + delay >= self._deadline:
             message += f" The pod's time would be up before a retry in {delay:.3g} s."
-            return TurnFailed(*turn, Reason.BUDGET_SECONDS, message, traceback=fault.trace)
-        return TurnFailed(*turn, reason, message, tx.now + delay, fault.trace)
+            return TurnFailed(
+                **turn, reason=Reason.BUDGET_SECONDS, message=message, traceback=fault.trace
+            )
+        return TurnFailed(
+            **turn, reason=reason, message=message, retry_at=tx.now + delay, traceback=fault.trace
+        )

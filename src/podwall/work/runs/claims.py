@@ -1,4 +1,4 @@
-"""Whether this worker may carry a run on, and what becomes of a run that no worker can."""
+"""Whether this worker's code can continue a run, and stranding a run that no worker's can."""
 
 from podwall.core import events
 from podwall.ledger import workers
@@ -9,7 +9,7 @@ from podwall.work.worker_context import WorkerContext
 
 
 def code_for(tx: Tx, run: OpenRun, worker: WorkerContext, since: int = 0) -> Code | None:
-    """The code that fits an unfinished run. Without any, the worker has declined the run."""
+    """The code that fits an unfinished run. If there is none, decline the run and return None."""
     state = run.state
     code = worker.programs.bind(run.stored)
     incompatibility = code.incompatibility(tx, state, since) if code else None
@@ -20,5 +20,5 @@ def code_for(tx: Tx, run: OpenRun, worker: WorkerContext, since: int = 0) -> Cod
     if workers.decline(tx, run.id, run.summary.pipeline, worker.name) and incompatibility:
         if state.stranded != incompatibility:
             run.append(tx, events.Stranded(incompatibility), worker.author(code))
-        run.wake_at(tx, None)  # a worker that comes or goes wakes it
+        run.wake_at(tx, None)  # it is woken when a worker joins or leaves
     return None

@@ -36,7 +36,10 @@ def author_of(by: str | None) -> Author:
 
 
 def late_result_refusal(tx: Tx, run_id: str, request: Event) -> str | None:
-    """Like `admission.refusal`, for the one fact that is kept in a page and not in an event."""
+    """Why a stage cannot be resolved as not done: it returned a result late.
+
+    `admission.refusal` cannot know this, since a late result leaves a page and no event.
+    """
     if isinstance(request, events.Resolved) and request.finding is Finding.NOT_DONE:
         with suppress(NotFoundError):
             page = inbox.get(tx, inbox.id_of(run_id, "page", f"late:{request.step}"))
@@ -69,10 +72,10 @@ class Requests:
     async def signal(self, run_id: str, name: str, value: object, by: str | None) -> RunSummary:
         stored = await self._graph(run_id)
         waits = [node for node in stored.graph.nodes.values() if node.kind is NodeKind.WAIT]
-        if not (takers := [node for node in waits if node.text == name]):
+        if not (receivers := [node for node in waits if node.text == name]):
             known = ", ".join(sorted({f"'{node.text}'" for node in waits})) or "none"
             raise NotFoundError(f"Run '{run_id}' takes no signal {name!r:.80}. It takes {known}.")
-        payload = self._checked(value, "The signal", stored, takers)
+        payload = self._checked(value, "The signal", stored, receivers)
         return await self._commit(run_id, events.Signalled(name, payload.digest), by, payload)
 
     async def resolve(
@@ -90,17 +93,17 @@ class Requests:
         return await self._ledger.read(lambda tx: graphs.get(tx, runs.get(tx, run_id).graph))
 
     def _checked(
-        self, value: object, what: str, stored: StoredGraph, takers: Sequence[Node]
+        self, value: object, what: str, stored: StoredGraph, receivers: Sequence[Node]
     ) -> Payload:
         payload = as_json(value, what)
         code = self._worker.programs.bind(stored)
-        for node in takers:
+        for node in receivers:
             spec = stored.graph.contracts[node.contract or ""]
             contract = None
-            with suppress(KeyError):  # today's code has lost it
+            with suppress(KeyError):  # today's code no longer has this contract
                 contract = code.contract(node) if code else None
             try:
-                if node.kind is not NodeKind.WAIT:  # a program's signal may hold more than is used
+                if node.kind is not NodeKind.WAIT:  # a signal may have fields that the run ignores
                     check_spelling(spec, value)
                 digits.check(value, spec.schema)
                 if contract is not None and contract.spec == spec:
@@ -120,7 +123,7 @@ class Requests:
             run = self._ledger.journal.open(tx, run_id)
             if reason := late_result_refusal(tx, run_id, event):
                 raise refused(run_id, reason)
-            run.fire_timers(tx, self._worker.author())  # a deadline holds with no worker too
+            run.fire_timers(tx, self._worker.author())  # enforce deadlines that no worker saw
             run.wake_at(tx, tx.now)
             run.append(tx, event, author, payload.raw if payload else None)
             workers.forget_declines(tx, run_id)

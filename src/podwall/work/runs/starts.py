@@ -19,7 +19,7 @@ from podwall.work.worker_context import WorkerContext
 
 
 def new_id() -> str:
-    """Ids sort by time, so that a ledger's newest runs share their pages."""
+    """Ids sort by time, so that new runs are neighbours in the database's indexes."""
     return f"{time.time_ns() // 1_000_000:011x}{secrets.token_hex(5)}"
 
 
@@ -33,6 +33,8 @@ def check_id(given: object, of: str = "A run's id") -> str:
 
 @dataclass(frozen=True, slots=True)
 class Start:
+    """A request to start a run, whose input has been checked."""
+
     run_id: str
     code: Code
     payload: Payload
@@ -82,7 +84,7 @@ class Start:
         if first.digest == self.payload.digest:
             return
         contract = self.code.program.inputs[0].contract
-        with suppress(ContractError):  # today's contract may spell the same input differently
+        with suppress(ContractError):  # today's contract may serialise the same input differently
             earlier = contract.read(payloads.raw(tx, first), first.contract_versions)
             if contract.seal(earlier, require=False) == self.payload:
                 return

@@ -14,9 +14,10 @@ from podwall.ledger.store import settle
 from podwall.work.worker_context import WorkerContext
 
 POLL = 0.05
-_POLLS_OF_HELD = 20  # a request from another process can end a run that this one holds
+# Runs that this worker holds are polled too, less often: another process can end one.
+_HELD_POLL_EVERY = 20
 
-# Each future, and whether only the run's end will do for it.
+# For each waiter's future: whether it waits for the run's end, and not just for it to settle.
 Waiters = dict[asyncio.Future[RunSummary], bool]
 
 
@@ -26,7 +27,7 @@ class RunWatcher:
         self._worker = worker
         self._waiters: dict[str, Waiters] = {}
         self._poller: asyncio.Task[None] | None = None
-        worker.ledger.writer.on_news.append(self._hear)
+        worker.ledger.writer.on_news.append(self._on_change)
         worker.ledger.writer.on_stall.append(self.fail_all)
 
     async def settled(
@@ -37,13 +38,13 @@ class RunWatcher:
         waiters = self._waiters.setdefault(run_id, {})
         waiters[future] = ended
         try:
-            self._offer(await first(), {future: ended})
+            self._resolve_waiters(await first(), {future: ended})
             if not future.done() and (self._poller is None or self._poller.done()):
                 self._poller = asyncio.create_task(self._poll())
             return await future
         finally:
             if not future.cancel() and not future.cancelled():
-                future.exception()  # lest asyncio log it, where `first` raised the same
+                future.exception()  # mark it as retrieved, or asyncio would log it
             del waiters[future]
             if not waiters:
                 del self._waiters[run_id]
@@ -61,14 +62,14 @@ class RunWatcher:
         if self._poller is not None:
             self._poller.cancel()
 
-    def _hear(self, summary: RunSummary) -> None:
+    def _on_change(self, summary: RunSummary) -> None:
         if summary.id in self._waiters:
-            self._offer(summary, self._waiters[summary.id])
+            self._resolve_waiters(summary, self._waiters[summary.id])
 
-    def _offer(self, summary: RunSummary, waiters: Waiters) -> None:
-        rests = summary.status not in ACTIVE and not self._is_about_to_move(summary)
+    def _resolve_waiters(self, summary: RunSummary, waiters: Waiters) -> None:
+        is_settled = summary.status not in ACTIVE and not self._is_about_to_move(summary)
         for future, needs_end in waiters.items():
-            if summary.status in ENDED or (rests and not needs_end):
+            if summary.status in ENDED or (is_settled and not needs_end):
                 settle(future, summary, None)
 
     def _is_about_to_move(self, summary: RunSummary) -> bool:
@@ -81,14 +82,14 @@ class RunWatcher:
             await asyncio.sleep(POLL)
             if not self._waiters:
                 return
-            # A copy, since a waiter that comes during the read must not get what it finds.
+            # Copy the waiters: one that arrives during the read must not get an older state.
             asked = {
                 run_id: dict(waiters)
                 for run_id, waiters in self._waiters.items()
-                if count % _POLLS_OF_HELD == 0 or not self.is_held(run_id)
+                if count % _HELD_POLL_EVERY == 0 or not self.is_held(run_id)
             }
             if asked:
-                with suppress(LedgerError):  # if it lasts, the writer stalls
+                with suppress(LedgerError):  # a lasting outage fails the waiters, by `on_stall`
                     read = partial(runs.among, ids=list(asked))
                     for summary in await self._worker.ledger.read(read):
-                        self._offer(summary, asked[summary.id])
+                        self._resolve_waiters(summary, asked[summary.id])
