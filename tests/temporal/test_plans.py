@@ -28,7 +28,7 @@ class Bench:
         self._transactions = Transactions(self._worker)
 
     async def start(self, pipeline, value):
-        start = Start.of(self._worker.catalog.add(program_of(pipeline)), value, "r")
+        start = Start.of(self._worker.programs.add(program_of(pipeline)), value, "r")
         await self._write(partial(workers.register, worker=self._worker.name, serves=()))
         _, handover = await self._write(partial(self._transactions.start, start=start))
         return calls_of(handover.plan)
