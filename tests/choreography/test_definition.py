@@ -35,7 +35,7 @@ def test_a_choreography_that_cannot_work_is_refused(stages, message):
 
 
 def warned(own, others=()):
-    wirings = [Choreography("c", stages=own)._wiring, Choreography("d", stages=others)._wiring]
+    wirings = [Choreography("c", stages=own)._spec, Choreography("d", stages=others)._spec]
     return list(warnings(wirings[:1], wirings))
 
 

@@ -11,7 +11,7 @@ from podwall.base.errors import ContractError
 from podwall.console.excerpts import excerpt
 from podwall.console.forms import form_of, value_of
 from podwall.console.layout import HEIGHT, lay_out
-from podwall.define import digits
+from podwall.define import decimals
 from podwall.define.pipeline import program_of
 from podwall.investigate.drawing import draw
 from tests.console.apps import Terms, forty, orders
@@ -88,7 +88,7 @@ def test_a_form_that_cannot_be_read_names_the_field(posted, cause):
 def test_a_decimal_that_is_typed_as_json_loses_no_digits():
     value = read(list[Decimal], {"value": "[12345678901234567.89]"})
     with pytest.raises(ContractError, match=r"'\[0\]' would lose digits"):
-        digits.check(value, TypeAdapter(list[Decimal]).json_schema())
+        decimals.check(value, TypeAdapter(list[Decimal]).json_schema())
 
 
 @pytest.mark.parametrize("pipeline", [forty, orders])

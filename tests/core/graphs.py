@@ -150,4 +150,4 @@ class _Drawing:
 
 def _untyped(ref):
     """Only the shape matters here, so anything may be wired to anything."""
-    return Ref(ref._source, Any, ref._maker, ref._block)
+    return Ref(ref._source, Any, ref._producer, ref._block)

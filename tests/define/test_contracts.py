@@ -17,7 +17,7 @@ from podwall import ContractError, DefinitionError, Ref, Require, contract
 from podwall.base.errors import LimitError
 from podwall.core.limits import PAYLOAD_BYTES, PAYLOAD_LEVELS
 from podwall.define.contracts import Contract
-from podwall.work.bus.cloudevents import Letter, open_letter
+from podwall.work.bus.cloudevents import BrokerMessage, decode
 
 T = TypeVar("T")
 
@@ -334,10 +334,10 @@ def test_a_label_does_not_depend_on_what_was_defined_earlier(earlier, annotation
     assert Contract.of(*get_args(Ref[annotation])).label == label
 
 
-def test_a_decimal_in_a_letter_keeps_its_digits():
+def test_a_decimal_in_a_broker_message_keeps_its_digits():
     long = "12345678901234567.89"
     body = f'{{"b": [{long}, {long}, {long}], "a": [1, 0.5, "é"]}}'.encode()
-    raw = open_letter(Letter("1", body, {}), "Prices").raw
+    raw = decode(BrokerMessage("1", body, {}), "Prices").raw
     assert Contract.of(dict[str, tuple[Decimal, float, Any]]).parse(raw) == {
         "a": (1, 0.5, "é"),
         "b": (Decimal(long), float(long), float(long)),

@@ -189,5 +189,5 @@ def ship(paid: Paid) -> None: ...
 def test_in_a_choreography_only_a_saga_undoes_across_subscribers(saga, expected):
     shop = Choreography("shop", stages=[charge, ship], saga=saga)
     graphs = {program.outline.name: program.outline for program in shop._programs}
-    found = drill_subscribers(shop._wiring, graphs)
+    found = drill_subscribers(shop._spec, graphs)
     assert [hazard["nodes"] for one in found for hazard in one["hazards"]] == expected

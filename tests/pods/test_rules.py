@@ -24,12 +24,12 @@ EVIDENCE = {"log:17": ["ReadTimeout after 5 s"], "diff": ["+ retry()"]}
 )
 def test_a_claim_cites_and_quotes_only_what_exists(cited, quote, reason):
     claims = [Claim(statement="A timeout", evidence=cited, quote=quote)]
-    found = wall.breach(claims, "It may be a race.", EVIDENCE)
+    found = wall.broken_rule(claims, "It may be a race.", EVIDENCE)
     assert (found and found.reason) == reason
 
 
 def test_a_position_without_claims_has_no_evidence():
-    assert wall.breach([], "It may be a race.", EVIDENCE).reason == "missing_evidence"
+    assert wall.broken_rule([], "It may be a race.", EVIDENCE).reason == "missing_evidence"
 
 
 @pytest.mark.parametrize(
@@ -41,7 +41,7 @@ def test_a_position_without_claims_has_no_evidence():
     ],
 )
 def test_stock_phrases_are_no_dissent(dissent):
-    assert not wall.says_something(dissent)
+    assert not wall.is_substantive(dissent)
 
 
 @pytest.mark.parametrize(
@@ -49,7 +49,7 @@ def test_stock_phrases_are_no_dissent(dissent):
     ["A race.", "None of the reruns passed.", "I agree, but the diff is new.", "可能是竞态"],
 )
 def test_dissent_that_names_something_counts(dissent):
-    assert wall.says_something(dissent)
+    assert wall.is_substantive(dissent)
 
 
 @pytest.mark.parametrize(

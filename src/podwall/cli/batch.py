@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 from podwall.base.errors import ContractError, InputError
 from podwall.cli import output, spreadsheet
-from podwall.define import canonical, digits
+from podwall.define import canonical, decimals
 from podwall.define.compatibility import options_of
 from podwall.define.contracts import Contract, Payload
 
@@ -72,7 +72,7 @@ def read_json(given: str) -> Any:
         first = list(islice(items, 1))
         if (count := len(first) + sum(1 for _ in items)) != 1:
             raise InputError(f"{name} must hold one JSON value, but holds {count}.")
-        return digits.loads(first[0][1])
+        return decimals.loads(first[0][1])
 
 
 def refuse(headline: str, problems: list[str]) -> NoReturn:

@@ -12,7 +12,7 @@ from podwall.base.errors import ContractError, InputError
 from podwall.base.spreadsheets import ROUNDED, may_be_rounded
 from podwall.cli import output
 from podwall.core.limits import PAYLOAD_BYTES
-from podwall.define import digits
+from podwall.define import decimals
 from podwall.define.compatibility import Schema, options_of
 from podwall.define.contracts import Contract
 
@@ -55,7 +55,7 @@ class _Column:
             return self._number(text, delimiter)
         if kinds & {"array", "object"} and text[0] in "[{":
             with suppress(ValueError, RecursionError):
-                return digits.loads(text)
+                return decimals.loads(text)
         formats = {option.get("format") for option in self.options if option.get("type") != "null"}
         if formats and formats <= {"date", "date-time"} and not _PLAIN_DATE.match(text):
             raise ContractError(f"field '{self.field}': write the date {text:.80} as YYYY-MM-DD")
@@ -104,7 +104,7 @@ def rows(name: str, text: str, contract: Contract) -> Iterator[tuple[int, str | 
     for line, cells in _records(name, text, delimiter):
         if line > header_line and cells != header:
             try:
-                yield line, digits.dumps(_fields(cells, columns, delimiter)).decode()
+                yield line, decimals.dumps(_fields(cells, columns, delimiter)).decode()
             except ContractError as error:
                 yield line, error
 

@@ -10,7 +10,7 @@ from starlette.requests import ClientDisconnect
 
 from podwall.base.errors import InputError
 from podwall.core.limits import PAYLOAD_BYTES
-from podwall.define import digits
+from podwall.define import decimals
 
 _MIB = 1024 * 1024
 
@@ -34,7 +34,7 @@ async def raw_body(request: Request, most: int = PAYLOAD_BYTES) -> bytes:
 def json_of(text: bytes | str, what: str = "The body") -> Any:
     try:
         from_json(text, allow_inf_nan=False)  # stricter than Python's reader
-        return digits.loads(text)
+        return decimals.loads(text)
     except ValueError as error:
         raise InputError(f"{what} is not JSON: {error}.") from None
 

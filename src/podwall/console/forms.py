@@ -15,7 +15,7 @@ from podwall.console.bodies import json_of
 from podwall.core.graph import Path
 from podwall.define.canonical import field_name
 from podwall.define.compatibility import Schema, options_of
-from podwall.define.digits import fits_float, may_be_decimal
+from podwall.define.decimals import fits_float, may_be_decimal
 
 _DEEPEST = 3
 _BLANK: Any = object()

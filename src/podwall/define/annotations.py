@@ -27,11 +27,11 @@ def bare(annotation: Any) -> Any:
             return annotation
 
 
-def members(annotation: Any) -> tuple[Any, ...]:
+def union_members(annotation: Any) -> tuple[Any, ...]:
     """The bare members of a union, or else the one bare type."""
     annotation = bare(annotation)
     if get_origin(annotation) in (Union, types.UnionType):
-        return tuple(member for arg in get_args(annotation) for member in members(arg))
+        return tuple(member for arg in get_args(annotation) for member in union_members(arg))
     return (annotation,)
 
 
@@ -40,6 +40,7 @@ def union(annotations: list[Any]) -> Any:
 
 
 def is_open(annotation: Any) -> bool:
+    """Whether the annotation allows any value."""
     return annotation is Any or annotation is object or isinstance(annotation, TypeVar)
 
 
@@ -102,18 +103,23 @@ def _union_of(values: Any) -> Any:
 
 
 def fits(given: Any, wanted: Any, _assumed: frozenset[tuple[int, int]] = frozenset()) -> bool:
-    """Whether every value of `given` is one of `wanted`. Readers get copies, so lists covary."""
+    """Whether every value of `given` is also a value of `wanted`.
+
+    `list[bool]` fits `list[int]`, though mypy would refuse that, because each reader gets a copy.
+    `_assumed` holds the pairs that are being compared already.
+    """
     pair = (id(given), id(wanted))
-    if pair in _assumed:  # a recursive alias
+    if pair in _assumed:  # a recursive alias has led back to this pair
         return True
     return all(
-        any(_member_fits(one, other, _assumed | {pair}) for other in members(wanted))
-        for member in members(given)
-        for one in _singly(member)
+        any(_member_fits(one, other, _assumed | {pair}) for other in union_members(wanted))
+        for member in union_members(given)
+        for one in _split_into_literals(member)
     )
 
 
-def _singly(member: Any) -> list[Any]:
+def _split_into_literals(member: Any) -> list[Any]:
+    """One `Literal` per value, since each value may fit a different member of a union."""
     if get_origin(member) is Literal:
         return [Literal[value] for value in get_args(member)]
     if member is bool:
@@ -141,7 +147,7 @@ def _member_fits(given: Any, wanted: Any, assumed: frozenset[tuple[int, int]]) -
             for name, field in fields_of(theirs).items()
             if name in have or name in theirs.__required_keys__  # type: ignore[attr-defined]
         )
-    if is_protocol(theirs):  # its structure is for mypy to judge
+    if is_protocol(theirs):  # accept it: only mypy can check a protocol's structure
         return True
     if issubclass(ours, theirs):
         return _arguments_fit(given, wanted, assumed)

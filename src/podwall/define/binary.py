@@ -1,7 +1,7 @@
 """Bytes in JSON: UTF-8 as its text, and anything else as `{"$podwall.base64": "..."}`.
 
-Every JSON string already stands for its own UTF-8, so base64 needs a spelling that is no string.
-These functions rewrite one node of a pydantic core schema.
+A JSON string is always read as its own UTF-8 bytes, so base64 has to be wrapped in an object.
+The two public functions each rewrite one node of a pydantic core schema.
 """
 
 import base64
@@ -13,7 +13,7 @@ _KEY = "$podwall.base64"
 MARK = f'"{_KEY}"'.encode()
 
 
-def reading(node: dict[str, Any]) -> Any:
+def with_base64_reader(node: dict[str, Any]) -> Any:
     if node["type"] != "bytes":
         return node
     plain: Any = {key: part for key, part in node.items() if key != "ref"}
@@ -21,7 +21,7 @@ def reading(node: dict[str, Any]) -> Any:
     return core_schema.union_schema([plain, decoded], mode="left_to_right", ref=node.get("ref"))
 
 
-def writing(node: dict[str, Any]) -> Any:
+def with_base64_writer(node: dict[str, Any]) -> Any:
     if node["type"] != "bytes" or "serialization" in node:
         return node
     return node | {"serialization": core_schema.wrap_serializer_function_ser_schema(_encode)}

@@ -10,11 +10,11 @@ from typing import Any
 from podwall.base.errors import ContractError, DefinitionError
 from podwall.core.graph import Block, Node, Source
 from podwall.core.limits import GRAPH_NODES
+from podwall.define.ambiguity import ambiguous_pairs
 from podwall.define.annotations import fits
 from podwall.define.contracts import Contract
 from podwall.define.envelopes import Envelopes
 from podwall.define.functions import Function, Input, positional_count, users_line
-from podwall.define.lookalikes import lookalikes
 from podwall.define.naming import describe
 from podwall.define.refs import Ref, as_ref
 
@@ -29,6 +29,8 @@ class _OpenBlock:
 
 
 class Builder:
+    """Collects the nodes, functions and contracts of one pipeline."""
+
     def __init__(self) -> None:
         self.nodes: dict[str, Node] = {}
         self.functions: dict[str, Function] = {}
@@ -57,6 +59,7 @@ class Builder:
             _current.reset(token)
 
     def new_id(self, name: str) -> str:
+        """Reserve a node id: `name` at first, then `name#2`, `name#3` and so on."""
         unique = name
         while unique in self._ids:  # an inlined pipeline's names may have a number already
             self._reuses[name] += 1
@@ -65,6 +68,7 @@ class Builder:
         return unique
 
     def store(self, node: Node) -> None:
+        """Put a node into the graph but into no block, as a fallback needs."""
         if len(self.nodes) >= GRAPH_NODES:
             raise DefinitionError(
                 f"'{node.stage}' is past the limit of {GRAPH_NODES:,} nodes in a graph. "
@@ -78,8 +82,8 @@ class Builder:
         self._open[-1].nodes.append(node.id)
         return self.ref(Source(node.id), annotation, f"{node.kind} '{node.stage}'")
 
-    def ref(self, source: Source, annotation: Any, maker: str) -> Ref[Any]:
-        return Ref(source, annotation, maker, self._open[-1])
+    def ref(self, source: Source, annotation: Any, producer: str) -> Ref[Any]:
+        return Ref(source, annotation, producer, self._open[-1])
 
     def register(self, function: Function) -> str:
         if self.functions.setdefault(function.name, function) != function:
@@ -92,10 +96,10 @@ class Builder:
     def contract_key(self, contract: Contract) -> str:
         """The key has no versions in it, so that newer code finds the contracts of older runs."""
         if contract not in self._keys:
-            key, rivals = contract.name, 1
+            key, number = contract.name, 1
             while key in self.contracts:
-                rivals += 1
-                key = f"{contract.name}#{rivals}"
+                number += 1
+                key = f"{contract.name}#{number}"
             self._keys[contract], self.contracts[key] = key, contract
         return self._keys[contract]
 
@@ -107,12 +111,16 @@ class Builder:
         label: str = "",
         arguments: Sequence[tuple[str, Any, str]] = (),
     ) -> tuple[Block, Ref[Any]]:
-        """Run `body` to fill a new block. An argument is a name, an annotation and its maker."""
+        """Run `body` to fill a new block, and return the block and the Ref of its result.
+
+        `body` gets one Ref for each of `arguments`: its id, its annotation, and a phrase that says
+        where it comes from. `construct` is the id of the node that will hold the block.
+        """
         _check_body(body, who, len(arguments))
         opened = _OpenBlock(self._open[-1] if self._open else None, construct)
         self._open.append(opened)
         try:
-            refs = [self.ref(Source(name), hint, maker) for name, hint, maker in arguments]
+            refs = [self.ref(Source(name), hint, producer) for name, hint, producer in arguments]
             returned = body(*refs)
             result = Ref.of(None) if returned is None else as_ref(returned, f"the result of {who}")
             source = self.source(result, who)
@@ -121,40 +129,45 @@ class Builder:
         argument = arguments[0][0] if arguments else None
         return Block(tuple(opened.nodes), source, label, argument), result
 
-    def source(self, given: object, taker: str) -> Source:
-        ref = as_ref(given, taker)
+    def source(self, given: object, consumer: str) -> Source:
+        """Where a Ref's value comes from. A Ref from a block that has closed is refused."""
+        ref = as_ref(given, consumer)
         if ref._block is not None and ref._block not in self._open:
             raise DefinitionError(
-                f"{users_line()}: {taker} is given {ref!r}, which was made inside an arm, a body "
-                "or another pipeline, and may never exist. A Ref leaves those only as their result."
+                f"{users_line()}: {consumer} is given {ref!r}, which was made inside an arm, a "
+                "body or another pipeline, and may never exist. "
+                "A Ref leaves those only as their result."
             )
         if ref._source.literal is not None:  # the graph must say which versions wrote it
             self.contract_key(Contract.of(ref._annotation))
         return ref._source
 
-    def order(self, refs: Sequence[object], taker: str) -> tuple[str, ...]:
-        """The nodes to wait for. One inside a construct has ended when the construct has."""
+    def order(self, refs: Sequence[object], consumer: str) -> tuple[str, ...]:
+        """The nodes that `.after(*refs)` waits for. For a Ref from an arm, its construct."""
         names = []
-        for ref in (as_ref(given, f"{taker}.after") for given in refs):
+        for ref in (as_ref(given, f"{consumer}.after") for given in refs):
             name, block = ref._source.node, ref._block
             while isinstance(block, _OpenBlock) and block not in self._open:
                 name, block = block.construct, block.parent
             if block is not ref._block and (block is None or name not in self.nodes):
-                self.source(ref, taker)
+                self.source(ref, consumer)
             if name is not None:
                 names.append(name)
         return tuple(names)
 
     def wire(
-        self, inputs: Sequence[Input], given: Sequence[object], taker: str
+        self, inputs: Sequence[Input], given: Sequence[object], consumer: str
     ) -> tuple[Source, ...]:
+        """Check the number and the types of a call's Refs, and return their sources."""
         if not sum(wanted.required for wanted in inputs) <= len(given) <= len(inputs):
             wanted = ", ".join(f"{each.name}: {each.contract.name}" for each in inputs)
             got = "; ".join(f"{ref!r:.100}" for ref in given) or "nothing"
-            raise DefinitionError(f"{users_line()}: {taker} takes ({wanted}), but is given {got}.")
+            raise DefinitionError(
+                f"{users_line()}: {consumer} takes ({wanted}), but is given {got}."
+            )
         for one, ref in zip(inputs, given, strict=False):
-            check_fit(as_ref(ref, taker), one.contract, f"'{one.name}' of {taker}")
-        return tuple(self.source(ref, taker) for ref in given)
+            check_fit(as_ref(ref, consumer), one.contract, f"'{one.name}' of {consumer}")
+        return tuple(self.source(ref, consumer) for ref in given)
 
 
 def _check_body(body: Callable[..., object], who: str, arguments: int) -> None:
@@ -171,6 +184,7 @@ def _check_body(body: Callable[..., object], who: str, arguments: int) -> None:
 
 
 def check_fit(ref: Ref[Any], wanted: Contract, place: str) -> None:
+    """Refuse a Ref that `wanted` cannot take. A constant is checked by value, others by type."""
     literal = ref._source.literal
     reason = ""
     if literal is not None and not ref._source.path:
@@ -185,19 +199,20 @@ def check_fit(ref: Ref[Any], wanted: Contract, place: str) -> None:
         check_distinct(ref, wanted, place)
         return
     raise DefinitionError(
-        f"{users_line()}: {place} takes {wanted.name}, but {ref._maker} gives "
+        f"{users_line()}: {place} takes {wanted.name}, but {ref._producer} gives "
         f"{describe(ref._annotation)}{reason}."
     )
 
 
 def check_distinct(ref: Ref[Any], wanted: Contract, place: str) -> None:
+    """Refuse a Ref whose JSON could be read as the wrong member of `wanted`'s union."""
     if isinstance(wanted, Envelopes):  # an event carries its contract's name
         return
-    for one, other in lookalikes(ref._annotation, wanted.annotation):
-        mend = "Give each a field that tells them apart, such as kind: Literal['a'] = 'a'."
+    for one, other in ambiguous_pairs(ref._annotation, wanted.annotation):
+        fix = "Give each a field that tells them apart, such as kind: Literal['a'] = 'a'."
         if one is str:
-            mend = f"Take str without {describe(other)}."
+            fix = f"Take str without {describe(other)}."
         raise DefinitionError(
             f"{users_line()}: {place} takes {wanted.name}, but in JSON the {describe(one)} from "
-            f"{ref._maker} would pass for {describe(other)}. {mend}"
+            f"{ref._producer} would pass for {describe(other)}. {fix}"
         )

@@ -25,7 +25,7 @@ TOO_DEEP = f"it is past the limit of {PAYLOAD_LEVELS} levels in a payload"
 
 
 def dumps(data: Any) -> bytes:
-    """Plain JSON data as its one spelling, within the limits of a payload."""
+    """JSON with sorted keys and no spaces. Raises `LimitError` if it is too large or too deep."""
     raw = _ENCODER.encode(data).encode()
     check_size(len(raw))
     if raw.count(b"[") + raw.count(b"{") > PAYLOAD_LEVELS and _is_too_deep(data):
@@ -74,6 +74,7 @@ def sort_sets(value: Any, data: Any) -> None:
 
 
 def parts_of(value: Any) -> dict[Any, Any] | None:
+    """A container's fields or items by name or index, or None for any other value."""
     if isinstance(value, BaseModel):
         fields = {name: getattr(value, name, None) for name in type(value).model_fields}
         return fields | (value.model_extra or {}) | (value.__pydantic_private__ or {})
@@ -85,12 +86,12 @@ def parts_of(value: Any) -> dict[Any, Any] | None:
 
 
 def leaves(value: Any, path: Path = (), *, keys: bool = False) -> Iterator[tuple[Path, Any]]:
-    """Each part that has no parts of its own, with its place. With `keys`, a mapping's too."""
+    """Each non-container inside a value, with its path. `keys` includes the keys of mappings."""
     parts: Iterable[tuple[Any, Any]] | None
     if type(value) in _PLAIN:
         parts = None
     elif isinstance(value, _SEQUENCES + _SETS):
-        parts = enumerate(value)  # not `parts_of`, whose dict is many times a long list's size
+        parts = enumerate(value)  # `parts_of` would build a dict many times the list's size
     else:
         parts = None if (named := parts_of(value)) is None else named.items()
     if parts is None:
@@ -105,7 +106,7 @@ def leaves(value: Any, path: Path = (), *, keys: bool = False) -> Iterator[tuple
 
 
 def unwritable(value: Any, *, binary: bool = False) -> Iterator[str]:
-    """What in a value JSON has no spelling for. With `binary`, any bytes are taken to have one."""
+    """A message for each part of a value that JSON cannot hold. `binary` skips all bytes."""
     for path, leaf in leaves(value):
         if isinstance(leaf, float) and not math.isfinite(leaf):
             yield f"{field_name(path)} is {leaf}, which JSON cannot hold"
@@ -133,18 +134,18 @@ def differences(value: Any, back: Any, path: Path = ()) -> Iterator[str]:
 
 
 def hidden_changes(
-    value: Any, back: Any, path: Path = (), _holders: tuple[int, ...] = ()
+    value: Any, back: Any, path: Path = (), _ancestors: tuple[int, ...] = ()
 ) -> Iterator[Path]:
     """Where a copy differs though `==` calls it equal, as in a field with `compare=False`."""
-    if id(value) in _holders:  # a field that is not stored may lead back to its holder
+    if id(value) in _ancestors:  # a field that is not stored may refer back to its parent
         return
-    holders = (*_holders, id(value))
+    ancestors = (*_ancestors, id(value))
     is_flat = isinstance(value, _SEQUENCES + _SETS) and set(map(type, value)) <= _PLAIN
     if is_flat and _are_equal(value, back):
         return
     if isinstance(value, _SETS) and isinstance(back, _SETS):
-        twins = {item: item for item in back}
-        value, back = list(value), [twins.get(item) for item in value]
+        counterparts = {item: item for item in back}
+        value, back = list(value), [counterparts.get(item) for item in value]
     ours, theirs = parts_of(value), parts_of(back)
     if ours is None or theirs is None:
         if not _are_equal(value, back):
@@ -153,10 +154,10 @@ def hidden_changes(
     for key, part in ours.items():
         if key not in theirs:
             yield (*path, key)
-        elif part is not (twin := theirs[key]) and not (
-            type(part) in _PLAIN and _are_equal(part, twin)
+        elif part is not (counterpart := theirs[key]) and not (
+            type(part) in _PLAIN and _are_equal(part, counterpart)
         ):
-            yield from hidden_changes(part, twin, (*path, key), holders)
+            yield from hidden_changes(part, counterpart, (*path, key), ancestors)
     yield from ((*path, key) for key in theirs if key not in ours)
 
 

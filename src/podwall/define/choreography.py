@@ -23,11 +23,13 @@ from podwall.define.program import Program
 from podwall.define.refs import Ref
 from podwall.define.stage import Stage, stage_of
 
-Member = Stage[Any, Any] | Pipeline[Any, Any]
+Handler = Stage[Any, Any] | Pipeline[Any, Any]
 
 
 @dataclass(frozen=True)
 class Subscription:
+    """A subscriber, the pipeline that a delivery runs, and its events' contracts by name."""
+
     subscriber: Subscriber
     program: Program
     takes: dict[str, Contract]
@@ -44,29 +46,29 @@ class Choreography:
         self,
         name: str,
         *,
-        stages: Iterable[Member] = (),
-        saga: Iterable[Member] = (),
+        stages: Iterable[Handler] = (),
+        saga: Iterable[Handler] = (),
         owner: str = DEFAULT_OWNER,
         max_hops: int = MAX_HOPS,
     ) -> None:
         self.name, self.owner = check_name(name, "A choreography"), check_name(owner, "An owner")
         self._contracts: dict[str, Contract] = {}  # of every event that it takes or gives
-        saga, members = list(saga), dict[str, Member]()
-        for member in (*stages, *saga):
-            if not isinstance(member, Stage | Pipeline):
+        saga, handlers = list(saga), dict[str, Handler]()
+        for handler in (*stages, *saga):
+            if not isinstance(handler, Stage | Pipeline):
                 raise DefinitionError(
-                    f"Choreography '{name}' takes stages and pipelines, not {member!r:.60}."
+                    f"Choreography '{name}' takes stages and pipelines, not {handler!r:.60}."
                 )
             # `saga` may name a stage without the fallbacks that it has in `stages`.
-            if _code_of(members.setdefault(member.name, member)) != _code_of(member):
+            if _code_of(handlers.setdefault(handler.name, handler)) != _code_of(handler):
                 raise DefinitionError(
-                    f"Choreography '{name}' has two subscribers named '{member.name}'. "
+                    f"Choreography '{name}' has two subscribers named '{handler.name}'. "
                     "Rename one, or give it name=."
                 )
-        in_saga = {member.name for member in saga}
-        self._subscriptions = [self._subscribe(m, m.name in in_saga) for m in members.values()]
+        in_saga = {handler.name for handler in saga}
+        self._subscriptions = [self._subscribe(m, m.name in in_saga) for m in handlers.values()]
         subscribers = tuple(each.subscriber for each in self._subscriptions)
-        self._wiring = ChoreographySpec(name, owner, subscribers, count(max_hops, "max_hops="))
+        self._spec = ChoreographySpec(name, owner, subscribers, count(max_hops, "max_hops="))
         self._programs = [each.program for each in self._subscriptions]
         if saga:
             self._programs.append(self._undo_program())
@@ -74,9 +76,9 @@ class Choreography:
     def __repr__(self) -> str:
         return f"<choreography '{self.name}'>"
 
-    def _subscribe(self, member: Member, in_saga: bool) -> Subscription:
-        who = f"In choreography '{self.name}', '{member.name}'"
-        code = _code_of(member)
+    def _subscribe(self, handler: Handler, in_saga: bool) -> Subscription:
+        who = f"In choreography '{self.name}', '{handler.name}'"
+        code = _code_of(handler)
         if not code.inputs or any(wanted.required for wanted in code.inputs[1:]):
             raise DefinitionError(
                 f"{who} has {len(code.inputs)} inputs, but a subscriber has exactly one: its event."
@@ -88,16 +90,16 @@ class Choreography:
             raise DefinitionError(f"{who} takes None, which is never published.")
         given = Envelopes(wanted.annotation, [*takes.values()]) if len(takes) > 1 else wanted
         output = Envelopes(result, [*gives.values()])
-        name = check_name(f"{self.name}.{member.name}", "A subscriber")
-        has_owner = isinstance(member, Pipeline) and member.owner != DEFAULT_OWNER
-        owner = member.owner if has_owner else self.owner  # type: ignore[union-attr]
+        name = check_name(f"{self.name}.{handler.name}", "A subscriber")
+        has_owner = isinstance(handler, Pipeline) and handler.owner != DEFAULT_OWNER
+        owner = handler.owner if has_owner else self.owner  # type: ignore[union-attr]
         reads = {
             identity.name: (1 if identity.upgrade else identity.version, identity.version)
             for contract in takes.values()
             for identity, _ in classes_in(contract.annotation)
         }
         subscriber = Subscriber(name, owner, (*takes,), (*gives,), reads, in_saga)
-        return Subscription(subscriber, _program(subscriber, member, given, output), takes)
+        return Subscription(subscriber, _program(subscriber, handler, given, output), takes)
 
     def _named(self, contracts: list[Contract]) -> dict[str, Contract]:
         for contract in contracts:
@@ -111,7 +113,7 @@ class Choreography:
         return {contract.name: contract for contract in contracts}
 
     def _undo_program(self) -> Program:
-        """Only its functions matter: each undo run has a graph of its own."""
+        """A program that only carries the compensations. Each undo run builds its own graph."""
         functions = {
             undo_name(program.outline.name, name): function
             for program in self._programs
@@ -120,7 +122,7 @@ class Choreography:
         # Its input is podwall's own, and must not be checked or registered as a user's contract.
         closing = Contract.of(dict[str, Any])
         root = Block((), Source(INPUT), argument=INPUT)
-        name, key = self._wiring.undo_pipeline, CLOSING
+        name, key = self._spec.undo_pipeline, CLOSING
         graph = Graph(name, self.owner, root, {}, input=key, output=key)
         return Program(graph, functions, {key: closing}, (Input("closing", closing),), closing)
 
@@ -131,7 +133,7 @@ def programs_of(served: object) -> list[Program]:
 
 
 def choreographies_in(served: Iterable[object]) -> list[Choreography]:
-    """A ledger keeps one for each name, so a namesake would silently unsubscribe the other."""
+    """Refuses two with one name, since in the ledger the second would replace the first."""
     found: dict[str, Choreography] = {}
     for each in served:
         if isinstance(each, Choreography) and found.setdefault(each.name, each) is not each:
@@ -141,18 +143,20 @@ def choreographies_in(served: Iterable[object]) -> list[Choreography]:
     return [*found.values()]
 
 
-def _code_of(member: Member) -> Function | Program:
-    return member._function if isinstance(member, Stage) else member._program
+def _code_of(handler: Handler) -> Function | Program:
+    return handler._function if isinstance(handler, Stage) else handler._program
 
 
-def _program(subscriber: Subscriber, member: Member, given: Contract, output: Contract) -> Program:
+def _program(
+    subscriber: Subscriber, handler: Handler, given: Contract, output: Contract
+) -> Program:
     steps: list[Callable[[Ref[Any]], Ref[Any]]]
-    if isinstance(member, Stage):
-        steps = [_with_contracts(member, given, output)]
+    if isinstance(handler, Stage):
+        steps = [_with_contracts(handler, given, output)]
     else:
-        own = member._program
-        receive = _passing("podwall.receive", given, own.inputs[0].contract)
-        steps = [receive, member, _passing("podwall.publish", own.output, output)]
+        own = handler._program
+        receive = _passthrough("podwall.receive", given, own.inputs[0].contract)
+        steps = [receive, handler, _passthrough("podwall.publish", own.output, output)]
 
     def body(ref: Ref[Any]) -> Ref[Any]:
         for step in steps:
@@ -178,17 +182,17 @@ def _with_contracts(stage: Stage[Any, Any], given: Contract, output: Contract) -
             first = replace(first, contract=given)
         return replace(code, inputs=(first, *others), output=output)
 
-    twin = copy(stage)
-    twin._options = tuple(
+    adapted = copy(stage)
+    adapted._alternatives = tuple(
         (node, code if node.kind is NodeKind.SKIP else changed(code))
-        for node, code in stage._options
+        for node, code in stage._alternatives
     )
-    return twin
+    return adapted
 
 
-async def _same(value: object) -> object:
+async def _identity(value: object) -> object:
     return value
 
 
-def _passing(name: str, given: Contract, output: Contract) -> Stage[Any, Any]:
-    return stage_of(Function(name, _same, (Input("value", given),), output), {})
+def _passthrough(name: str, given: Contract, output: Contract) -> Stage[Any, Any]:
+    return stage_of(Function(name, _identity, (Input("value", given),), output), {})

@@ -11,8 +11,8 @@ from typing import Any
 
 Schema = dict[str, Any]
 
-# Given the titles of two nested types: whether their versions are judged by themselves.
-Apart = Callable[[str | None, str | None], bool]
+# Takes the old and the new title of a nested type. True skips it, as a contract of its own.
+VersionedSeparately = Callable[[str | None, str | None], bool]
 
 _BOUNDS = {
     "minLength": 1, "minItems": 1, "minProperties": 1,
@@ -25,9 +25,11 @@ _MUST_STAY = (
 _SHOWN = 80
 
 
-def breaks(old: Schema, new: Schema, apart: Apart = lambda old, new: False) -> list[str]:
+def breaks(
+    old: Schema, new: Schema, versioned_separately: VersionedSeparately = lambda old, new: False
+) -> list[str]:
     """Each incompatible change as a clause, such as "field 'tier' is new and required"."""
-    return list(dict.fromkeys(_Comparison(old, new, apart).of(old, new, "")))
+    return list(dict.fromkeys(_Comparison(old, new, versioned_separately).of(old, new, "")))
 
 
 def options_of(schema: Schema, root: Schema, depth: int = 20) -> Iterator[Schema]:
@@ -45,13 +47,14 @@ def options_of(schema: Schema, root: Schema, depth: int = 20) -> Iterator[Schema
 
 
 class _Comparison:
-    def __init__(self, old: Schema, new: Schema, apart: Apart) -> None:
+    def __init__(self, old: Schema, new: Schema, versioned_separately: VersionedSeparately) -> None:
         from jsonschema import Draft202012Validator  # slow to import
 
-        self._old, self._new, self._apart = old, new, apart
+        self._old, self._new, self._versioned_separately = old, new, versioned_separately
         self._validator = Draft202012Validator(new)
-        self._open: set[tuple[int, int]] = set()  # a recursive type meets itself
-        self._sound: dict[tuple[int, int], object] = {}  # holds the pair, so that its ids last
+        self._in_progress: set[tuple[int, int]] = set()  # to stop at a recursive type
+        # By the schemas' ids. The value keeps both alive, so that those ids are not reused.
+        self._compatible: dict[tuple[int, int], object] = {}
 
     def of(self, old: Schema | bool, new: Schema | bool, path: str) -> Iterator[str]:
         if old is False or new is True:
@@ -59,38 +62,44 @@ class _Comparison:
         if new is False:
             yield f"{_place(path)} is no longer allowed"
             return
-        takers = list(options_of(new, self._new))
+        new_options = list(options_of(new, self._new))
         for option in options_of({} if old is True else old, self._old):
             if (values := _values_of(option)) is not None:
                 takes = self._validator.evolve(schema=new).is_valid
                 lost = (value for value in values if not takes(value))
                 yield from (f"{_place(path)} no longer takes {_shown(value)}" for value in lost)
                 continue
-            # Of a union that does not take it, the nearest member says why.
-            kin = [taker for taker in takers if _takes_type(taker, option)]
-            kin.sort(key=lambda taker: taker.get("title") != option.get("title"))
-            verdicts = [self._of_one(option, taker, path) for taker in kin]
-            if not kin:
-                now = " or ".join(dict.fromkeys(taker.get("type", "any") for taker in takers))
+            # If no member of the new union takes it, report the problems of the closest one.
+            candidates = [accepted for accepted in new_options if _takes_type(accepted, option)]
+            candidates.sort(key=lambda accepted: accepted.get("title") != option.get("title"))
+            problems = [self._of_one(option, accepted, path) for accepted in candidates]
+            if not candidates:
+                now = " or ".join(
+                    dict.fromkeys(accepted.get("type", "any") for accepted in new_options)
+                )
                 yield f"{_place(path)} was {option.get('type', 'anything')} and is now {now}"
-            elif all(verdicts):
-                yield from verdicts[0]
+            elif all(problems):
+                yield from problems[0]
 
     def _of_one(self, old: Schema, new: Schema, path: str) -> list[str]:
         pair = (id(old), id(new))
-        if pair in self._open or pair in self._sound:
+        if pair in self._in_progress or pair in self._compatible:
             return []
-        if path and "properties" in new and self._apart(old.get("title"), new.get("title")):
+        if (
+            path
+            and "properties" in new
+            and self._versioned_separately(old.get("title"), new.get("title"))
+        ):
             return []
-        self._open.add(pair)
+        self._in_progress.add(pair)
         found = [f"{_place(path)} {clause}" for clause in _narrowings(old, new)]
         if old.get("type") == "object":
             found += self._of_fields(old, new, path)
         if old.get("type") == "array":
             found += self._of_items(old, new, path)
-        self._open.remove(pair)
+        self._in_progress.remove(pair)
         if not found:
-            self._sound[pair] = (old, new)
+            self._compatible[pair] = (old, new)
         return found
 
     def _of_fields(self, old: Schema, new: Schema, path: str) -> Iterator[str]:
@@ -145,7 +154,7 @@ def _bound(schema: Schema, values: Schema, sign: int, side: str) -> tuple[float,
 
 
 def _values_of(schema: Schema) -> list[object] | None:
-    """Every value of a schema that has few."""
+    """All the values of a constant, an enum, a boolean or null. None for other schemas."""
     if "const" in schema:
         return [schema["const"]]
     few: dict[object, list[object]] = {"null": [None], "boolean": [True, False]}

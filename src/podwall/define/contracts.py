@@ -15,13 +15,13 @@ from pydantic_core import CoreSchema, PydanticCustomError, core_schema
 from podwall.base.errors import ContractError, DefinitionError
 from podwall.core.graph import ContractSpec
 from podwall.core.values import digest_of
-from podwall.define import canonical, digits, scalars
+from podwall.define import canonical, decimals, numpy_scalars
 from podwall.define.naming import classes_in, describe, upgraded_json
 from podwall.define.usercode import shown
-from podwall.define.validation import Codec, refusal
+from podwall.define.validation import Codec, contract_error
 
-_ENFORCING = {"podwall_require": True}
-_MOST_WARNINGS = 20  # for one contract
+_CHECK_REQUIREMENTS = {"podwall_require": True}
+_MAX_WARNINGS = 20  # for one contract
 
 _log = logging.getLogger("podwall")
 
@@ -39,7 +39,7 @@ class Require:
         return core_schema.with_info_after_validator_function(self._check, handler(source))
 
     def _check(self, value: Any, info: core_schema.ValidationInfo) -> Any:
-        if info.context is not _ENFORCING:
+        if info.context is not _CHECK_REQUIREMENTS:
             return value
         try:
             if self.test(value):
@@ -51,6 +51,8 @@ class Require:
 
 
 class Payload(NamedTuple):
+    """A sealed value: its canonical JSON, and the hash under which that is stored."""
+
     raw: bytes
     digest: str
 
@@ -60,7 +62,12 @@ class Payload(NamedTuple):
 
 
 class Contract:
-    """Its errors are clauses, such as "field 'x': Field required", for the caller to introduce."""
+    """Checks, writes and reads the values of one annotation. Get one from `Contract.of`.
+
+    Its methods raise `ContractError` with part of a sentence, such as "field 'x': Field required".
+    The caller adds whose value it was. `coerce` allows pydantic's lax conversions, such as a dict
+    to a model, and `require` also tests the `Require` conditions.
+    """
 
     def __init__(self, annotation: Any) -> None:
         self.annotation = annotation
@@ -111,10 +118,10 @@ class Contract:
                 strict=None if coerce else True,
                 by_alias=True,
                 by_name=True,
-                context=_ENFORCING if require else None,
+                context=_CHECK_REQUIREMENTS if require else None,
             )
         except BaseException as error:
-            raise refusal(error) from None
+            raise contract_error(error) from None
 
     def seal(self, value: object, *, coerce: bool = False, require: bool = True) -> Payload:
         """Check a value and write it as canonical JSON, from which it comes back equal."""
@@ -123,13 +130,13 @@ class Contract:
                 return self._seal(value, coerce=coerce, require=require)
             except ContractError:
                 # Only now, since most values have none, and looking costs as much as sealing.
-                if not scalars.has_numpy(value):
+                if not numpy_scalars.has_numpy(value):
                     raise
-            return self._seal(scalars.without_numpy(value), coerce=coerce, require=require)
+            return self._seal(numpy_scalars.without_numpy(value), coerce=coerce, require=require)
         except ContractError:
             raise
         except BaseException as error:
-            raise refusal(error, "a method of the value") from None
+            raise contract_error(error, "a method of the value") from None
 
     def parse(self, raw: bytes | str) -> Any:
         """Read JSON that came from outside, where fields may go by their aliases."""
@@ -137,15 +144,15 @@ class Contract:
         try:
             value = self._codec.validator.validate_json(raw, by_alias=True, by_name=True)
         except BaseException as error:
-            raise refusal(error) from None
-        if not (self.has_decimals and any(digits.rounded(data := digits.loads(raw)))):
+            raise contract_error(error) from None
+        if not (self.has_decimals and any(decimals.rounded(data := decimals.loads(raw)))):
             return value
-        try:  # again, for the digits. JSON's rules have judged what is strict in the type
+        try:  # again, with all the digits. Lax mode is safe, as the types are checked by now
             return self._codec.validator.validate_python(
                 data, strict=False, by_alias=True, by_name=True
             )
         except BaseException as error:
-            raise refusal(error) from None
+            raise contract_error(error) from None
 
     def read(self, raw: bytes, versions: Mapping[str, int], *, require: bool = False) -> Any:
         """A new copy of a sealed value, which was written under the given contract versions."""
@@ -153,10 +160,10 @@ class Contract:
             raw = upgraded_json(self.annotation, json.loads(raw), versions)
         try:
             return self._codec.validator_for(raw).validate_json(
-                raw, by_alias=False, by_name=True, context=_ENFORCING if require else None
+                raw, by_alias=False, by_name=True, context=_CHECK_REQUIREMENTS if require else None
             )
         except BaseException as error:
-            raise refusal(error) from None
+            raise contract_error(error) from None
 
     def _seal(self, value: object, *, coerce: bool, require: bool) -> Payload:
         value = self.check(value, coerce=coerce)
@@ -173,10 +180,10 @@ class Contract:
         return Payload.of(raw)
 
     def _warn_of_hidden_changes(self, value: object, back: object) -> None:
-        """It is no refusal, since a field that `==` leaves out is often a mere cache."""
+        """Only a warning, since a field that `==` ignores is often just a cache."""
         for path in canonical.hidden_changes(value, back):
             name = str(path[-1]) if path and isinstance(path[-1], str) else ""
-            if name not in self._warned_of and len(self._warned_of) < _MOST_WARNINGS:
+            if name not in self._warned_of and len(self._warned_of) < _MAX_WARNINGS:
                 self._warned_of.add(name)
                 _log.warning(
                     "In %s, %s does not come back from JSON as it was, so readers get another "
@@ -200,5 +207,5 @@ class Contract:
 
 @lru_cache(maxsize=4096)
 def _shared_contract(annotation: Any, _spelling: str) -> Contract:
-    """`A | B` equals `B | A`, but their labels and schemas differ, and so do graphs' digests."""
+    """Cached by `repr` too, since `A | B` equals `B | A` but has another label and schema."""
     return Contract(annotation)

@@ -12,14 +12,14 @@ from podwall.base.errors import ContractError, DefinitionError, LimitError
 from podwall.choreography.rules import ENVELOPES, envelope
 from podwall.core.limits import EACH_ITEMS
 from podwall.define import canonical
-from podwall.define.annotations import NoneType, is_open, item_of, members
+from podwall.define.annotations import NoneType, is_open, item_of, union_members
 from podwall.define.contracts import Contract, Payload
 
 
 def event_types(annotation: Any, who: str, *, lists: bool) -> list[Contract]:
     """The contracts of the events that an annotation stands for."""
     found: list[Contract] = []
-    for member in members(annotation):
+    for member in union_members(annotation):
         if lists and get_origin(member) is list:
             found += event_types(get_args(member)[0], who, lists=False)
         elif is_open(member) or (item_of(member) is not None and get_origin(member)):
@@ -33,11 +33,11 @@ def event_types(annotation: Any, who: str, *, lists: bool) -> list[Contract]:
 
 
 class Envelopes(Contract):
-    """What a person gives for it, as an answer or a result, is still the plain value."""
+    """A contract that seals and reads envelopes. `parse` still takes the plain value."""
 
     def __init__(self, annotation: Any, types: list[Contract]) -> None:
         super().__init__(annotation)
-        self.label = f"{ENVELOPES}{self.label}]"  # so that no cached plain result passes for one
+        self.label = f"{ENVELOPES}{self.label}]"  # keeps `or_cached` from using a plain result
         self._types = {contract.name: contract for contract in types}
 
     def _seal(self, value: object, *, coerce: bool, require: bool) -> Payload:

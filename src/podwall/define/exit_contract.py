@@ -16,7 +16,7 @@ from podwall.define.functions import name_of
 from podwall.define.naming import Identity, describe, identity_of
 from podwall.define.policies import check_name
 
-_MOST_BYTES = 1024 * 1024
+_MAX_BYTES = 1024 * 1024
 _Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 
 
@@ -83,8 +83,8 @@ def read_exit_contract(
 def _parse(path: Path) -> _File:
     try:
         with path.open("rb") as file:
-            raw = file.read(_MOST_BYTES + 1)
-        if len(raw) > _MOST_BYTES:
+            raw = file.read(_MAX_BYTES + 1)
+        if len(raw) > _MAX_BYTES:
             raise DefinitionError("it is past the limit of 1 MiB.")
         data = yaml.load(raw, _Loader)
     except OSError as error:
@@ -108,7 +108,7 @@ def _syntax_fault(error: yaml.MarkedYAMLError) -> str:
     line, text = (mark.line + 1, mark.buffer or "") if mark else (1, "")
     problem = ", ".join(filter(None, (error.context, error.problem)))
     message = f"line {line} is not valid YAML: {problem}."
-    # Pasted from a web page, it cannot be seen, and the parser trips only on a later line.
+    # A no-break space pasted from a web page is invisible, and the parser blames a later line.
     for number, written in enumerate(text.splitlines()[:line], 1):
         if "\N{NO-BREAK SPACE}" in written:
             return f"{message} Line {number} has a no-break space: type a plain one."

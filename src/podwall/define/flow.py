@@ -8,13 +8,13 @@ from typing import Any, Literal, TypeVar, get_args, get_origin, overload
 from podwall.base.errors import ContractError, DefinitionError
 from podwall.core.graph import OTHERWISE, Node, NodeKind
 from podwall.core.values import Failure
-from podwall.define.annotations import NoneType, fits, item_of, members, union
+from podwall.define.annotations import NoneType, fits, item_of, union, union_members
 from podwall.define.builder import Builder, check_fit
 from podwall.define.contracts import Contract
 from podwall.define.functions import Function, function_of, users_line
 from podwall.define.naming import describe
 from podwall.define.policies import count
-from podwall.define.refs import Ref, as_ref, passing_on
+from podwall.define.refs import Ref, as_ref, inherit_missing
 from podwall.define.stage import Stage
 
 T = TypeVar("T")
@@ -46,7 +46,7 @@ def switch(
     otherwise: Arm[U] | None = None,
 ) -> Ref[U]:
     """Run the arm that `key` names. Every member of an enum needs a case, or `otherwise`."""
-    function = _chooser(key, "The key of a switch")
+    function = _selector(key, "The key of a switch")
     arms: dict[str, Arm[Any]] = {_label(function, case): arm for case, arm in cases.items()}
     missing = [case for case in _cases(function.output) if _label(function, case) not in arms]
     if otherwise is not None:
@@ -73,14 +73,14 @@ def each(
     """Run `body` on every item, `concurrency` at a time. The results are in the items' order."""
     builder = Builder.current("each")
     source = builder.source(items, "each")
-    kinds = [item_of(option) for option in members(items._annotation)]
+    kinds = [item_of(option) for option in union_members(items._annotation)]
     if None in kinds:
         raise DefinitionError(
-            f"{users_line()}: each takes a list, but {items._maker} gives "
+            f"{users_line()}: each takes a list, but {items._producer} gives "
             f"{describe(items._annotation)}."
         )
     node_id = builder.new_id("each")
-    argument = (f"{node_id}$item", union(kinds), f"an item from {items._maker}")
+    argument = (f"{node_id}$item", union(kinds), f"an item from {items._producer}")
     block, result = builder.block(body, "the body of each", node_id, arguments=[argument])
     results = list[result._annotation]  # type: ignore[name-defined]
     node = Node(
@@ -110,7 +110,7 @@ def repeat(
     source = builder.source(ref, "repeat")
     test = _test(until, "The until of a repeat")
     node_id = builder.new_id("repeat")
-    argument = (f"{node_id}$value", ref._annotation, ref._maker)
+    argument = (f"{node_id}$value", ref._annotation, ref._producer)
     block, result = builder.block(body, "the body of repeat", node_id, arguments=[argument])
     if ref._source.literal is None or not fits(ref._annotation, result._annotation):
         check_fit(result, Contract.of(ref._annotation), "the next iteration of repeat")
@@ -138,7 +138,7 @@ def recover(body: Arm[U], *, otherwise: Callable[[Ref[Failure]], Ref[V]]) -> Ref
     contract = builder.contract_key(Contract.of(Failure))
     node = Node(node_id, "recover", NodeKind.RECOVER, contract=contract, blocks=(tried, handler))
     either = union([result._annotation, other._annotation])
-    return passing_on(builder.add(node, either), result, other)
+    return inherit_missing(builder.add(node, either), result, other)
 
 
 def _choose(
@@ -154,10 +154,10 @@ def _choose(
         results.append(result)
     name = builder.register(function)
     node = Node(node_id, name, NodeKind.SWITCH, name, inputs, blocks=tuple(blocks))
-    return passing_on(builder.add(node, union([one._annotation for one in results])), *results)
+    return inherit_missing(builder.add(node, union([one._annotation for one in results])), *results)
 
 
-def _chooser(fn: Callable[..., Any], role: str) -> Function:
+def _selector(fn: Callable[..., Any], role: str) -> Function:
     function = fn._function if isinstance(fn, Stage) else function_of(fn, role=role)
     if not function.inputs or any(extra.required for extra in function.inputs[1:]):
         raise DefinitionError(f"{role}, '{function.name}', must take one argument.")
@@ -165,8 +165,8 @@ def _chooser(fn: Callable[..., Any], role: str) -> Function:
 
 
 def _test(fn: Callable[..., Any], role: str) -> Function:
-    function = _chooser(fn, role)
-    if members(function.output.annotation) != (bool,):
+    function = _selector(fn, role)
+    if union_members(function.output.annotation) != (bool,):
         raise DefinitionError(
             f"{role}, '{function.name}', must return bool, not {function.output.name}."
         )
@@ -174,6 +174,7 @@ def _test(fn: Callable[..., Any], role: str) -> Function:
 
 
 def _label(key: Function, case: object) -> str:
+    """A case as canonical JSON, which is how a run matches the key's result to an arm."""
     try:
         return key.output.seal(case, coerce=True).raw.decode()
     except ContractError as error:
@@ -184,9 +185,9 @@ def _label(key: Function, case: object) -> str:
 
 
 def _cases(contract: Contract) -> list[object]:
-    """The values of the members of a type that have few enough to list."""
+    """The values that a switch must cover: those of literals, enums, bool and None."""
     cases: list[object] = []
-    for option in members(contract.annotation):
+    for option in union_members(contract.annotation):
         if get_origin(option) is Literal:
             cases += get_args(option)
         elif isinstance(option, type) and issubclass(option, Enum):

@@ -14,7 +14,7 @@ from podwall.define.contracts import Contract
 from podwall.define.policies import Breaker, Rate, check_name
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
-_OURS = ("podwall.define", "podwall.integrations")
+_OWN_PACKAGES = ("podwall.define", "podwall.integrations")
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Function:
     breaker: Breaker | None = None
     rate: Rate | None = None
     concurrency: int | None = None
-    # Whether it is an agent with tools. It is asked late, as tools may be added after definition.
+    # Whether it is an agent with tools. A callable, since tools may be added after definition.
     has_tools: Callable[[], bool] = field(default=lambda: False, compare=False)
 
 
@@ -55,7 +55,7 @@ def function_of(fn: Callable[..., Any], name: str | None = None, role: str = "St
 
 
 def inputs_of(fn: Callable[..., Any], who: str) -> tuple[Input, ...]:
-    """For a function that takes a stage's inputs but does not give its result."""
+    """The inputs of a function that needs no return annotation, such as a prompt function."""
     parameters, hints = signature_of(fn, who)
     try:
         return _inputs(parameters, hints)
@@ -106,10 +106,10 @@ def signature_of(
 
 def _unbound(who: str, method: Any, first: str) -> DefinitionError:
     bound = f"{'obj' if first == 'self' else 'Class'}.{method.__name__}"
-    maker = re.match("(?:a )?(stage|pipeline) ", who.lower())
+    decorator = re.match("(?:a )?(stage|pipeline) ", who.lower())
     return DefinitionError(
         f"{who} is a method, and nothing would give it '{first}'. Leave it undecorated, and "
-        f"write {f'{maker[1]}({bound})' if maker else bound} outside the class."
+        f"write {f'{decorator[1]}({bound})' if decorator else bound} outside the class."
     )
 
 
@@ -134,7 +134,7 @@ def hints_of(fn: Callable[..., Any], who: str) -> dict[str, Any]:
 
 
 def positional_hints(fn: Callable[..., Any]) -> dict[str, Any]:
-    """For a function that need not be annotated: Any where it is not, or cannot be evaluated."""
+    """The positional parameters' annotations, with Any where one is missing or unresolvable."""
     try:
         hints = hints_of(fn, "")
     except (DefinitionError, AttributeError, TypeError):
@@ -169,12 +169,13 @@ def positional_count(fn: Callable[..., Any]) -> tuple[int, int]:
 
 
 def users_line() -> str:
+    """The file and line of the user's code that called into podwall, for error messages."""
     frame = _users_frame()
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 
 def _users_frame() -> Any:
     frame = sys._getframe(1)
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith(_OURS):
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(_OWN_PACKAGES):
         frame = frame.f_back
     return frame

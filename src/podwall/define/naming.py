@@ -9,16 +9,18 @@ from pydantic import TypeAdapter, ValidationError
 from pydantic_core import to_json, to_jsonable_python
 
 from podwall.base.errors import ContractError, DefinitionError
-from podwall.define.annotations import NoneType, bare, fields_of, item_of, members
+from podwall.define.annotations import NoneType, bare, fields_of, item_of, union_members
 from podwall.define.policies import check_name
 from podwall.define.usercode import is_from_signal, shown
-from podwall.define.validation import Codec, refusal
+from podwall.define.validation import Codec, contract_error
 
 C = TypeVar("C", bound=type)
 
 
 @dataclass(frozen=True)
 class Identity:
+    """The name and version of a contract, and how to upgrade its older data."""
+
     name: str
     version: int = 1
     upgrade: Callable[..., Any] | None = None
@@ -49,7 +51,7 @@ def contract(
 
 
 def identity_of(cls: Any) -> Identity | None:
-    """None for a type that is no class of the user's, such as `int`."""
+    """A class's name and version, or None for a type with no fields or `@contract`, like `int`."""
     cls = get_origin(cls) or cls
     if not isinstance(cls, type):
         return None
@@ -58,11 +60,13 @@ def identity_of(cls: Any) -> Identity | None:
 
 
 def describe(annotation: Any, *, versions: bool = False, _depth: int = 0) -> str:
+    """An annotation as text, such as "list[Order]", or with `versions` "list[Order@v2]"."""
+
     def inner(argument: Any) -> str:
         deep = argument is ... or _depth > 4
         return "..." if deep else describe(argument, versions=versions, _depth=_depth + 1)
 
-    options = members(annotation)
+    options = union_members(annotation)
     if len(options) > 1:
         return " | ".join(map(inner, options))
     [annotation] = options
@@ -81,7 +85,7 @@ def classes_in(annotation: Any) -> Iterator[tuple[Identity, type]]:
     seen: list[Any] = []
     pending = [annotation]
     while pending:
-        for member in members(pending.pop()):
+        for member in union_members(pending.pop()):
             if member not in seen and get_origin(member) is not Literal:
                 seen.append(member)
                 pending += [*get_args(member), *fields_of(member).values()]
@@ -96,12 +100,12 @@ def upgraded_json(annotation: Any, data: Any, stored: Mapping[str, int]) -> byte
     except ContractError:
         raise
     except BaseException as error:  # an upgrade may give what JSON cannot hold
-        raise refusal(error, "the upgrade") from None
+        raise contract_error(error, "the upgrade") from None
 
 
 def upgraded(annotation: Any, data: Any, stored: Mapping[str, int]) -> Any:
-    """JSON data as today's versions spell it. `stored` has its versions past 1, by name."""
-    options = [option for option in members(annotation) if option is not NoneType]
+    """Upgrade JSON data to this code's versions. `stored` has the data's versions, if over 1."""
+    options = [option for option in union_members(annotation) if option is not NoneType]
     if data is None or not options:
         return data
     for option in options[:-1]:
@@ -142,8 +146,8 @@ def _apply(identity: Identity, data: Any, version: int) -> Any:
     if version == identity.version:
         return data
     if version > identity.version or identity.upgrade is None:
-        mend = "has no upgrade=" if version < identity.version else "is older"
-        raise ContractError(f"it is {identity.name}@v{version}, and this code's {identity} {mend}")
+        fix = "has no upgrade=" if version < identity.version else "is older"
+        raise ContractError(f"it is {identity.name}@v{version}, and this code's {identity} {fix}")
     parameters = inspect.signature(identity.upgrade).parameters.values()
     takes_version = sum(p.kind <= p.VAR_POSITIONAL for p in parameters) > 1
     own = to_jsonable_python(data)  # a copy, since the next member of a union reads `data` again

@@ -15,7 +15,7 @@ from podwall.define.contracts import Contract
 from podwall.define.functions import Function, Input, name_of, signature_of
 from podwall.define.policies import check_name, count
 from podwall.define.program import Program
-from podwall.define.refs import Ref, passing_on
+from podwall.define.refs import Ref, inherit_missing
 from podwall.define.wiring import A, B, C, D, E, F, G, H, Wireable
 
 R = TypeVar("R")
@@ -40,7 +40,7 @@ class Pipeline(Wireable[R, *Ts]):
         builder = Builder.current(who)
         sources = builder.wire(self._program.inputs, refs, who)
         result = _Inliner(builder, self._program, sources).inline(builder.order(self._after, who))
-        return passing_on(builder.ref(result, self._program.output.annotation, who), *refs)
+        return inherit_missing(builder.ref(result, self._program.output.annotation, who), *refs)
 
 
 AnyPipeline = Pipeline[Any, *tuple[Any, ...]]
@@ -109,6 +109,7 @@ class _Inliner:
         )
 
     def _caps(self, node: Node) -> tuple[Cap, ...]:
+        """The node's token limits, plus that of the inlined pipeline if it has one."""
         graph = self._program.outline
         inner = tuple(replace(cap, use=self._id(cap.use)) for cap in node.caps)
         if graph.tokens is None:
@@ -122,7 +123,7 @@ class _Inliner:
         )
 
 
-class _PipelineMaker:
+class _PipelineDecorator:
     """The type of `pipeline`. It is a class so that one set of overloads serves both its forms."""
 
     def __init__(
@@ -165,19 +166,19 @@ class _PipelineMaker:
     @overload
     def __call__(
         self, /, *, owner: str = ..., name: str = ..., tokens: int = ...
-    ) -> "_PipelineMaker": ...
+    ) -> "_PipelineDecorator": ...
     def __call__(self, fn: Callable[..., Any] | None = None, /, **options: Any) -> Any:
         """Run a function of Refs once, now, and keep the graph that it draws.
 
         `owner` is paged when a run fails or is stuck. `tokens` caps a run's model calls.
         """
         if fn is None or options:
-            maker = _PipelineMaker(**options)
-            return maker if fn is None else maker(fn)
+            decorator = _PipelineDecorator(**options)
+            return decorator if fn is None else decorator(fn)
         return Pipeline(_build(fn, self._owner, self._name, self._tokens))
 
 
-pipeline = _PipelineMaker()
+pipeline = _PipelineDecorator()
 
 
 def _input_id(index: int) -> str:
@@ -191,7 +192,7 @@ def _build(fn: Callable[..., Any], owner: str, name: str | None, tokens: int | N
         raise DefinitionError(f"The function of {who} only draws a graph: use def, not async def.")
     parameters, hints = signature_of(fn, f"Pipeline '{name}'")
     inputs = tuple(
-        Input(p.name, _inside(hints[p.name], f"'{p.name}' of {who}")) for p in parameters
+        Input(p.name, _contract_of_ref(hints[p.name], f"'{p.name}' of {who}")) for p in parameters
     )
     arguments = [
         (_input_id(index), one.contract.annotation, f"the input '{one.name}' of {who}")
@@ -201,12 +202,12 @@ def _build(fn: Callable[..., Any], owner: str, name: str | None, tokens: int | N
     with builder.building():
         root, result = builder.block(fn, who, arguments=arguments)
     if "return" in hints:
-        output = _inside(hints["return"], f"the result of {who}")
+        output = _contract_of_ref(hints["return"], f"the result of {who}")
         check_fit(result, output, f"the result of {who}")
     else:
         output = Contract.of(result._annotation)
         check_distinct(result, output, f"the result of {who}")
-    if result._may_lack:
+    if result._may_be_missing:
         root = _with_output_stage(builder, root, name, output)
     graph = Graph(
         name,
@@ -222,7 +223,10 @@ def _build(fn: Callable[..., Any], owner: str, name: str | None, tokens: int | N
 
 
 def _with_output_stage(builder: Builder, root: Block, name: str, contract: Contract) -> Block:
-    """A pick is followed only when a stage reads it, and a run must not complete on nothing."""
+    """Add a last stage that reads the result, so that a missing picked item fails the run.
+
+    A pick's path is followed only when a stage reads it. Without one, the run would complete.
+    """
 
     async def output(value: object) -> object:
         return value
@@ -239,7 +243,8 @@ def _with_output_stage(builder: Builder, root: Block, name: str, contract: Contr
     return replace(root, nodes=(*root.nodes, node.id), result=Source(node.id))
 
 
-def _inside(annotation: Any, place: str) -> Contract:
+def _contract_of_ref(annotation: Any, place: str) -> Contract:
+    """The contract of the `T` in `Ref[T]`."""
     if annotation is NoneType:
         return Contract.of(NoneType)
     if get_origin(annotation) is not Ref:
@@ -249,6 +254,7 @@ def _inside(annotation: Any, place: str) -> Contract:
 
 
 def _check_awaited(graph: Graph) -> None:
+    """Refuse a question or a pod that nothing depends on, since it would hold nothing back."""
     used = {graph.root.result.node, *(name for n in graph.nodes.values() for name in n.needs())}
     for node in graph.within(graph.root):
         used.update(node.fallbacks)

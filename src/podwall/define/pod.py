@@ -8,7 +8,7 @@ from typing import Any, Generic, Literal, TypeVar
 from podwall.base.errors import DefinitionError
 from podwall.core.graph import Node, NodeKind, Terms
 from podwall.define.builder import Builder
-from podwall.define.panel import AgreeOn, Member, PodCode
+from podwall.define.pod_code import AgreeOn, Member, PodCode
 from podwall.define.policies import Duration, check_name, count, seconds
 from podwall.define.positions import Outcome, Position, Proposal, Transcript
 from podwall.define.refs import Ref
@@ -17,7 +17,7 @@ from podwall.define.wiring import Wireable
 V = TypeVar("V")
 C = TypeVar("C")
 
-Speaker = Callable[[C, Transcript[V]], Position[V] | Coroutine[Any, Any, Position[V]]]
+MemberFunction = Callable[[C, Transcript[V]], Position[V] | Coroutine[Any, Any, Position[V]]]
 Checkpoint = Callable[[Proposal[V], C], str | None]
 Agreement = Literal["unanimous", "majority"]
 
@@ -49,7 +49,7 @@ class Pod(Wireable[Outcome[V], C], Generic[V, C]):
         name: str,
         *,
         owner: str,
-        members: "Sequence[Speaker[C, V] | Member]",
+        members: "Sequence[MemberFunction[C, V] | Member]",
         verdict: type[V],
         budget: Budget,
         checkpoint: "Checkpoint[V, C]",
@@ -65,10 +65,10 @@ class Pod(Wireable[Outcome[V], C], Generic[V, C]):
             raise DefinitionError(
                 f"Pod '{name}': agreement= is 'unanimous' or 'majority', not {agreement!r:.60}."
             )
-        self._panel = PodCode(name, members, verdict, checkpoint, default, agree_on)
+        self._code = PodCode(name, members, verdict, checkpoint, default, agree_on)
         self._terms = Terms(
-            tuple(self._panel.members),
-            self._panel.checkpoint_name,
+            tuple(self._code.members),
+            self._code.checkpoint_name,
             budget.tokens,
             seconds(budget.seconds, "Budget(seconds=)"),
             budget.rounds,
@@ -79,7 +79,7 @@ class Pod(Wireable[Outcome[V], C], Generic[V, C]):
     def from_yaml(
         path: str | os.PathLike[str],
         *,
-        members: "Sequence[Speaker[C, V] | Member]",
+        members: "Sequence[MemberFunction[C, V] | Member]",
         verdict: type[V],
         default: V,
         checkpoint: "Checkpoint[V, C] | None" = None,
@@ -110,8 +110,8 @@ class Pod(Wireable[Outcome[V], C], Generic[V, C]):
     def _wire(self, refs: tuple[Ref[Any], ...]) -> Ref[Any]:
         who = f"pod '{self.name}'"
         builder = Builder.current(who)
-        function = self._panel.function
-        for part in self._panel.parts:
+        function = self._code.function
+        for part in self._code.parts:
             builder.register(part)
         node = Node(
             builder.new_id(self.name),

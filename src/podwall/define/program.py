@@ -11,16 +11,16 @@ from podwall.core.constructs import rules_needed
 from podwall.core.graph import Graph
 from podwall.define.contracts import Contract
 from podwall.define.functions import Function, Input, body_of
-from podwall.define.panel import PodCode
+from podwall.define.pod_code import PodCode
 
-# Of the functions in every pipeline so far. A Runtime learns of a pipeline only when it runs it,
-# so its own cannot tell a misspelt name from that of a stage which is yet to come.
+# The function names of every pipeline defined in this process, for spotting a misspelt override.
+# A Runtime cannot use its own pipelines for that, since it learns of each only when it runs it.
 DEFINED_NAMES: set[str] = set()
 
 
 @dataclass(frozen=True, eq=False)
 class Program:
-    outline: Graph  # without its contracts' schemas, which are slow to make and seldom needed
+    outline: Graph  # `graph` without the JSON Schemas, which are slow to make and seldom needed
     functions: dict[str, Function]
     contracts: dict[str, Contract]
     inputs: tuple[Input, ...]
@@ -29,8 +29,8 @@ class Program:
     def __post_init__(self) -> None:
         DEFINED_NAMES.update(self.functions)
         for function in self.functions.values():
-            if isinstance(panel := function.fn, PodCode):
-                DEFINED_NAMES.update(panel.members, [panel.checkpoint_name])
+            if isinstance(code := function.fn, PodCode):
+                DEFINED_NAMES.update(code.members, [code.checkpoint_name])
 
     @cached_property
     def graph(self) -> Graph:

@@ -10,7 +10,7 @@ from typing_extensions import is_typeddict
 
 from podwall.base.errors import ContractError, DefinitionError
 from podwall.core.graph import Path, Source
-from podwall.define.annotations import fields_of, is_open, item_of, members, type_of, union
+from podwall.define.annotations import fields_of, is_open, item_of, type_of, union, union_members
 from podwall.define.contracts import Contract
 from podwall.define.functions import users_line
 from podwall.define.naming import describe
@@ -62,14 +62,16 @@ def _refuse_use_as_value(cls: type[T]) -> type[T]:
 class Ref(Generic[T_co]):
     """A value that a run will have. Hand it to a stage or a construct; it has no value here."""
 
-    __slots__ = ("_annotation", "_block", "_maker", "_may_lack", "_source")
+    __slots__ = ("_annotation", "_block", "_may_be_missing", "_producer", "_source")
 
-    def __init__(self, source: Source, annotation: Any, maker: str, block: object = None) -> None:
+    def __init__(
+        self, source: Source, annotation: Any, producer: str, block: object = None
+    ) -> None:
         self._source = source
         self._annotation = annotation
-        self._maker = maker  # for messages, such as "stage 'credit_score'"
+        self._producer = producer  # for messages, such as "stage 'credit_score'"
         self._block = block  # where it was made, and so where it may be used
-        self._may_lack = False  # it was picked, and its type does not promise that it is there
+        self._may_be_missing = False  # true for a picked item, such as a key that a dict may lack
 
     def __class_getitem__(cls, item: Any) -> GenericAlias:
         # Generic's own has a cache, which gives Ref[A | B] for a later Ref[B | A].
@@ -86,7 +88,7 @@ class Ref(Generic[T_co]):
         return Ref(Source(literal=raw.decode()), annotation, f"the constant {value!r:.40}")
 
     def __repr__(self) -> str:
-        return f"the Ref[{describe(self._annotation)}] from {self._maker}"
+        return f"the Ref[{describe(self._annotation)}] from {self._producer}"
 
     if not TYPE_CHECKING:  # so that mypy reports these too
 
@@ -103,8 +105,8 @@ class Ref(Generic[T_co]):
 class _Recorder:
     """Stands in for a value in `pick`'s lambda, and notes the path that is taken through it."""
 
-    def __init__(self, annotation: Any, path: Path, may_lack: bool) -> None:
-        self._annotation, self._path, self._may_lack = annotation, path, may_lack
+    def __init__(self, annotation: Any, path: Path, may_be_missing: bool) -> None:
+        self._annotation, self._path, self._may_be_missing = annotation, path, may_be_missing
 
     def __repr__(self) -> str:
         return "the argument of pick's function"
@@ -116,10 +118,14 @@ class _Recorder:
 
     def __getitem__(self, key: Any) -> "_Recorder":
         key = key.value if isinstance(key, Enum) else key
-        options = members(self._annotation)
+        options = union_members(self._annotation)
         found = [_part_of(option, key) for option in options]
-        may_lack = self._may_lack or not all(_always_has(option, key) for option in options)
-        return _Recorder(union([kind for kind, _ in found]), self._path + found[0][1], may_lack)
+        may_be_missing = self._may_be_missing or not all(
+            _always_has(option, key) for option in options
+        )
+        return _Recorder(
+            union([kind for kind, _ in found]), self._path + found[0][1], may_be_missing
+        )
 
     def __call__(self, *_: object, **__: object) -> NoReturn:
         raise _misuse(repr(self), "a function", _COMPUTATION)
@@ -163,10 +169,12 @@ def _always_has(annotation: Any, key: Any) -> bool:
 def type_at(annotation: Any, path: Path) -> Any:
     """The type at a path that `pick` has stored. Raises `DefinitionError` if it is gone."""
     for key in path:
-        options = members(annotation)
+        options = union_members(annotation)
         while any(roots := [getattr(o, "__pydantic_root_model__", False) for o in options]):
             unwrapped = zip(options, roots, strict=True)
-            options = members(union([fields_of(o)["root"] if root else o for o, root in unwrapped]))
+            options = union_members(
+                union([fields_of(o)["root"] if root else o for o, root in unwrapped])
+            )
         annotation = union([_part_of(option, key)[0] for option in options])
     return annotation
 
@@ -174,7 +182,7 @@ def type_at(annotation: Any, path: Path) -> Any:
 def pick(ref: Ref[T], field: Callable[[T], U]) -> Ref[U]:
     """A field or an item of a value to come. `field` runs once, now, on a recorder."""
     ref = as_ref(ref, "pick")
-    start: Any = _Recorder(ref._annotation, (), ref._may_lack)
+    start: Any = _Recorder(ref._annotation, (), ref._may_be_missing)
     end = field(start)
     if not isinstance(end, _Recorder):
         raise DefinitionError(
@@ -182,21 +190,21 @@ def pick(ref: Ref[T], field: Callable[[T], U]) -> Ref[U]:
             f"such as lambda p: p.amount. For anything more, use {_COMPUTATION}."
         )
     source = replace(ref._source, path=ref._source.path + end._path)
-    picked: Ref[U] = Ref(source, end._annotation, ref._maker, ref._block)
-    picked._may_lack = end._may_lack
+    picked: Ref[U] = Ref(source, end._annotation, ref._producer, ref._block)
+    picked._may_be_missing = end._may_be_missing
     return picked
 
 
-def passing_on(ref: Ref[T], *given: Ref[Any]) -> Ref[T]:
-    """Mark a construct's result, which may be one of `given` with nothing having read that."""
-    ref._may_lack = any(one._may_lack for one in given)
+def inherit_missing(ref: Ref[T], *given: Ref[Any]) -> Ref[T]:
+    """Mark `ref` as possibly missing if any of `given` is, since it may pass one on unread."""
+    ref._may_be_missing = any(one._may_be_missing for one in given)
     return ref
 
 
-def as_ref(given: object, taker: str) -> Ref[Any]:
+def as_ref(given: object, consumer: str) -> Ref[Any]:
     if not isinstance(given, Ref):
         raise DefinitionError(
-            f"{users_line()}: {taker} takes a Ref, not {given!r:.60}. "
+            f"{users_line()}: {consumer} takes a Ref, not {given!r:.60}. "
             "For a constant, use Ref.of(value)."
         )
     return given

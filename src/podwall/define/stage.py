@@ -47,7 +47,7 @@ class Stage(Wireable[R, *Ts]):
         self.__doc__ = function.fn.__doc__
         self._function = function
         # The stage itself and then its fallbacks, as nodes that still lack an id and inputs.
-        self._options: tuple[tuple[Node, Function | Contract], ...] = ((node, function),)
+        self._alternatives: tuple[tuple[Node, Function | Contract], ...] = ((node, function),)
 
     def __repr__(self) -> str:
         return f"<stage '{self.name}'>"
@@ -60,7 +60,7 @@ class Stage(Wireable[R, *Ts]):
 
     def or_cached(self, *, max_age: Duration) -> Self:
         """If it fails, use what it gave for the same inputs at most `max_age` ago."""
-        own, _ = self._options[0]
+        own, _ = self._alternatives[0]
         if own.compensation or own.irreversible:
             raise DefinitionError(
                 f"Stage '{self.name}' is compensable or irreversible, so it cannot use or_cached: "
@@ -79,7 +79,7 @@ class Stage(Wireable[R, *Ts]):
                 f"Stage '{other.name}' gives {theirs.name}, so it cannot stand in for stage "
                 f"'{self.name}', which gives {ours.name}."
             )
-        return self._or(*other._options).after(*other._after)
+        return self._or(*other._alternatives).after(*other._after)
 
     def or_ask(self, owner: str, *, timeout: Duration | None = None) -> Self:
         """If it fails, ask a person for the result."""
@@ -94,17 +94,17 @@ class Stage(Wireable[R, *Ts]):
         return self._or((node, self._function.output))
 
     def _or(self, *options: tuple[Node, Function | Contract]) -> Self:
-        if self._options[-1][0].kind is NodeKind.SKIP:
+        if self._alternatives[-1][0].kind is NodeKind.SKIP:
             raise DefinitionError(
                 f"Stage '{self.name}' has a fallback after or_skip, which never fails. "
                 "Fallbacks are tried in the order written: put or_skip last."
             )
         extended = copy(self)
-        extended._options = self._options + options
+        extended._alternatives = self._alternatives + options
         return extended
 
     def _result(self) -> Any:
-        skips = self._options[-1][0].kind is NodeKind.SKIP
+        skips = self._alternatives[-1][0].kind is NodeKind.SKIP
         return union([self._function.output.annotation, *[NoneType] * skips])
 
     def _wire(self, refs: tuple[Ref[Any], ...]) -> Ref[Any]:
@@ -112,7 +112,7 @@ class Stage(Wireable[R, *Ts]):
         builder = Builder.current(who)
         own_id = builder.new_id(self.name)
         nodes: list[Node] = []
-        for node, code in self._options:
+        for node, code in self._alternatives:
             if isinstance(code, Function):
                 sources = builder.wire(code.inputs, refs, f"stage '{code.name}'")
                 node = replace(node, function=builder.register(code))
@@ -145,7 +145,7 @@ class StageOptions(TypedDict, total=False):
 _OfAnyInputs = Stage[R, *tuple[Any, ...]]
 
 
-class _StageMaker(Protocol):
+class _StageDecorator(Protocol):
     @overload
     def __call__(self, fn: Callable[[*Ts], Coroutine[Any, Any, R]], /) -> Stage[R, *Ts]: ...
     @overload
@@ -169,7 +169,7 @@ def stage(
 @overload
 def stage(fn: Callable[..., R], /, **options: Unpack[StageOptions]) -> _OfAnyInputs[R]: ...
 @overload
-def stage(**options: Unpack[StageOptions]) -> _StageMaker: ...
+def stage(**options: Unpack[StageOptions]) -> _StageDecorator: ...
 def stage(fn: Callable[..., Any] | None = None, /, **options: Unpack[StageOptions]) -> Any:
     """Make a stage of any callable, sync or async. Its annotations are its contracts.
 

@@ -1,7 +1,7 @@
-"""What we may assume of an exception or a value that a user's code made: nothing.
+"""Handling the exceptions and values of a user's code safely.
 
-It may raise `SystemExit` or `KeyboardInterrupt`, and its `repr` may raise in turn. So callers catch
-`BaseException`, and let through only what `is_from_signal` recognises.
+That code may raise `SystemExit` or `KeyboardInterrupt`, and even its `repr` may raise. So callers
+catch `BaseException`, and let through only what `is_from_signal` recognises.
 """
 
 import dis
@@ -11,10 +11,10 @@ from itertools import pairwise
 from types import FrameType, TracebackType
 
 
-def shown(value: object, spell: Callable[[object], str] = repr) -> str:
+def shown(value: object, to_text: Callable[[object], str] = repr) -> str:
     """A value's `repr` or `str`, even if its class has a broken one."""
     try:
-        return spell(value)
+        return to_text(value)
     except BaseException as error:
         if is_from_signal(error):
             raise

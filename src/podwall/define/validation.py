@@ -20,10 +20,10 @@ _NOT_SCHEMAS = {"default", "metadata", "expected", "config", "custom_error_conte
 
 
 class Codec:
-    """Its validators stop at the first bad item of each collection.
+    """Validates and dumps one type, stopping at the first bad item of each collection.
 
-    Pydantic's own make an error for every bad item, at a thousand times the item's size. Here
-    `_use_prebuilt=False` keeps it from going back to those for the models inside the type.
+    Pydantic's own validators make an error for every bad item, at a thousand times the item's
+    size. `_use_prebuilt=False` keeps pydantic from reusing those for the models inside the type.
     """
 
     def __init__(self, adapter: TypeAdapter[Any]) -> None:
@@ -34,6 +34,7 @@ class Codec:
         return SchemaValidator(self._schema(_failing_fast), _use_prebuilt=False)
 
     def validator_for(self, raw: bytes) -> SchemaValidator:
+        """The validator for this JSON: one that also decodes base64, if the JSON has any."""
         return self._binary_validator if binary.MARK in raw else self.validator
 
     def dump(self, value: object) -> Any:
@@ -46,12 +47,12 @@ class Codec:
 
     @cached_property
     def _binary_validator(self) -> SchemaValidator:
-        schema = self._schema(lambda node: binary.reading(_failing_fast(node)))
+        schema = self._schema(lambda node: binary.with_base64_reader(_failing_fast(node)))
         return SchemaValidator(schema, _use_prebuilt=False)
 
     @cached_property
     def _binary_serializer(self) -> SchemaSerializer:
-        return SchemaSerializer(self._schema(binary.writing), _use_prebuilt=False)
+        return SchemaSerializer(self._schema(binary.with_base64_writer), _use_prebuilt=False)
 
     def _schema(self, change: Callable[[dict[str, Any]], Any]) -> Any:
         return _rewritten(self._adapter.core_schema, change)
@@ -76,16 +77,16 @@ def _failing_fast(node: dict[str, Any]) -> dict[str, Any]:
     return node | {"fail_fast": True} if has_items else node
 
 
-def refusal(error: BaseException, culprit: str = "a validator") -> ContractError:
-    """What was raised in checking a value, as a clause. A real Ctrl-C is raised again."""
+def contract_error(error: BaseException, raiser: str = "a validator") -> ContractError:
+    """Turn what checking a value raised into a `ContractError`. A real Ctrl-C is raised again."""
     if is_from_signal(error):
         raise error
     if not isinstance(error, ValidationError):
-        return ContractError(f"{culprit} raised {shown(error)}")
+        return ContractError(f"{raiser} raised {shown(error)}")
     try:
         problems = _problems(error)
     except Exception:  # pydantic asks a validator's ValueError for its text only now
-        return ContractError(f"{culprit} raised an error that cannot be printed")
+        return ContractError(f"{raiser} raised an error that cannot be printed")
     if any(p["type"] == "recursion_loop" or "recursion limit" in p["msg"] for p in problems):
         return LimitError(canonical.TOO_DEEP)
     clauses = []

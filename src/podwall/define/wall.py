@@ -1,4 +1,4 @@
-"""The wall's own rules: what counts as evidence, as dissent and as agreement."""
+"""The rules that every pod enforces: what counts as evidence, as dissent and as agreement."""
 
 import re
 from collections import Counter
@@ -35,8 +35,8 @@ class Cited(Protocol):
 
 Evidence = Mapping[str, Sequence[str]]  # the texts under each id
 
-# Dissent that is made of these words alone names nothing in the case.
-_STOCK_WORDS = """
+# Dissent that is made of these words alone says nothing about the case.
+_FILLER_WORDS = """
     a about above absolutely add additional against agree agreed agreeing agreement agrees all also
     am analysis and answer any anything applicable are as assessment at be can cannot case comment
     comments completely concern concerns conclusion concur consensus correct counter counterargument
@@ -49,15 +49,15 @@ _STOCK_WORDS = """
     strongly t tbd that the there think this time to todo totally true unanimous undefined verdict
     view we whatsoever with yes you
 """
-_STOCK = frozenset(_STOCK_WORDS.split())
+_FILLER = frozenset(_FILLER_WORDS.split())
 
 
-def says_something(dissent: str) -> bool:
-    return any(word not in _STOCK for word in re.findall(r"[^\W\d_]+", dissent.casefold()))
+def is_substantive(dissent: str) -> bool:
+    return any(word not in _FILLER for word in re.findall(r"[^\W\d_]+", dissent.casefold()))
 
 
-def breach(claims: Sequence[Cited], dissent: str, evidence: Evidence) -> Rejection | None:
-    """The first rule that a position breaks. The detail follows its author's name."""
+def broken_rule(claims: Sequence[Cited], dissent: str, evidence: Evidence) -> Rejection | None:
+    """The first rule that a position breaks. The caller puts a name before the detail."""
     if not claims:
         return Rejection(Reason.MISSING_EVIDENCE, "made no claim")
     for claim in claims:
@@ -72,7 +72,7 @@ def breach(claims: Sequence[Cited], dissent: str, evidence: Evidence) -> Rejecti
         if not any(quote in text for cited in ids for text in evidence[cited]):
             detail = f"quoted {quote!r:.200}, which is not in {', '.join(ids):.200}"
             return Rejection(Reason.UNKNOWN_EVIDENCE, detail)
-    if not says_something(dissent):
+    if not is_substantive(dissent):
         return Rejection(Reason.EMPTY_DISSENT, f"gave {dissent!r:.200} as dissent")
     return None
 

@@ -14,7 +14,7 @@ from pydantic_core import to_json
 
 from podwall.base.errors import ContractError, InputError
 from podwall.base.extras import needs_extra
-from podwall.define import digits
+from podwall.define import decimals
 from podwall.define.pipeline import AnyPipeline, program_of
 from podwall.define.policies import Duration, seconds
 from podwall.investigate import views
@@ -132,7 +132,7 @@ class _Host:
         """A message is the input itself where the pipeline takes text, and otherwise its JSON."""
         if self._contract.spec.schema.get("type") != "string":
             with suppress(ValueError):
-                return digits.loads(text)
+                return decimals.loads(text)
         return text
 
     def run(self, rows: list[_Row]) -> list[dict[str, Any]]:
@@ -144,7 +144,7 @@ class _Host:
 
     def _parse(self, row: _Row, number: int) -> Any:
         try:
-            return self._contract.parse(digits.dumps(row.input, to_json))
+            return self._contract.parse(decimals.dumps(row.input, to_json))
         except ContractError as error:
             raise InputError(
                 f"Input {number} is no valid {self._contract.name}: {error}."

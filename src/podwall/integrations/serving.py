@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeVar, Unpack, get_args, overload
 
 from podwall.base.errors import DefinitionError, Fatal
 from podwall.base.extras import needs_extra
-from podwall.define import digits
+from podwall.define import decimals
 from podwall.define.context import context
 from podwall.define.policies import count
 from podwall.define.stage import StageOptions
@@ -115,14 +115,14 @@ class _Scoring(_Endpoint):
 
     async def __call__(self, request: Any, contracts: Contracts) -> str:
         if self._format == "inputs":
-            return digits.dumps((await self._predict(request, contracts))[1]).decode()
+            return decimals.dumps((await self._predict(request, contracts))[1]).decode()
         rows = request if isinstance(request, list) else [request]
         if not rows:
             return "[]"  # a frame without rows has no columns, which a model's signature refuses
         reply, predictions = await self._predict(self._framed(rows), contracts)
         if not isinstance(predictions, list) or len(predictions) != len(rows):
             raise reply.unexpected(f"other than one prediction for each of {len(rows)} rows")
-        return digits.dumps(predictions if rows is request else predictions[0]).decode()
+        return decimals.dumps(predictions if rows is request else predictions[0]).decode()
 
     def _framed(self, rows: list[Any]) -> Any:
         if self._format == "instances":
@@ -137,7 +137,7 @@ class _Scoring(_Endpoint):
     async def _predict(self, data: Any, contracts: Contracts) -> tuple[Reply, Any]:
         params = {"params": self._params} if self._params else {}
         reply = await self._post({self._format: data} | params)
-        match reply.json(digits.loads if contracts.result.has_decimals else json.loads):
+        match reply.json(decimals.loads if contracts.result.has_decimals else json.loads):
             case {"predictions": predictions} | {"outputs": predictions}:  # a model; a function
                 return reply, predictions
         raise reply.unexpected("neither predictions nor outputs")

@@ -7,7 +7,7 @@ from podwall.base.errors import NotFoundError
 from podwall.core.events import Entry
 from podwall.core.graph import Terms
 from podwall.core.pods import DebateOpened, TurnEnded, TurnFailed, TurnTaken, WallDecided
-from podwall.define.panel import PodCode, judge
+from podwall.define.pod_code import PodCode, call_checkpoint
 from podwall.define.program import Program
 from podwall.define.wall import Rejection
 from podwall.ledger import payloads
@@ -104,7 +104,7 @@ def replay_checkpoint(tx: Tx, history: History, step: str, program: Program) -> 
     if not isinstance(panel, PodCode):
         raise NotFoundError(f"Pipeline '{program.outline.name}' has no pod '{name}'.")
     [case] = history.state.steps[step].inputs
-    return judge(
+    return call_checkpoint(
         program.functions[panel.part(panel.checkpoint_name)].fn,
         panel.proposal.read(payloads.raw(tx, debate.decision.digest), debate.decision.versions),
         panel.case.read(payloads.raw(tx, case), case.contract_versions),

@@ -16,7 +16,7 @@ from podwall.core.constructs import construct_of
 from podwall.core.graph import NodeKind
 from podwall.core.state import Step
 from podwall.core.values import Value
-from podwall.define import digits
+from podwall.define import decimals
 from podwall.define.contracts import Contract, Payload
 from podwall.investigate.diff import identity
 from podwall.investigate.dry import DryRun
@@ -187,7 +187,7 @@ class Reuse:
         try:
             if isinstance(change, dict) and old is not None:
                 change = _laid_over(self._fields_of(contract, old), change)
-            raw = digits.dumps(change, lambda part: as_json(part, "--set").raw)
+            raw = decimals.dumps(change, lambda part: as_json(part, "--set").raw)
             self.given = contract.seal(contract.parse(raw))
         except ContractError as error:
             raise ContractError(f"--set is no valid {contract.name} for {of}: {error}.") from None

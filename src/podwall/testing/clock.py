@@ -22,7 +22,7 @@ class SkippingClock(Clock):
             self._ahead += max(0.0, moment - self.now())
 
     def skip_backoffs(self, tx: Tx, run: OpenRun, entry: Entry) -> None:
-        """A follower of the journal. It jumps only when the run has nothing else to do."""
+        """Called on each event. If all of a run's jobs are in backoff, jump to the first retry."""
         jobs = run.state.jobs
         if jobs and not any(job.call for job in jobs.values()):
             moment = min(run.state.timers[step] for step in jobs)

@@ -1,4 +1,4 @@
-"""A catalog that stands between the runtime and each user's function, to note calls and to fail."""
+"""A registry that wraps each user's function, to record its calls and to inject faults."""
 
 import inspect
 import threading
@@ -15,7 +15,7 @@ from podwall.core.constructs import looped_nodes
 from podwall.core.values import ErrorKind
 from podwall.define.context import CURRENT
 from podwall.define.functions import Function, is_async
-from podwall.define.panel import PodCode
+from podwall.define.pod_code import PodCode
 from podwall.ledger.journal import OpenRun
 from podwall.ledger.sql import Tx
 from podwall.work.calls.attempt import Attempt, Ending
@@ -33,20 +33,22 @@ class Call:
     step: str
     attempt: int
     undoing: bool
-    _has_result: bool = field(default=False, repr=False, compare=False)  # to undo
+    _has_result: bool = field(default=False, repr=False, compare=False)  # for a compensation
     _is_stage: bool = field(default=True, repr=False, compare=False)
 
 
 @dataclass
 class Injection:
+    """A fault that fires at the calls of the function or step `name`."""
+
     name: str
-    error: BaseException | None  # None loses the worker
-    times: int | None
+    error: BaseException | None  # None simulates a crash of the worker
+    times: int | None  # None means every time
     after: bool = False  # the function runs first, so its effect lands
     undoing: bool = False
     step: str | None = None
-    struck: int = 0
-    results: list[Any] = field(default_factory=list)  # those that were lost
+    fired: int = 0
+    results: list[Any] = field(default_factory=list)  # what the function gave before each firing
 
 
 class FaultyRegistry(ProgramRegistry):
@@ -54,7 +56,8 @@ class FaultyRegistry(ProgramRegistry):
         super().__init__(overrides)
         self.injections: list[Injection] = []
         self.calls: list[Call] = []
-        self.raised: dict[str, BaseException | None] = {}  # the latest, of runs that are put here
+        # The latest exception of each run whose id `Sandbox.acall` has entered here.
+        self.raised: dict[str, BaseException | None] = {}
         self._lock = threading.Lock()
 
     def override(self, name: str, fake: Callable[..., Any]) -> None:
@@ -64,7 +67,7 @@ class FaultyRegistry(ProgramRegistry):
             self.add(program)
 
     def check_names(self) -> None:
-        """A fault or a fake that nothing can meet would let a test pass that has tested nothing."""
+        """Refuse a fault or a fake with an unknown name, since its test would check nothing."""
         functions: set[str] = set()
         steps: set[str] = set()
         looped: set[str] = set()
@@ -97,53 +100,53 @@ class FaultyRegistry(ProgramRegistry):
         if isinstance(function.fn, PodCode):
             return function
         names = (function.name, alias)
-        undo = function.compensate and self._watched(function.compensate, names)
-        return replace(function, fn=self._watched(function.fn, names), compensate=undo, rate=None)
+        undo = function.compensate and self._wrapped(function.compensate, names)
+        return replace(function, fn=self._wrapped(function.fn, names), compensate=undo, rate=None)
 
-    def _watched(self, fn: Callable[..., Any], names: tuple[str, str]) -> Callable[..., Any]:
-        def meet(*arguments: Any) -> Any:
-            injection = self._meet(names)
+    def _wrapped(self, fn: Callable[..., Any], names: tuple[str, str]) -> Callable[..., Any]:
+        def intercept(*arguments: Any) -> Any:
+            injection = self._record_call(names)
             if injection is None:
                 return fn(*arguments)
             result = fn(*arguments) if injection.after else None
             if inspect.isawaitable(result):
-                return _strike_later(injection, result)
-            raise _strike(injection, result)
+                return _fire_after(injection, result)
+            raise _fire(injection, result)
 
         @wraps(fn)
         def call(*arguments: Any) -> Any:
-            with self._keeping_errors():
-                return meet(*arguments)
+            with self._recording_errors():
+                return intercept(*arguments)
 
         @wraps(fn)
         async def call_async(*arguments: Any) -> Any:
-            with self._keeping_errors():
-                return await meet(*arguments)
+            with self._recording_errors():
+                return await intercept(*arguments)
 
         return call_async if is_async(fn) else call
 
     @contextmanager
-    def _keeping_errors(self) -> Iterator[None]:
+    def _recording_errors(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            made = _call_of("")
-            if made and made.run in self.raised and not made.undoing:
-                self.raised[made.run] = error
+            current = _call_of("")
+            if current and current.run in self.raised and not current.undoing:
+                self.raised[current.run] = error
             raise
 
-    def _meet(self, names: tuple[str, str]) -> Injection | None:
-        """Note a call, and find the fault that is due at it."""
-        made, known = _call_of(names[0]), set(names)
-        if made is not None:
-            known |= {made.step, made.step.partition("[")[0]}
+    def _record_call(self, names: tuple[str, str]) -> Injection | None:
+        """Record the current call, and return the fault that it should fire, if any."""
+        current, known = _call_of(names[0]), set(names)
+        if current is not None:
+            known |= {current.step, current.step.partition("[")[0]}
         with self._lock:
-            self.calls += filter(None, [made])
+            self.calls += filter(None, [current])
             for one in self.injections:
-                is_meant = one.name in known and one.undoing == bool(made and made.undoing)
-                is_here = one.step is None or (made is not None and made.step == one.step)
-                if is_meant and is_here and (one.times is None or one.struck < one.times):
-                    one.struck += 1
+                is_named = one.name in known and one.undoing == bool(current and current.undoing)
+                is_at_step = one.step is None or (current is not None and current.step == one.step)
+                if is_named and is_at_step and (one.times is None or one.fired < one.times):
+                    one.fired += 1
                     return one
         return None
 
@@ -156,7 +159,7 @@ def _unknown(what: str, name: str, known: set[str]) -> InputError:
 
 
 def _call_of(name: str) -> Call | None:
-    """A checkpoint has no context."""
+    """The call that is running, or None in a checkpoint, which has no context."""
     context = CURRENT.get(None)
     if context is None:
         return None
@@ -169,11 +172,11 @@ def _call_of(name: str) -> Call | None:
     return Call(attempt.run_id, name, call.step, *about)
 
 
-async def _strike_later(injection: Injection, result: Awaitable[Any]) -> None:
-    raise _strike(injection, await result)
+async def _fire_after(injection: Injection, result: Awaitable[Any]) -> None:
+    raise _fire(injection, await result)
 
 
-def _strike(injection: Injection, result: object) -> BaseException:
+def _fire(injection: Injection, result: object) -> BaseException:
     injection.results.append(result)
     if injection.error is not None:
         return injection.error.with_traceback(None)

@@ -1,6 +1,7 @@
-"""The live drill: a pipeline on its fakes, once for each fault at each point that it reaches.
+"""The live drill: run a pipeline on fakes, once for each fault at each point that it reaches.
 
-A fault opens new points, such as a fallback or a compensation. Those are tried on top of it.
+A fault makes the run reach new points, such as a fallback or a compensation. Faults at those are
+then tried together with the first.
 """
 
 import inspect
@@ -15,9 +16,9 @@ from podwall.base.text import count
 from podwall.core.graph import NodeKind
 from podwall.core.values import ENDED, Status
 from podwall.define.pipeline import Pipeline, program_of
-from podwall.testing.oncall import see_through
-from podwall.testing.points import Mishap, Point, mishaps_at, points_of
+from podwall.testing.points import PlannedFault, Point, faults_at, points_of
 from podwall.testing.sandbox import Sandbox
+from podwall.testing.trials import run_trial
 from podwall.work.results import Run
 
 R = TypeVar("R")
@@ -78,28 +79,29 @@ def drill(
     trials: list[Trial] = []
     tried: set[Point] = set()
     called: set[str] = set()
-    pending: deque[tuple[Mishap, ...]] = deque([()])
+    pending: deque[tuple[PlannedFault, ...]] = deque([()])
     while pending:
-        mishaps = pending.popleft()
+        faults = pending.popleft()
         with Sandbox() as sandbox, _arranged(arrange, sandbox) as world:
-            run, reached = see_through(sandbox, pipeline, value, mishaps)
-            if not mishaps:
+            run, reached = run_trial(sandbox, pipeline, value, faults)
+            if not faults:
                 _check_healthy(run)
-            faults = tuple(map(str, mishaps))
+            described = tuple(map(str, faults))
             try:
                 problem = _problem(invariant, world, run)
             except BaseException as error:  # pytest.fail raises no Exception
-                error.add_note(f"In the invariant of this trial: {Trial(faults, run, None)}.")
+                error.add_note(f"In the invariant of this trial: {Trial(described, run, None)}.")
                 raise
             points = points_of(sandbox, run.id)
             called |= {call.step.partition("[")[0] for call in sandbox.calls}
-        if not reached and not problem:  # a sibling was quicker this time: another trial may do
-            tried.discard(mishaps[-1].point)
+        if not reached and not problem:
+            # A parallel step ended the run first. Leave the point for another trial to reach.
+            tried.discard(faults[-1].point)
             continue
-        trials.append(Trial(faults, run, problem))
+        trials.append(Trial(described, run, problem))
         for point in (point for point in points if point not in tried):
             tried.add(point)
-            pending += ((*mishaps, one) for one in mishaps_at(point, graph.node_of(point.step)))
+            pending += ((*faults, one) for one in faults_at(point, graph.node_of(point.step)))
     callable_nodes = (
         n for n in graph.nodes.values() if n.function and n.kind is not NodeKind.CACHED
     )

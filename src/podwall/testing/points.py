@@ -1,4 +1,4 @@
-"""The points at which the live drill strikes, and what it does at each."""
+"""The points at which the live drill injects faults, and which faults it tries at each."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,11 +11,13 @@ from podwall.testing.sandbox import Sandbox
 
 @dataclass(frozen=True)
 class Point:
+    """A call or a wait that a run has reached."""
+
     step: str
     name: str | None = None  # of the function; a wait has none
     is_stage: bool = False
     undoing: bool = False
-    has_result: bool = False  # a compensation takes another way when it gets None
+    has_result: bool = False  # a compensation runs other code when it gets None
 
     def __str__(self) -> str:
         if self.undoing:
@@ -24,7 +26,7 @@ class Point:
         return f"{self.name} in {self.step}" if is_member else self.step
 
 
-class Blow(StrEnum):
+class FaultKind(StrEnum):
     FAILS = "fails"
     FAILS_AFTER = "fails after its effect"
     FAILS_ONCE_AFTER = "fails once after its effect"
@@ -35,30 +37,31 @@ class Blow(StrEnum):
 
 
 @dataclass(frozen=True)
-class Mishap:
+class PlannedFault:
     point: Point
-    blow: Blow
+    kind: FaultKind
 
     def __str__(self) -> str:
-        return f"{self.point} {self.blow}"
+        return f"{self.point} {self.kind}"
 
     def injection(self) -> Injection | None:
-        point, blow = self.point, self.blow
+        point, kind = self.point, self.kind
         if point.name is None:
             return None
-        crashes = blow in (Blow.CRASHES, Blow.CRASHES_AFTER)
+        crashes = kind in (FaultKind.CRASHES, FaultKind.CRASHES_AFTER)
         return Injection(
             point.name,
             error=None if crashes else ConnectionError("a fault of the drill"),
-            times=None if blow in (Blow.FAILS, Blow.FAILS_AFTER) else 1,
-            after=blow in (Blow.FAILS_AFTER, Blow.FAILS_ONCE_AFTER, Blow.CRASHES_AFTER),
+            times=None if kind in (FaultKind.FAILS, FaultKind.FAILS_AFTER) else 1,
+            after=kind
+            in (FaultKind.FAILS_AFTER, FaultKind.FAILS_ONCE_AFTER, FaultKind.CRASHES_AFTER),
             undoing=point.undoing,
             step=point.step,
         )
 
 
 def points_of(sandbox: Sandbox, run_id: str) -> list[Point]:
-    """Those that a run reached. Of a node in a loop, the first and the last."""
+    """The points that a run reached. For a node in a loop, only its first and last step."""
     state = sandbox._blocking(sandbox._state(run_id))
     calls = (call for call in sandbox.calls if call.run == run_id)
     reached = [Point(c.step, c.stage, c._is_stage, c.undoing, c._has_result) for c in calls]
@@ -72,14 +75,14 @@ def points_of(sandbox: Sandbox, run_id: str) -> list[Point]:
     return [point for point in dict.fromkeys(reached) if point in ends]
 
 
-def mishaps_at(point: Point, node: Node) -> Iterator[Mishap]:
+def faults_at(point: Point, node: Node) -> Iterator[PlannedFault]:
     if point.name is None:
-        blows = [Blow.IS_CANCELLED, *[Blow.TIMES_OUT] * (node.timeout is not None)]
+        kinds = [FaultKind.IS_CANCELLED, *[FaultKind.TIMES_OUT] * (node.timeout is not None)]
     elif not point.is_stage:
-        blows = [Blow.FAILS]
+        kinds = [FaultKind.FAILS]
     elif point.undoing:
-        blows = [Blow.FAILS, Blow.FAILS_ONCE_AFTER, Blow.CRASHES_AFTER]
+        kinds = [FaultKind.FAILS, FaultKind.FAILS_ONCE_AFTER, FaultKind.CRASHES_AFTER]
     else:
-        blows = [Blow.FAILS, Blow.FAILS_AFTER, Blow.CRASHES, Blow.CRASHES_AFTER]
-        blows += [Blow.FAILS_ONCE_AFTER] * (node.retry.attempts > 1)
-    return (Mishap(point, blow) for blow in blows)
+        kinds = [FaultKind.FAILS, FaultKind.FAILS_AFTER, FaultKind.CRASHES, FaultKind.CRASHES_AFTER]
+        kinds += [FaultKind.FAILS_ONCE_AFTER] * (node.retry.attempts > 1)
+    return (PlannedFault(point, kind) for kind in kinds)

@@ -1,19 +1,24 @@
 """`Sandbox`: a Runtime for tests, which takes faults, scripts and jumps in time."""
 
 import asyncio
-from collections.abc import Callable, Coroutine, Iterable, Mapping
+from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from contextvars import ContextVar, copy_context
 from functools import partial
+from operator import itemgetter
+from types import GenericAlias
 from typing import Any, Self, TypeVar, TypeVarTuple
 
+from podwall.base import text
 from podwall.base.errors import ContractError, InputError, PodwallError
 from podwall.core.graph import NodeKind
 from podwall.core.state import RunState
 from podwall.core.values import ErrorKind, Status
 from podwall.define.choreography import Choreography
 from podwall.define.context import Resource
-from podwall.define.pipeline import AnyPipeline, Pipeline
+from podwall.define.pipeline import AnyPipeline, Pipeline, pipeline
 from podwall.define.policies import Duration, count, seconds
+from podwall.define.positions import Claim, Position, Transcript, artifacts_in
+from podwall.define.refs import Ref, pick
 from podwall.define.stage import Stage
 from podwall.ledger import history, inbox
 from podwall.ledger.location import MEMORY
@@ -21,8 +26,6 @@ from podwall.ledger.runs import RunSummary
 from podwall.runtime import Runtime
 from podwall.testing.clock import SkippingClock
 from podwall.testing.faults import Call, FaultyRegistry, Injection
-from podwall.testing.scripts import scripted
-from podwall.testing.single import pipeline_of
 from podwall.work.calls.faults import Fault
 from podwall.work.programs import Overrides, name_of_key
 from podwall.work.results import Run
@@ -129,7 +132,7 @@ class Sandbox(Runtime):
         """What a pod's member says, by round: verdicts or whole Positions. The last one stays."""
         if not said:
             raise InputError("script takes a verdict or a Position for at least one round.")
-        self.override(member, scripted(said))
+        self.override(member, _scripted_member(said))
 
     def reply(self, to: str, *values: object) -> None:
         """The answers of an owner, or the values of a signal, in order. The last one stays."""
@@ -158,7 +161,7 @@ class Sandbox(Runtime):
         __tracebackhide__ = True
         run_id, raised = new_id(), self._programs.raised
         raised[run_id] = None
-        run = await self.run(pipeline_of(stage, len(arguments)), arguments, id=run_id)
+        run = await self.run(_one_stage_pipeline(stage, len(arguments)), arguments, id=run_id)
         error = raised.pop(run_id)
         if run.status is Status.COMPLETED:
             return run.output  # type: ignore[return-value]
@@ -208,7 +211,7 @@ class Sandbox(Runtime):
         return await super()._woken(summary)
 
     def _add_variables(self, run_id: str) -> None:
-        """Whoever answers or signals a run adds variables, but takes none of its starter's away."""
+        """Add the caller's context variables to those that the run already has."""
         self._variables[run_id] = self._variables.get(run_id, {}) | dict(copy_context())
 
     def _variables_of(self, run_id: str) -> Variables:
@@ -246,3 +249,35 @@ class Sandbox(Runtime):
                     await self.signal(run_id, to, value, by="script")
                 return True
         return False
+
+
+def _scripted_member(said: Sequence[object]) -> Callable[[Any, Transcript[Any]], Any]:
+    """A member that follows a script. A bare verdict gets a claim and dissent, to pass the wall."""
+
+    def member(case: Any, talk: Transcript[Any]) -> Any:
+        now = said[min(talk.round, len(said)) - 1]
+        if isinstance(now, Position):
+            return now
+        cited = [artifact.id for artifact in artifacts_in(case)][:1]
+        claim = Claim(statement="As scripted", evidence=cited)
+        return Position(verdict=now, claims=[claim], dissent="The script may be wrong.")
+
+    return member
+
+
+def _one_stage_pipeline(stage: Any, arguments: int) -> Pipeline[Any, Any]:
+    """A pipeline for `Sandbox.call`. Its input is a tuple of the stage's arguments."""
+    if not isinstance(stage, Stage):
+        raise InputError(f"call takes a stage, not {stage!r:.60}.")
+    inputs = stage._function.inputs
+    if not sum(each.required for each in inputs) <= arguments <= len(inputs):
+        names = ", ".join(each.name for each in inputs) or "nothing"
+        given = text.count(arguments, "argument")
+        raise InputError(f"Stage '{stage.name}' takes {names}, and call was given {given}.")
+
+    def single(given: Any) -> Any:
+        return stage(*(pick(given, itemgetter(index)) for index in range(arguments)))
+
+    kinds = GenericAlias(tuple, tuple(each.contract.annotation for each in inputs[:arguments]))
+    single.__annotations__ = {"given": Ref[kinds]}  # type: ignore[valid-type]
+    return pipeline(name="call")(single)

@@ -13,7 +13,7 @@ from podwall.core.constructs import construct_of
 from podwall.core.graph import INPUT, Block, Node, NodeKind, Source
 from podwall.core.state import RunState
 from podwall.core.values import Value
-from podwall.define.annotations import NoneType, fits, item_of, members, union
+from podwall.define.annotations import NoneType, fits, item_of, union, union_members
 from podwall.define.contracts import Contract
 from podwall.define.functions import Function
 from podwall.define.naming import describe
@@ -87,7 +87,7 @@ class GraphCheck:
     def _argument(self, node: Node) -> Any:
         given = self._type(node.inputs[0])
         if construct_of(node).maps_list:
-            return union([item_of(option) or Any for option in members(given)])
+            return union([item_of(option) or Any for option in union_members(given)])
         return given
 
     def _result(self, node: Node) -> Any:

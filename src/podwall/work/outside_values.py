@@ -9,10 +9,10 @@ from pydantic_core import to_jsonable_python
 
 from podwall.base.errors import ContractError
 from podwall.core.graph import ContractSpec, Path
-from podwall.define import canonical, scalars
+from podwall.define import canonical, numpy_scalars
 from podwall.define.compatibility import Schema, options_of
 from podwall.define.contracts import Payload
-from podwall.define.validation import refusal
+from podwall.define.validation import contract_error
 
 _SHOWN_ERRORS = 5
 
@@ -21,7 +21,11 @@ def as_json(value: object, what: str) -> Payload:
     try:
         return Payload.of(_written(value))
     except BaseException as error:
-        cause = error if isinstance(error, ContractError) else refusal(error, "one of its methods")
+        cause = (
+            error
+            if isinstance(error, ContractError)
+            else contract_error(error, "one of its methods")
+        )
         raise type(cause)(f"{what} is refused: {cause}.") from None
 
 
@@ -31,8 +35,8 @@ def _written(value: object, *, is_plain: bool = False) -> bytes:
     except ContractError:
         raise
     except (ValueError, TypeError, RecursionError) as error:
-        if not is_plain and scalars.has_numpy(value):
-            return _written(scalars.without_numpy(value), is_plain=True)
+        if not is_plain and numpy_scalars.has_numpy(value):
+            return _written(numpy_scalars.without_numpy(value), is_plain=True)
         reason = next(canonical.unwritable(value), f"it cannot be written as JSON: {error}")
         raise ContractError(reason) from None
 

@@ -13,7 +13,7 @@ from podwall.core.state import RunState
 from podwall.core.values import ErrorKind, Failure, Value
 from podwall.define.contracts import Contract
 from podwall.define.functions import Function
-from podwall.define.panel import Member, PodCode
+from podwall.define.pod_code import Member, PodCode
 from podwall.define.program import DEFINED_NAMES, Program
 from podwall.define.stage import Stage
 from podwall.ledger import payloads

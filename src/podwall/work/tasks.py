@@ -15,7 +15,7 @@ from podwall.define import canonical
 from podwall.define.contracts import Contract, Payload
 from podwall.define.functions import positional_count
 from podwall.define.naming import upgraded_json
-from podwall.define.panel import PodCode
+from podwall.define.pod_code import PodCode
 from podwall.ledger import cached_results
 from podwall.work.calls import handoff
 from podwall.work.calls.attempt import Attempt, Ending

@@ -23,7 +23,7 @@ async def check(app: AppName, ledger: Ledger = None, as_json: Json = False) -> i
     loaded = load(app)
     served = loaded.served()
     programs = [program for each in served for program in programs_of(each)]
-    own = {each.name: each._wiring for each in served if isinstance(each, Choreography)}
+    own = {each.name: each._spec for each in served if isinstance(each, Choreography)}
     wirings = own
     if ledger is None:
         async with loaded.settings() as settings:

@@ -40,7 +40,7 @@ def drill(
     for served in load(app).served():
         graphs = {program.outline.name: program.outline for program in programs_of(served)}
         if isinstance(served, Choreography):
-            found += drill_subscribers(served._wiring, graphs)
+            found += drill_subscribers(served._spec, graphs)
         else:
             found += map(drill_graph, graphs.values())
     is_safe = not any(one["hazards"] for one in found)

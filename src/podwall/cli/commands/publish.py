@@ -10,7 +10,7 @@ from podwall.cli import output
 from podwall.cli.app import load
 from podwall.cli.batch import read_json
 from podwall.cli.options import AppName, Broker, Engine, Json, Ledger
-from podwall.define import digits
+from podwall.define import decimals
 from podwall.define.choreography import Choreography
 from podwall.investigate import traces
 from podwall.investigate.views import View
@@ -46,7 +46,7 @@ async def publish(
     if (contract := contracts.get(event)) is None:
         raise InputError(f"{app} has no event {event!r:.80}. Its events: {', '.join(contracts)}.")
     try:
-        data = contract.parse(digits.dumps(read_json(value)))
+        data = contract.parse(decimals.dumps(read_json(value)))
     except ContractError as error:
         raise ContractError(f"The event is no valid {contract.name}: {error}.") from None
     async with loaded.runtime(ledger=ledger, engine=engine, broker=broker, serve=[]) as runtime:

@@ -17,7 +17,7 @@ from podwall.base.errors import CutShort, DefinitionError
 from podwall.define.context import CURRENT
 from podwall.define.contracts import Contract
 from podwall.define.functions import Function, hints_of, inputs_of, is_async, positional_count
-from podwall.define.panel import Member, member_of
+from podwall.define.pod_code import Member, member_of
 from podwall.define.policies import Retry, check_name
 from podwall.define.positions import Position, Transcript
 from podwall.define.stage import Stage, StageOptions, stage_of

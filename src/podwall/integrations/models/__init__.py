@@ -8,7 +8,7 @@ from podwall.base.errors import DefinitionError
 from podwall.base.extras import needs_extra
 from podwall.define.contracts import Contract
 from podwall.define.functions import Function, inputs_of, positional_count
-from podwall.define.panel import Member, member_of
+from podwall.define.pod_code import Member, member_of
 from podwall.define.policies import Breaker, Retry, check_name
 from podwall.define.positions import Position, Transcript
 from podwall.define.stage import Stage, StageOptions, stage_of

@@ -8,7 +8,7 @@ from pydantic import TypeAdapter
 from sqlglot import exp
 
 from podwall.base.errors import ContractError
-from podwall.define.annotations import is_open, members
+from podwall.define.annotations import is_open, union_members
 from podwall.define.contracts import Contract
 from podwall.integrations.remote.stages import Contracts
 from podwall.integrations.unity.catalog import Record
@@ -55,7 +55,7 @@ class Governed:
         )
 
     def misfits(self, contracts: Contracts) -> Iterator[str]:
-        for request in members(contracts.request.annotation):
+        for request in union_members(contracts.request.annotation):
             if fields := fields_on_the_wire(request, sending=True):
                 yield from self._misnamed(fields)
                 for name in filter(fields.__contains__, self.parameters):

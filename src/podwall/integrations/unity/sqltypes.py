@@ -13,7 +13,7 @@ from sqlglot.errors import SqlglotError
 from typing_extensions import TypedDict
 
 from podwall.base.errors import ContractError
-from podwall.define.annotations import NoneType, fields_of, is_open, item_of, members
+from podwall.define.annotations import NoneType, fields_of, is_open, item_of, union_members
 from podwall.define.naming import describe
 
 DIALECT = "databricks"
@@ -117,7 +117,7 @@ def fields_on_the_wire(annotation: Any, *, sending: bool) -> dict[str, tuple[Any
 
 def misfits(annotation: Any, sql: SqlType, place: str, *, sending: bool) -> Iterator[str]:
     """Why its values cannot all be sent as `sql`, or why none of `sql` can be read as it."""
-    options = [member for member in members(annotation) if member is not NoneType]
+    options = [member for member in union_members(annotation) if member is not NoneType]
     verdicts = [list(_misfits_of(option, sql, place, sending)) for option in options]
     if sending or all(verdicts):
         yield from next(filter(None, verdicts), [])

@@ -18,7 +18,7 @@ from podwall.choreography import rules as rules
 from podwall.choreography.rules import Message
 from podwall.core.limits import NAME_LENGTH
 from podwall.core.values import digest_of
-from podwall.define import canonical, digits
+from podwall.define import canonical, decimals
 from podwall.define.contracts import Contract
 
 _NO_SOURCE = "/unknown"
@@ -153,7 +153,7 @@ def _traced(message: Message, carrier: Mapping[str, Any]) -> Message:
 def _json_of(body: bytes) -> Any:
     canonical.check_size(len(body))
     try:
-        return digits.loads(body)
+        return decimals.loads(body)
     except RecursionError:
         raise ContractError(canonical.TOO_DEEP) from None
     except ValueError as error:
@@ -162,7 +162,7 @@ def _json_of(body: bytes) -> Any:
 
 def _canonical(data: Any) -> bytes:
     try:
-        return digits.dumps(data, canonical.dumps)
+        return decimals.dumps(data, canonical.dumps)
     except RecursionError:
         raise ContractError(canonical.TOO_DEEP) from None
     except ValueError as error:  # NaN, or half of a surrogate pair

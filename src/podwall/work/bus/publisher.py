@@ -41,9 +41,9 @@ class Publisher:
         specs: list[ChoreographySpec] = []
         for choreography in choreographies:
             own = [StoredGraph(each.program.graph) for each in choreography._subscriptions]
-            pairs = zip(choreography._wiring.subscribers, own, strict=True)
+            pairs = zip(choreography._spec.subscribers, own, strict=True)
             subscribers = tuple(replace(each, graph=stored.digest) for each, stored in pairs)
-            specs.append(replace(choreography._wiring, subscribers=subscribers))
+            specs.append(replace(choreography._spec, subscribers=subscribers))
             known += own
 
         def put_graphs(tx: Tx) -> None:

@@ -15,7 +15,7 @@ from podwall.core import budget
 from podwall.core.pods import DebateOpened, DebateState, TurnFailed, TurnTaken, WallDecided
 from podwall.define import canonical, wall
 from podwall.define.contracts import Payload
-from podwall.define.panel import PodCode, judge
+from podwall.define.pod_code import PodCode, call_checkpoint
 from podwall.define.positions import artifacts_in
 from podwall.define.usercode import shown
 from podwall.define.wall import Reason, Rejection
@@ -157,7 +157,7 @@ class _Debate:
         assert isinstance(turn, TurnTaken)
         position = contract.read(await self._stored(turn.digest), turn.versions)
         self._taken[number, member] = (turn, position)
-        if found := wall.breach(position.claims, position.dissent, self._evidence):
+        if found := wall.broken_rule(position.claims, position.dissent, self._evidence):
             self._breaches[member] = Rejection(found.reason, f"{who} {found.detail}.")
 
     def _first_breach(self) -> Rejection | None:
@@ -186,7 +186,7 @@ class _Debate:
             handoff.read(attempt, pod.case, attempt.call.inputs[0], self._case, require=False),
             lambda error: fault_of(error).log(f"'{name}'", attempt.run_id, attempt.call.attempt),
         ]
-        invocation = Invocation(judge, arguments)
+        invocation = Invocation(call_checkpoint, arguments)
         await invocation.wait()
         if invocation.error is not None:
             detail = f"The checkpoint raised {shown(invocation.error):.500}."

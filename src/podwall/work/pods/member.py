@@ -14,7 +14,7 @@ from podwall.core.pods import TurnEnded, TurnFailed, TurnTaken
 from podwall.core.values import ErrorKind
 from podwall.define.context import CURRENT, Context, Resource
 from podwall.define.contracts import Payload
-from podwall.define.panel import PodCode
+from podwall.define.pod_code import PodCode
 from podwall.define.usercode import shown
 from podwall.define.wall import Reason
 from podwall.ledger import payloads

@@ -14,7 +14,7 @@ from podwall.core import events
 from podwall.core.admission import refused, stuck_step
 from podwall.core.events import Event, Finding
 from podwall.core.graph import Node, NodeKind
-from podwall.define import digits
+from podwall.define import decimals
 from podwall.define.contracts import Payload
 from podwall.ledger import graphs, history, inbox, runs, workers
 from podwall.ledger.graphs import StoredGraph
@@ -105,7 +105,7 @@ class Requests:
             try:
                 if node.kind is not NodeKind.WAIT:  # a signal may have fields that the run ignores
                     check_spelling(spec, value)
-                digits.check(value, spec.schema)
+                decimals.check(value, spec.schema)
                 if contract is not None and contract.spec == spec:
                     contract.seal(contract.parse(payload.raw))
                 check_against(spec, json.loads(payload.raw))

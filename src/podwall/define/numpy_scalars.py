@@ -16,7 +16,7 @@ def has_numpy(value: object) -> bool:
 
 
 def without_numpy(value: Any) -> Any:
-    """A copy. Call `has_numpy` first, which refuses a value that is too deep."""
+    """A converted copy. Call `has_numpy` first, which refuses a value that is too deep."""
     if _is_numpy(value):
         return value.item()
     if isinstance(value, BaseModel) or dataclasses.is_dataclass(value):
@@ -36,12 +36,12 @@ def without_numpy(value: Any) -> Any:
     return value
 
 
-def _set(holder: Any, name: str, part: object) -> None:
-    extra = getattr(holder, "__pydantic_extra__", None) or {}
+def _set(parent: Any, name: str, part: object) -> None:
+    extra = getattr(parent, "__pydantic_extra__", None) or {}
     if name in extra:
         extra[name] = part
     else:
-        object.__setattr__(holder, name, part)  # it may be frozen
+        object.__setattr__(parent, name, part)  # it may be frozen
 
 
 def _is_numpy(value: Any) -> bool:

@@ -42,23 +42,26 @@ class Member:
 
 def member_of(
     name: str,
-    speak: Callable[..., Any],
-    reader: Callable[..., Any],
+    fn: Callable[..., Any],
+    case_fn: Callable[..., Any],
     position: Any,
     retry: Retry | None,
     has_tools: Callable[[], bool],
 ) -> Member:
-    """A member that an integration speaks for. `reader` is the user's function of the case."""
+    """A member made by an integration. The first parameter of `case_fn` gives the case's type."""
     who = f"Member '{name}'"
     if not isinstance(retry, Retry | None):
         raise DefinitionError(f"{who}: retry= takes a Retry, not {retry!r:.60}.")
-    first = next(iter(inspect.signature(reader).parameters), "")
-    case = hints_of(reader, who).get(first, Any)
-    return Member(name, speak, case, position, backoff_of(retry) if retry else _ONCE, has_tools)
+    first = next(iter(inspect.signature(case_fn).parameters), "")
+    case = hints_of(case_fn, who).get(first, Any)
+    return Member(name, fn, case, position, backoff_of(retry) if retry else _ONCE, has_tools)
 
 
 class PodCode:
-    """It stands where a stage's function would. Its parts are found by name, like stages."""
+    """A pod's functions and contracts. It is stored as the `fn` of the pod's `Function`.
+
+    Its `parts` are the members and the checkpoint, which a worker finds by name, like stages.
+    """
 
     def __init__(
         self,
@@ -166,7 +169,7 @@ class PodCode:
         return Member(name, given, case, position)
 
     def _check_checkpoint(self, checkpoint: Callable[..., Any]) -> Any:
-        """Gives the annotation of its case."""
+        """Check the checkpoint's signature, and return the annotation of its case."""
         who = f"the checkpoint '{self.checkpoint_name}'"
         proposal, case, reason = self._hints(checkpoint, who, "(proposal, case)")
         if is_async(checkpoint):
@@ -202,6 +205,7 @@ class PodCode:
             )
 
     def _case_of(self, written: dict[str, Any]) -> Contract:
+        """The pod's input type: the annotation of a case that fits all the others."""
         named = {who: hint for who, hint in written.items() if not is_open(hint)}
         for hint in named.values():
             if all(fits(hint, other) for other in named.values()):
@@ -214,13 +218,16 @@ class PodCode:
         raise DefinitionError(f"{self._who} has one case for all, but {takes}.")
 
 
-def judge(
+def call_checkpoint(
     checkpoint: Callable[..., Any],
     proposal: Any,
     case: Any,
     on_error: Callable[[BaseException], None] = lambda _: None,
 ) -> Rejection | None:
-    """Call a checkpoint. Nothing but None accepts. A reason's further lines are its detail."""
+    """None if the checkpoint accepts, which it does only by returning None.
+
+    The first line of its text is the rejection's reason, and the other lines are the detail.
+    """
     try:
         reason = checkpoint(proposal, case)
     except BaseException as error:

@@ -16,11 +16,11 @@ from podwall.core.limits import PAYLOAD_LEVELS
 from podwall.define.canonical import TOO_DEEP, field_name
 from podwall.define.compatibility import Schema, options_of
 
-_LENIENT = Context(traps=[])  # an absurd exponent fits no float, and raises nothing
+_LENIENT = Context(traps=[])  # so that a huge exponent compares as unequal, and does not raise
 
 
 class _Rounded(float):
-    """A float to any field but a Decimal, which pydantic makes from the `str` of a float."""
+    """A float that keeps its original text, since pydantic makes a Decimal from `str(number)`."""
 
     _text: str
 
@@ -51,7 +51,7 @@ def _plain(data: Any) -> bytes:
 
 
 def dumps(data: Any, write: Callable[[Any], bytes] = _plain) -> bytes:
-    """`write` is for the parts that hold no rounded number."""
+    """JSON with each rounded number as its original text. `write` encodes all other parts."""
     if not any(rounded(data)):
         return write(data)
     if isinstance(data, dict):
@@ -73,7 +73,7 @@ def rounded(data: Any, path: Path = ()) -> Iterator[tuple[Path, str]]:
 
 
 def check(data: Any, root: Schema) -> None:
-    """Its error is a clause, like those of a `Contract`."""
+    """Raise `ContractError` for a rounded number in a field that may be a Decimal."""
     for path, text in rounded(data):
         options = list(options_of(root, root))
         for key in path:
