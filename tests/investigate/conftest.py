@@ -1,11 +1,11 @@
 import pytest
 
 from podwall import Runtime
-from tests.investigate.office import WORLD, Office, World
+from tests.investigate.harness import WORLD, Harness, World
 
 
 @pytest.fixture
-async def office():
+async def harness():
     world = World()
     async with Runtime(":memory:", engine="local", resources={WORLD: world}) as runtime:
-        yield Office(runtime, world)
+        yield Harness(runtime, world)

@@ -50,8 +50,8 @@ def drilled(body):
     return drill(program_of(flow).outline)
 
 
-def outcome(found, node, mishap="fails"):
-    [one] = (o for o in found["outcomes"] if (o["node"], o["mishap"]) == (node, mishap))
+def outcome(found, node, fault="fails"):
+    [one] = (o for o in found["outcomes"] if (o["node"], o["mishap"]) == (node, fault))
     return {key: value for key, value in one.items() if value and key not in ("node", "mishap")}
 
 
@@ -59,11 +59,11 @@ def hazards(found):
     return {(hazard["kind"], *hazard["nodes"]) for hazard in found["hazards"]}
 
 
-def test_each_mishap_says_what_is_undone_left_and_paged():
+def test_each_fault_says_what_is_undone_left_and_paged():
     found = drilled(lambda n: pay(check(book(hold(n)))))
     undone = {"status": "failed", "undone": ["book", "hold"], "paged": ["desk"]}
-    for mishap in ("fails", "times_out", "breaker_open"):
-        assert outcome(found, "check", mishap) == undone
+    for fault in ("fails", "times_out", "breaker_open"):
+        assert outcome(found, "check", fault) == undone
     assert outcome(found, "pay", "refuses") == undone
     stuck = {"status": "stuck", "paged": ["desk"]}
     assert outcome(found, "book", "undo_fails") == stuck | {

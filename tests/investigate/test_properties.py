@@ -22,7 +22,7 @@ SEEDS = int(os.environ.get("PODWALL_SEEDS", 3000))
 DRILLED = (Task.STAGE, Task.CHOOSE, Task.RECALL, Task.COMPENSATE)
 
 
-class Night(Simulation):
+class DrillableSimulation(Simulation):
     """Only the user's code and the cache fail in it, as in the drill."""
 
     def __init__(self, seed):
@@ -43,7 +43,7 @@ class Night(Simulation):
 def test_the_drill_foresees_every_run_that_is_stuck_after_an_irreversible_stage():
     met = 0
     for seed in range(SEEDS // 15):
-        night = Night(seed)
+        night = DrillableSimulation(seed)
         if len(night.state.graph.nodes) < 30 and night.run().stuck_after:
             foreseen = {hazard["node"] for hazard in drill(night.state.graph)["hazards"]}
             assert night.stuck_after <= foreseen, f"seed {seed}"

@@ -49,7 +49,7 @@ def pipeline_of(write):
 
 
 @pytest.mark.parametrize("make", [with_tool_added_later, with_toolset, with_tool_node])
-async def test_replay_calls_it_only_by_name_and_fork_warns(office, make):
+async def test_replay_calls_it_only_by_name_and_fork_warns(harness, make):
     sent = []
 
     def send() -> str:
@@ -58,18 +58,18 @@ async def test_replay_calls_it_only_by_name_and_fork_warns(office, make):
         return "sent"
 
     letter = pipeline_of(make(send))
-    assert (await office.run(letter, "hello")).status == "completed"
-    [step] = (await office.replay(letter))["steps"]
+    assert (await harness.run(letter, "hello")).status == "completed"
+    [step] = (await harness.replay(letter))["steps"]
     assert (step["verdict"], len(sent)) == ("skipped", 1)
     assert step["reason"] == "its tools may have effects; --stage calls it"
-    [step] = (await office.replay(letter, stage="write"))["steps"]
+    [step] = (await harness.replay(letter, stage="write"))["steps"]
     assert (step["verdict"], len(sent)) == ("same", 2)
-    plan, _ = await office.fork(letter, "write")
+    plan, _ = await harness.fork(letter, "write")
     assert plan["tools"] == ["write"]
 
 
-async def test_an_agent_without_tools_is_replayed(office):
+async def test_an_agent_without_tools_is_replayed(harness):
     letter = pipeline_of(agent_stage(Agent(TestModel()), name="write", prompt=about))
-    await office.run(letter, "hello")
-    assert [step["verdict"] for step in (await office.replay(letter))["steps"]] == ["same"]
-    assert (await office.fork(letter, "write"))[0]["tools"] == []
+    await harness.run(letter, "hello")
+    assert [step["verdict"] for step in (await harness.replay(letter))["steps"]] == ["same"]
+    assert (await harness.fork(letter, "write"))[0]["tools"] == []

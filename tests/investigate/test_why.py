@@ -7,7 +7,7 @@ from podwall import Breaker, Claim, Ref, Runtime, ask, context, pipeline, stage,
 from podwall.investigate import wording
 from podwall.investigate.diff import changes, diff_runs
 from podwall.investigate.pods import ENOUGH, pods
-from tests.investigate.office import Office, decide, enter, hold, loan, payout, score
+from tests.investigate.harness import Harness, decide, enter, hold, loan, payout, score
 from tests.pods import triage
 from tests.pods.triage import CASE, Verdict
 
@@ -22,9 +22,9 @@ def commands(found):
     return [one["command"] for one in found["next"]]
 
 
-async def test_a_failure_has_its_cause_inputs_effects_and_next_commands(office):
-    await office.run(loan, 5, down=["decide"])
-    found = office.why()
+async def test_a_failure_has_its_cause_inputs_effects_and_next_commands(harness):
+    await harness.run(loan, 5, down=["decide"])
+    found = harness.why()
     [cause] = found["causes"]
     assert (cause["step"], cause["message"]) == ("decide", "ConnectionError: decide is down")
     assert "in enter" in cause["traceback"]
@@ -36,35 +36,35 @@ async def test_a_failure_has_its_cause_inputs_effects_and_next_commands(office):
     ]
 
 
-async def test_a_failed_compensation_is_a_second_cause_with_the_key_to_look_for(office):
-    await office.run(loan, 5, down=["decide", "release"])
-    found = office.why()
+async def test_a_failed_compensation_is_a_second_cause_with_the_key_to_look_for(harness):
+    await harness.run(loan, 5, down=["decide", "release"])
+    found = harness.why()
     assert [cause["kind"] for cause in found["causes"]] == ["exception", "compensation"]
     assert effects(found) == {"hold": "undo_failed"}
-    assert [found["effects"][0]["key"]] == list(office.world.holds)
+    assert [found["effects"][0]["key"]] == list(harness.world.holds)
     assert commands(found) == ["podwall retry r", "podwall resolve r hold --undone"]
 
 
-async def test_doubt_and_a_failure_after_an_irreversible_stage_are_told_apart(office):
-    await office.run(payout, 5, down=["pay"])
-    assert effects(office.why()) == {"hold": "landed", "pay": "in_doubt"}
-    assert "podwall resolve r pay --not-done" in commands(office.why())
-    await office.run(payout, 5, id="s", down=["notify"])
-    found = office.why("s")
+async def test_doubt_and_a_failure_after_an_irreversible_stage_are_told_apart(harness):
+    await harness.run(payout, 5, down=["pay"])
+    assert effects(harness.why()) == {"hold": "landed", "pay": "in_doubt"}
+    assert "podwall resolve r pay --not-done" in commands(harness.why())
+    await harness.run(payout, 5, id="s", down=["notify"])
+    found = harness.why("s")
     assert wording.verdict(found) == "is stuck: notify failed after pay, which cannot be undone"
     assert commands(found)[0] == "podwall retry s"
 
 
-async def test_an_open_breaker_is_explained_by_the_error_of_another_run(office):
+async def test_an_open_breaker_is_explained_by_the_error_of_another_run(harness):
     guarded = stage(score.fn, breaker=Breaker("bureau", failures=1))
 
     @pipeline(owner="credit")
     def careful(amount: Ref[int]) -> Ref[dict[str, int] | None]:
         return guarded.or_skip()(amount)
 
-    await office.run(careful, 5, id="first", down=["score"])
-    await office.run(careful, 5)
-    found = office.why()
+    await harness.run(careful, 5, id="first", down=["score"])
+    await harness.run(careful, 5)
+    found = harness.why()
     assert [(one["kind"], one["served"]) for one in found["fallbacks"]] == [
         ("breaker_open", "skip")
     ]
@@ -72,16 +72,16 @@ async def test_an_open_breaker_is_explained_by_the_error_of_another_run(office):
     assert (change["run"], change["cause"]) == ("first", "ConnectionError: score is down")
 
 
-async def test_a_completed_run_says_who_acted_on_what_and_who_answered(office):
+async def test_a_completed_run_says_who_acted_on_what_and_who_answered(harness):
     @pipeline(owner="credit")
     def asking(amount: Ref[int]) -> Ref[int]:
         return hold(ask("desk", "How much?", decide(score(amount)), answer=int))
 
-    await office.run(asking, 5)
-    assert wording.verdict(office.why()) == "is waiting for desk"
-    await office.runtime.answer((await office.runtime.inbox())[0].id, 3, by="ann")
-    await office.runtime.wait("r")
-    found = office.why()
+    await harness.run(asking, 5)
+    assert wording.verdict(harness.why()) == "is waiting for desk"
+    await harness.runtime.answer((await harness.runtime.inbox())[0].id, 3, by="ann")
+    await harness.runtime.wait("r")
+    found = harness.why()
     assert [(step["step"], step["inputs"], step["version"]) for step in found["steps"]] == [
         ("input", [], 0),
         ("score", [0], 1),
@@ -101,7 +101,7 @@ async def test_a_value_that_only_a_worker_could_refuse_is_marked(tmp_path):
     async def carry_on():
         async with Runtime(tmp_path / "ledger.db", engine="local") as worker:
             await worker.run(dates, 1, id="r")
-            return Office(worker, None).why()
+            return Harness(worker, None).why()
 
     await carry_on()
     for request in ("signal", "answer"):
@@ -122,12 +122,12 @@ def refuse(proposal, case: triage.Case):
     return "not_nondeterministic"
 
 
-async def test_a_pod_shows_evidence_the_minority_and_who_gave_in(office):
+async def test_a_pod_shows_evidence_the_minority_and_who_gave_in(harness):
     members = triage.member("a", FLAKY), triage.member("b", BROKEN, FLAKY)
-    await office.run(
+    await harness.run(
         triage.pipeline_of(triage.pod_of(*members, checkpoint=refuse), owner="ci"), CASE
     )
-    [pod] = office.why()["pods"]
+    [pod] = harness.why()["pods"]
     assert wording.ruling(pod) == 'checkpoint refuse rejected "flaky": not_nondeterministic'
     [cited] = pod["positions"][0]["claims"][0]["evidence"]
     assert cited == {"id": "log:17", "text": "ReadTimeout after 5 s"}
@@ -135,15 +135,15 @@ async def test_a_pod_shows_evidence_the_minority_and_who_gave_in(office):
     assert [(one["member"], one["new_evidence"]) for one in pod["changes"]] == [("b", [])]
 
 
-async def test_made_up_evidence_is_the_walls_rejection(office):
+async def test_made_up_evidence_is_the_walls_rejection(harness):
     liar = triage.member("a", FLAKY, claims=[Claim(statement="Seen", evidence=["log:99"])])
-    await office.run(triage.pipeline_of(triage.pod_of(liar), owner="ci"), CASE)
-    [pod] = office.why()["pods"]
+    await harness.run(triage.pipeline_of(triage.pod_of(liar), owner="ci"), CASE)
+    [pod] = harness.why()["pods"]
     assert (pod["rejected_by"], pod["reason"]) == ("wall", "unknown_evidence")
     assert pod["positions"][0]["claims"][0]["evidence"] == [{"id": "log:99", "text": None}]
 
 
-async def test_pods_counts_reasons_and_what_became_of_the_first_vote(office):
+async def test_pods_counts_reasons_and_what_became_of_the_first_vote(harness):
     scripts = {
         "agreed": [[FLAKY], [FLAKY], [FLAKY]],
         "confirmed": [[FLAKY], [FLAKY], [BROKEN, FLAKY]],
@@ -152,8 +152,8 @@ async def test_pods_counts_reasons_and_what_became_of_the_first_vote(office):
     }
     for name, said in scripts.items():
         members = (triage.member(who, *verdicts) for who, verdicts in zip("abc", said, strict=True))
-        await office.run(triage.pipeline_of(triage.pod_of(*members), owner="ci"), CASE, id=name)
-    [pod] = office.ask(pods)
+        await harness.run(triage.pipeline_of(triage.pod_of(*members), owner="ci"), CASE, id=name)
+    [pod] = harness.ask(pods)
     assert pod["first_vote"] == {"agreed": 1, "confirmed": 1, "changed": 1, "tied": 0}
     assert pod["reasons"] == [
         {"reason": "no_agreement", "debates": 1, "rate": 0.25, "run": "split"}
@@ -161,24 +161,24 @@ async def test_pods_counts_reasons_and_what_became_of_the_first_vote(office):
     assert (pod["rounds"]["mean"], pod["remarks"]) == (2, [])
 
 
-async def test_pods_remarks_on_a_pod_that_never_argues_or_is_outgrown(office):
+async def test_pods_remarks_on_a_pod_that_never_argues_or_is_outgrown(harness):
     async def debate(name, number, *verdicts):
         members = (triage.member(who, one) for who, one in zip("ab", verdicts, strict=True))
         flow = triage.pipeline_of(triage.pod_of(*members, rounds=1), owner="ci")
-        await asyncio.gather(*(office.run(flow, CASE, id=f"{name}{n}") for n in range(number)))
-        return [remark["kind"] for remark in office.ask(pods)[0]["remarks"]]
+        await asyncio.gather(*(harness.run(flow, CASE, id=f"{name}{n}") for n in range(number)))
+        return [remark["kind"] for remark in harness.ask(pods)[0]["remarks"]]
 
     assert await debate("calm", ENOUGH, FLAKY, FLAKY) == ["not_worth_it"]
     assert await debate("split", 7, FLAKY, BROKEN) == ["not_worth_it", "outgrown"]
 
 
-async def test_two_runs_part_where_equal_inputs_end_differently(office):
-    await office.run(loan, 5)
-    await office.run(loan, 5, id="s", down=["decide"])
-    await office.run(loan, 6, id="t")
-    found = {step["step"]: step["verdict"] for step in office.ask(diff_runs, "r", "s")["steps"]}
+async def test_two_runs_part_where_equal_inputs_end_differently(harness):
+    await harness.run(loan, 5)
+    await harness.run(loan, 5, id="s", down=["decide"])
+    await harness.run(loan, 6, id="t")
+    found = {step["step"]: step["verdict"] for step in harness.ask(diff_runs, "r", "s")["steps"]}
     assert (found["score"], found["decide"], found["notify"]) == ("same", "diverged", "only_before")
-    scored = office.ask(diff_runs, "r", "t")["steps"][1]
+    scored = harness.ask(diff_runs, "r", "t")["steps"][1]
     assert (scored["verdict"], scored["changes"][0]["path"]) == ("follows", "amount")
 
 
@@ -193,7 +193,7 @@ def test_values_differ_by_field_and_an_inserted_item_is_one_change():
     ]
 
 
-async def test_runs_do_not_part_at_a_stage_that_was_stopped_for_anothers_failure(office):
+async def test_runs_do_not_part_at_a_stage_that_was_stopped_for_anothers_failure(harness):
     begun = asyncio.Event()
 
     @stage
@@ -215,9 +215,9 @@ async def test_runs_do_not_part_at_a_stage_that_was_stopped_for_anothers_failure
         slow(amount)
         return shaky(amount)
 
-    await office.run(pair, 1, "good")
-    await office.run(pair, 1, "bad", down=["shaky"])
+    await harness.run(pair, 1, "good")
+    await harness.run(pair, 1, "bad", down=["shaky"])
     found = {
-        step["step"]: step["verdict"] for step in office.ask(diff_runs, "good", "bad")["steps"]
+        step["step"]: step["verdict"] for step in harness.ask(diff_runs, "good", "bad")["steps"]
     }
     assert found == {"input": "same", "slow": "follows", "shaky": "diverged"}

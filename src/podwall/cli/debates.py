@@ -1,7 +1,7 @@
 """A pod's debate for people: the wall's decision, and under it every turn."""
 
 from podwall.cli.output import brief, count, line, say
-from podwall.investigate.debates import Debate, FailedTurn, Turn
+from podwall.investigate.debates import Debate, FailedTurn, TurnRecord
 
 _WIDTH = 300
 
@@ -9,11 +9,11 @@ _WIDTH = 300
 def show_debate(debate: Debate) -> None:
     say()
     _show_decision(debate)
-    spoken: list[Turn | FailedTurn] = [*debate.failures, *debate.turns]
+    spoken: list[TurnRecord | FailedTurn] = [*debate.failures, *debate.turns]
     for number in sorted({turn.round for turn in spoken}):
         say(f"  Round {number}{' (blind)' if number == 1 else ''}")
         for turn in (turn for turn in spoken if turn.round == number):
-            if isinstance(turn, Turn):
+            if isinstance(turn, TurnRecord):
                 _show_turn(debate, turn)
             else:
                 ending = "was retried" if turn.retried else f"failed ({turn.reason})"
@@ -41,7 +41,7 @@ def _show_decision(debate: Debate) -> None:
     )
 
 
-def _show_turn(debate: Debate, turn: Turn) -> None:
+def _show_turn(debate: Debate, turn: TurnRecord) -> None:
     notes = [count(turn.tokens, "token")]
     for change in debate.changes:
         if (change.member, change.round) == (turn.member, turn.round):

@@ -1,4 +1,4 @@
-"""The commands that a person can type next, for a run in any state. APP and JSON are theirs."""
+"""The commands to suggest for a run in any state. APP and JSON in them are placeholders."""
 
 from collections.abc import Sequence
 
@@ -17,53 +17,53 @@ from podwall.ledger.sql import Tx
 
 Advice = list[dict[str, str]]
 
-_MOST_BLOCKERS = 3
+_MAX_BLOCKERS = 3
 
 
 def advice(
     tx: Tx, analysis: RunAnalysis, *, open_breakers: list[str], rejected: list[str]
 ) -> Advice:
-    """`rejected` are the pods whose checkpoint said no."""
+    """`rejected` names the pod steps whose checkpoint rejected the proposal."""
     state, run = analysis.state, analysis.id
     found: Advice = []
     if state.stranded:
-        found += _type("with the code that the run began on, or with upgrade=", "worker", "APP")
+        found += _suggest("with the code that the run began on, or with upgrade=", "worker", "APP")
     if state.overrun:
-        found += _type("if it never ends: stop its worker, and start another", "worker", "APP")
-    offered = offers(tx, analysis.history, _MOST_BLOCKERS)
+        found += _suggest("if it never ends: stop its worker, and start another", "worker", "APP")
+    offered = offers(tx, analysis.history, _MAX_BLOCKERS)
     cancel = [one for one in offered if isinstance(one.request, events.CancelRequested)]
-    found += [_offer(one) for one in offered if one not in cancel]
-    for step in list(state.waits.values())[:_MOST_BLOCKERS]:
+    found += [_suggest_offer(one) for one in offered if one not in cancel]
+    for step in list(state.waits.values())[:_MAX_BLOCKERS]:
         if step.node.kind is NodeKind.ASK:
             item = inbox.id_of(run, "question", step.id)
-            found += _type("to see the question and the form of its answer", "inbox", item)
-            found += _type(f"to answer for {step.node.owner}", "answer", item, "JSON")
+            found += _suggest("to see the question and the form of its answer", "inbox", item)
+            found += _suggest(f"to answer for {step.node.owner}", "answer", item, "JSON")
         else:
-            found += _type("to give the signal", "signal", run, step.node.text or "", "JSON")
+            found += _suggest("to give the signal", "signal", run, step.node.text or "", "JSON")
     for name in open_breakers:
-        found += _type("to see when the breaker lets a call through", "breakers", name)
+        found += _suggest("to see when the breaker lets a call through", "breakers", name)
     if "delivery" in state.links and state.status in (Status.FAILED, Status.CANCELLED):
         found += _after_delivery(tx, analysis)
     elif state.status is Status.FAILED:
         found += _after_failure(analysis)
     for pod in rejected[:1]:
         reason = "to try a changed checkpoint on this proposal, with no model call"
-        found += _type(reason, "replay", "APP", run, options=["--stage", pod])
+        found += _suggest(reason, "replay", "APP", run, options=["--stage", pod])
     if state.status in ACTIVE:
         found += _while_active(tx, analysis)
-    found += map(_offer, cancel)
+    found += map(_suggest_offer, cancel)
     if state.status is Status.COMPLETED and not found:
-        found += _type("to see one version whole", "show", run, options=["--version", "N"])
+        found += _suggest("to see one version whole", "show", run, options=["--version", "N"])
         reason = "if the output is wrong, to find the first version that is"
-        found += _type(reason, "bisect", run, options=["--check", "FILE.py:FUNCTION"])
+        found += _suggest(reason, "bisect", run, options=["--check", "FILE.py:FUNCTION"])
     return list({one["command"]: one for one in found}.values())
 
 
-def _type(reason: str, *words: str, options: Sequence[str] = ()) -> Advice:
+def _suggest(reason: str, *words: str, options: Sequence[str] = ()) -> Advice:
     return [{"command": command(*words, options=options), "reason": reason, "follows": ""}]
 
 
-def _offer(offer: Offer) -> dict[str, str]:
+def _suggest_offer(offer: Offer) -> dict[str, str]:
     reason = offer.meaning[0].lower() + offer.meaning[1:]
     return {"command": offer.command, "reason": reason, "follows": offer.follows}
 
@@ -75,23 +75,23 @@ def _to_replay(analysis: RunAnalysis) -> Advice:
     if has_effect(step.node) or effect_handed_to(analysis, step):
         return []
     reason = "to try today's code on the same inputs"
-    return _type(reason, "replay", "APP", analysis.id, options=["--stage", step.id])
+    return _suggest(reason, "replay", "APP", analysis.id, options=["--stage", step.id])
 
 
 def _after_delivery(tx: Tx, analysis: RunAnalysis) -> Advice:
-    """A fork would publish nothing, and is refused."""
+    """For a subscriber's run, suggest redelivery: a fork would publish nothing, so is refused."""
     links = analysis.state.links
     found = _to_replay(analysis) if analysis.state.status is Status.FAILED else []
-    letter = messages.find_delivery(tx, links["delivery"])
-    if letter and letter.state is State.DEAD and letter.run == analysis.id:
-        closure = messages.closures_of(tx, letter.correlation).get(letter.choreography)
+    delivery = messages.find_delivery(tx, links["delivery"])
+    if delivery and delivery.state is State.DEAD and delivery.run == analysis.id:
+        closure = messages.closures_of(tx, delivery.correlation).get(delivery.choreography)
         if closure is None or closing.may_reopen(tx, closure):
             reason, option = "once the cause is mended, to deliver the event again", "--redeliver"
         else:
             reason = "its correlation is closed: publish the first event with a new id instead"
             option = "--discard"
-        found += _type(reason, "dead-letters", letter.id, options=[option])
-    return found + _type("to see what became of each event", "trace", links["correlation"])
+        found += _suggest(reason, "dead-letters", delivery.id, options=[option])
+    return found + _suggest("to see what became of each event", "trace", links["correlation"])
 
 
 def _after_failure(analysis: RunAnalysis) -> Advice:
@@ -101,11 +101,11 @@ def _after_failure(analysis: RunAnalysis) -> Advice:
     undone = [one.primary or one for one, effect in effects_of(analysis).items() if effect in GONE]
     options = [word for name in earliest(analysis, [*undone, step]) for word in ("--from", name)]
     reason = "to run it again from there" + (", making the undone effects anew" if undone else "")
-    return _to_replay(analysis) + _type(reason, "fork", "APP", analysis.id, options=options)
+    return _to_replay(analysis) + _suggest(reason, "fork", "APP", analysis.id, options=options)
 
 
 def earliest(analysis: RunAnalysis, steps: list[Step]) -> list[str]:
-    """The nodes of some steps, but for those that wait for another of them anyway."""
+    """The steps' node ids, without those that depend on another of them."""
     graph = analysis.history.graph
     names = dict.fromkeys(step.node.id for step in steps)
     later: set[str] = set()
@@ -118,5 +118,5 @@ def earliest(analysis: RunAnalysis, steps: list[Step]) -> list[str]:
 def _while_active(tx: Tx, analysis: RunAnalysis) -> Advice:
     run = analysis.history.summary
     if liveness.is_attended(tx, run):
-        return _type("if its worker has died, to take the run over", "worker", "APP")
-    return _type(f"since no worker serves '{run.pipeline}'", "worker", "APP")
+        return _suggest("if its worker has died, to take the run over", "worker", "APP")
+    return _suggest(f"since no worker serves '{run.pipeline}'", "worker", "APP")

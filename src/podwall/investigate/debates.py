@@ -16,19 +16,19 @@ from podwall.ledger.sql import Tx
 
 
 @dataclass(frozen=True)
-class Claim:
+class ClaimRecord:
     statement: str
     evidence: list[str]
     quote: str | None
 
 
 @dataclass(frozen=True)
-class Turn:
+class TurnRecord:
     member: str
     round: int
     verdict: Any  # JSON data
     stance: str  # the part of the verdict that members must share
-    claims: list[Claim]
+    claims: list[ClaimRecord]
     dissent: str
     tokens: int
     began: float
@@ -48,7 +48,7 @@ class FailedTurn:
 
 
 @dataclass(frozen=True)
-class Change:
+class StanceChange:
     """A member took another stance than in the round before."""
 
     member: str
@@ -78,15 +78,15 @@ class Debate:
     terms: Terms
     opened: float
     evidence: list[dict[str, str]]  # each with its id and text
-    turns: list[Turn]  # by round, then in the members' order
+    turns: list[TurnRecord]  # by round, then in the members' order
     failures: list[FailedTurn]
-    minority: list[Turn]  # those of any round that differ from what was agreed
-    changes: list[Change]
+    minority: list[TurnRecord]  # the turns, of any round, that differ from the agreed stance
+    changes: list[StanceChange]
     decision: Decision | None  # None while it goes on, or if the run was stopped first
 
 
 def debates(tx: Tx, history: History) -> list[Debate]:
-    """In the order in which they opened. It needs none of the user's code."""
+    """The run's debates in the order in which they opened, read from the ledger alone."""
     by_step: dict[str, list[Entry]] = {}
     for entry in history.entries:
         if isinstance(entry.event, DebateOpened | TurnEnded | WallDecided):
@@ -95,19 +95,19 @@ def debates(tx: Tx, history: History) -> list[Debate]:
 
 
 def replay_checkpoint(tx: Tx, history: History, step: str, program: Program) -> Rejection | None:
-    """What the checkpoint in `program` says of a stored proposal. None accepts."""
+    """Run the checkpoint of `program` on a stored proposal. None means that it is accepted."""
     debate = history.state.debates.get(step)
     if debate is None or debate.decision is None or debate.decision.digest is None:
         raise NotFoundError(f"In run '{history.summary.id}', '{step}' reached no checkpoint.")
     name = history.graph.node_of(step).function or ""
-    panel = program.functions[name].fn if name in program.functions else None
-    if not isinstance(panel, PodCode):
+    pod = program.functions[name].fn if name in program.functions else None
+    if not isinstance(pod, PodCode):
         raise NotFoundError(f"Pipeline '{program.outline.name}' has no pod '{name}'.")
     [case] = history.state.steps[step].inputs
     return call_checkpoint(
-        program.functions[panel.part(panel.checkpoint_name)].fn,
-        panel.proposal.read(payloads.raw(tx, debate.decision.digest), debate.decision.versions),
-        panel.case.read(payloads.raw(tx, case), case.contract_versions),
+        program.functions[pod.part(pod.checkpoint_name)].fn,
+        pod.proposal.read(payloads.raw(tx, debate.decision.digest), debate.decision.versions),
+        pod.case.read(payloads.raw(tx, case), case.contract_versions),
     )
 
 
@@ -129,8 +129,8 @@ def _debate(tx: Tx, history: History, step: str, entries: list[Entry]) -> Debate
                 )
             case WallDecided():
                 decision = _decision(tx, event, at)
-    seats = {member: seat for seat, member in enumerate(terms.members)}
-    turns.sort(key=lambda turn: (turn.round, seats.get(turn.member, 0)))
+    order = {member: index for index, member in enumerate(terms.members)}
+    turns.sort(key=lambda turn: (turn.round, order.get(turn.member, 0)))
     return Debate(
         step,
         node.stage,
@@ -146,11 +146,11 @@ def _debate(tx: Tx, history: History, step: str, entries: list[Entry]) -> Debate
     )
 
 
-def _turn(tx: Tx, event: TurnTaken, at: float) -> Turn:
+def _turn(tx: Tx, event: TurnTaken, at: float) -> TurnRecord:
     said = payloads.data(tx, event.digest)
-    claims = [Claim(**claim) for claim in said["claims"]]
+    claims = [ClaimRecord(**claim) for claim in said["claims"]]
     what = (said["verdict"], event.stance, claims, said["dissent"])
-    return Turn(event.member, event.round, *what, event.tokens, event.began, at)
+    return TurnRecord(event.member, event.round, *what, event.tokens, event.began, at)
 
 
 def _decision(tx: Tx, event: WallDecided, at: float) -> Decision:
@@ -159,19 +159,19 @@ def _decision(tx: Tx, event: WallDecided, at: float) -> Decision:
     return Decision(*said, proposed, event.digest is not None, event.rounds, event.tokens, at)
 
 
-def _minority(turns: list[Turn], decision: Decision | None) -> list[Turn]:
+def _minority(turns: list[TurnRecord], decision: Decision | None) -> list[TurnRecord]:
     if decision is None or not decision.checked:
         return []
     agreed = next((turn.stance for turn in turns if turn.verdict == decision.proposed), None)
     return [turn for turn in turns if turn.stance != agreed]
 
 
-def _changes(turns: list[Turn]) -> list[Change]:
+def _changes(turns: list[TurnRecord]) -> list[StanceChange]:
     changes = []
     held: dict[str, str] = {}
     for turn in turns:
         before, held[turn.member] = held.get(turn.member, turn.stance), turn.stance
         if before != turn.stance:
             cited = dict.fromkeys(cited for claim in turn.claims for cited in claim.evidence)
-            changes.append(Change(turn.member, turn.round, before, turn.stance, list(cited)))
+            changes.append(StanceChange(turn.member, turn.round, before, turn.stance, list(cited)))
     return changes

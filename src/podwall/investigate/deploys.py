@@ -21,7 +21,7 @@ from podwall.work.programs import ProgramRegistry
 
 
 @dataclass(frozen=True)
-class Stranded:
+class StrandedRun:
     run: str
     pipeline: str
     status: Status
@@ -29,7 +29,7 @@ class Stranded:
 
 
 @dataclass(frozen=True)
-class Changed:
+class ChangedContract:
     contract: str
     version: int
     changes: list[str]
@@ -37,9 +37,9 @@ class Changed:
 
 @dataclass
 class Findings:
-    runs: int = 0  # the unfinished ones that were looked at
-    stranded: list[Stranded] = field(default_factory=list)
-    contracts: list[Changed] = field(default_factory=list)
+    runs: int = 0  # how many unfinished runs were checked
+    stranded: list[StrandedRun] = field(default_factory=list)
+    contracts: list[ChangedContract] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
     @property
@@ -48,17 +48,17 @@ class Findings:
 
 
 def check(tx: Tx, programs: Sequence[Program]) -> Findings:
-    catalog, findings = ProgramRegistry(), Findings()
+    registry, findings = ProgramRegistry(), Findings()
     stored = cache(partial(graphs.get, tx))
-    names = [catalog.add(program).graph.name for program in programs]
-    # The latest run tells what is deployed, even where nothing is unfinished.
+    names = [registry.add(program).graph.name for program in programs]
+    # A pipeline's latest run shows which graph is deployed, even if all its runs have ended.
     latest = [run for name in names for run in runs.search(tx, pipeline=name, limit=1)]
     in_use = {run.graph: stored(run.graph).graph for run in latest}
     unused = [p for p in programs if all(run.pipeline != p.graph.name for run in latest)]
     foreign: dict[str, int] = {}
     for run in reversed(runs.search(tx, statuses=set(Status) - ENDED)):
         graph = stored(run.graph).graph
-        if code := catalog.bind(stored(run.graph)):
+        if code := registry.bind(stored(run.graph)):
             incompatibility = code.incompatibility(tx, history.load(tx, run.id).state)
         elif (incompatibility := _renamed(run, graph, unused)) is None:
             foreign[run.pipeline] = foreign.get(run.pipeline, 0) + 1
@@ -66,7 +66,7 @@ def check(tx: Tx, programs: Sequence[Program]) -> Findings:
         findings.runs += 1
         in_use[run.graph] = graph
         if incompatibility:
-            findings.stranded.append(Stranded(run.id, run.pipeline, run.status, incompatibility))
+            findings.stranded.append(StrandedRun(run.id, run.pipeline, run.status, incompatibility))
     findings.contracts = _changed(in_use.values(), programs)
     findings.warnings = [
         f"This code has no pipeline '{name}', so another app must serve its {number:,} "
@@ -77,7 +77,11 @@ def check(tx: Tx, programs: Sequence[Program]) -> Findings:
 
 
 def _renamed(run: RunSummary, graph: Graph, unused: Sequence[Program]) -> Failure | None:
-    """Apps may share a ledger. But a pipeline that never ran, with the same stages, is this one."""
+    """A failure if the run's pipeline seems to have been renamed.
+
+    An unknown pipeline may belong to another app that shares the ledger. It counts as renamed only
+    if today's code has a pipeline with the same stages that has never run.
+    """
     stages = {node.function for node in graph.nodes.values() if node.function}
     for program in unused:
         if stages and stages == program.functions.keys():
@@ -89,21 +93,21 @@ def _renamed(run: RunSummary, graph: Graph, unused: Sequence[Program]) -> Failur
     return None
 
 
-def _changed(in_use: Collection[Graph], programs: Sequence[Program]) -> list[Changed]:
+def _changed(in_use: Collection[Graph], programs: Sequence[Program]) -> list[ChangedContract]:
     found: dict[Identity, dict[str, None]] = {}
     for program in programs:
         own = [graph for graph in in_use if graph.name == program.graph.name]
         specs = [spec for graph in own for spec in graph.contracts.values()]
         for identity, change in _changes(specs, program):
             found.setdefault(identity, {})[change] = None
-    return [Changed(one.name, one.version, list(changes)) for one, changes in found.items()]
+    return [ChangedContract(one.name, one.version, list(changes)) for one, changes in found.items()]
 
 
 def schemas_in(program: Program) -> dict[Identity, dict[type, Schema]]:
     schemas: dict[Identity, dict[type, Schema]] = {}  # two modules may each have a class `Item`
     for contract in program.contracts.values():
         for identity, cls in classes_in(contract.annotation):
-            with suppress(DefinitionError):  # a type that only its holder can validate
+            with suppress(DefinitionError):  # a nested type may have no schema by itself
                 schemas.setdefault(identity, {})[cls] = Contract.of(cls).spec.schema
     return schemas
 
@@ -112,14 +116,14 @@ def _changes(specs: list[ContractSpec], program: Program) -> Iterator[tuple[Iden
     schemas = schemas_in(program)
     titles = {cls.__name__: identity for identity in schemas for cls in schemas[identity]}
     for (identity, today), spec in product(schemas.items(), specs):
-        apart = partial(is_judged_apart, titles, spec.versions)
+        apart = partial(is_checked_separately, titles, spec.versions)
         for earlier in _stored_as(spec, identity, [cls.__name__ for cls in today]):
-            verdicts = (breaks(earlier, schema, apart) for schema in today.values())
-            yield from ((identity, change) for change in min(verdicts, key=len, default=[]))
+            problems = (breaks(earlier, schema, apart) for schema in today.values())
+            yield from ((identity, change) for change in min(problems, key=len, default=[]))
 
 
 def _stored_as(spec: ContractSpec, identity: Identity, titles: list[str]) -> list[Schema]:
-    """The schemas of this very version in a stored contract: the whole of it, or parts."""
+    """The schemas stored for exactly this version of a class, as the contract or nested in it."""
     if spec.label in (str(identity), f"{ENVELOPES}{identity}]"):
         return [spec.schema]
     if spec.versions.get(identity.name, 1) != identity.version:
@@ -128,9 +132,10 @@ def _stored_as(spec: ContractSpec, identity: Identity, titles: list[str]) -> lis
     return [part | {"$defs": parts} for part in parts.values() if part.get("title") in titles]
 
 
-def is_judged_apart(
+def is_checked_separately(
     titles: dict[str, Identity], versions: dict[str, int], old: str | None, new: str | None
 ) -> bool:
+    """Whether to skip a nested class: it gets a comparison of its own, or has a new version."""
     identity = titles.get(new or "")
     if identity is None:
         return False

@@ -17,7 +17,7 @@ from podwall.ledger.history import History, Version
 from podwall.ledger.sql import Tx
 
 _ABSENT: Any = object()
-_MOST_ALIGNED = 2_000  # items; aligning takes quadratic time at worst
+_MAX_ALIGNED = 2_000  # items; aligning takes quadratic time at worst
 
 
 def changes(before: Any, after: Any) -> list[View]:
@@ -41,8 +41,8 @@ def diff_runs(tx: Tx, before: History, after: History) -> View:
     follows     it ended differently, on different inputs or because its run stopped it
     only_before, only_after
     """
-    stories = RunAnalysis(before), RunAnalysis(after)
-    old, new = (_steps(analysis) for analysis in stories)
+    analyses = RunAnalysis(before), RunAnalysis(after)
+    old, new = (_steps(analysis) for analysis in analyses)
     found = []
     for name in _merged(list(old), list(new)):
         (was, given_then), (now, given_now) = old.get(name, _NOT_RUN), new.get(name, _NOT_RUN)
@@ -101,7 +101,7 @@ def _ending(analysis: RunAnalysis, chain: list[Step]) -> View:
             return _side("chose", arm=arm)
         case events.AttemptFailed(failure=failure):
             return _side("failed", error=codec.plain(chain[0].failure or failure))
-        case events.Counted():  # an each that never gathered its items
+        case events.Counted():  # an `each` that never gathered its items
             return _side("unfinished")
     return _side(ending.kind if ending else "running")
 
@@ -144,7 +144,7 @@ def _changes(before: Any, after: Any, path: str) -> Iterator[View]:
 
 def _aligned(before: list[Any], after: list[Any]) -> Iterator[tuple[int | None, int | None]]:
     """Pairs of indexes, such that one inserted item does not make all later ones differ."""
-    if len(before) == len(after) or max(len(before), len(after)) > _MOST_ALIGNED:
+    if len(before) == len(after) or max(len(before), len(after)) > _MAX_ALIGNED:
         yield from zip_longest(range(len(before)), range(len(after)))
         return
     matcher = SequenceMatcher(None, list(map(json.dumps, before)), list(map(json.dumps, after)))

@@ -1,4 +1,4 @@
-"""A graph as boxes and arrows, as text and as Mermaid. It needs none of the user's code."""
+"""A graph as boxes and edges, as text and as Mermaid. It needs none of the user's code."""
 
 import re
 from collections.abc import Iterator
@@ -12,17 +12,17 @@ OUTPUT = "$output"
 
 @dataclass(frozen=True, slots=True)
 class Box:
-    id: str  # a node's, INPUT or OUTPUT
+    id: str  # a node's id, INPUT or OUTPUT
     title: str
     kind: str  # a NodeKind, "input" or "output"
     contract: str | None = None
     notes: tuple[str, ...] = ()
     parent: str | None = None  # the construct that it is inside
-    arm: str | None = None  # and the label of its block there
+    arm: str | None = None  # the label of its block in that construct
 
 
 @dataclass(frozen=True, slots=True)
-class Arrow:
+class Edge:
     """`data` hands a value over, `order` only waits, and `opens` leads into a construct's block."""
 
     source: str
@@ -33,14 +33,14 @@ class Arrow:
 
 @dataclass(frozen=True, slots=True)
 class Drawing:
-    boxes: list[Box]  # every arrow points forward in this order, so there is no cycle
-    arrows: list[Arrow]
+    boxes: list[Box]  # every edge points forward in this order, so there is no cycle
+    edges: list[Edge]
 
 
 def draw(graph: Graph) -> Drawing:
     """Fallbacks are notes on their stage. A construct's value comes from its blocks' results."""
     drawing = Drawing([Box(INPUT, "input", "input", _label(graph, graph.input))], [])
-    makers: dict[str | None, list[str]] = {INPUT: [INPUT], None: []}
+    producers: dict[str | None, list[str]] = {INPUT: [INPUT], None: []}
 
     def add(block: Block, parent: Node | None) -> None:
         for node in map(graph.nodes.__getitem__, block.nodes):
@@ -48,27 +48,27 @@ def draw(graph: Graph) -> Drawing:
             contract, notes = _label(graph, node.contract), tuple(_notes(graph, node))
             drawing.boxes.append(Box(node.id, node.stage, node.kind, contract, notes, *inside))
             if parent and not set(node.needs()) & set(block.nodes):
-                drawing.arrows.append(Arrow(parent.id, node.id, "opens", _arm(block)))
+                drawing.edges.append(Edge(parent.id, node.id, "opens", _arm(block)))
             needs = [(s.node, "data") for s in node.inputs] + [(n, "order") for n in node.after]
             for name, kind in needs:
-                drawing.arrows.extend(Arrow(maker, node.id, kind) for maker in makers[name])
+                drawing.edges.extend(Edge(producer, node.id, kind) for producer in producers[name])
             results = []
             for inner in node.blocks:
                 if inner.argument:
-                    makers[inner.argument] = [node.id]
+                    producers[inner.argument] = [node.id]
                 add(inner, node)
                 if inner.result.node not in inner.nodes:  # it passes a value on from outside
                     results.append(node.id)
                 if inner.result.node not in (source.node for source in node.inputs):
-                    results += makers[inner.result.node]
-            makers[node.id] = list(dict.fromkeys(results)) or [node.id]
+                    results += producers[inner.result.node]
+            producers[node.id] = list(dict.fromkeys(results)) or [node.id]
 
     add(graph.root, None)
     drawing.boxes.append(Box(OUTPUT, "output", "output", _label(graph, graph.output)))
-    drawing.arrows.extend(Arrow(maker, OUTPUT) for maker in makers[graph.root.result.node])
-    first: dict[tuple[str, str], Arrow] = {}
-    for arrow in drawing.arrows:
-        first.setdefault((arrow.source, arrow.target), arrow)
+    drawing.edges.extend(Edge(producer, OUTPUT) for producer in producers[graph.root.result.node])
+    first: dict[tuple[str, str], Edge] = {}
+    for edge in drawing.edges:
+        first.setdefault((edge.source, edge.target), edge)
     return Drawing(drawing.boxes, list(first.values()))
 
 
@@ -87,10 +87,10 @@ def as_mermaid(graph: Graph) -> str:
         ends = box.id in (INPUT, OUTPUT)
         parts = [f"{box.title}: {box.contract}"] if ends else [box.title, *box.notes]
         lines.append(f'  {ids[box.id]}{left}"{"<br>".join(map(_escaped, parts))}"{right}')
-    for arrow in drawing.arrows:
-        label = f'|"{_escaped(arrow.label)}"|' if arrow.label else ""
-        shaft = "-->" if arrow.kind == "data" else "-.->"
-        lines.append(f"  {ids[arrow.source]} {shaft}{label} {ids[arrow.target]}")
+    for edge in drawing.edges:
+        label = f'|"{_escaped(edge.label)}"|' if edge.label else ""
+        shaft = "-->" if edge.kind == "data" else "-.->"
+        lines.append(f"  {ids[edge.source]} {shaft}{label} {ids[edge.target]}")
     return "\n".join(lines)
 
 

@@ -7,48 +7,50 @@ from podwall.choreography.rules import ChoreographySpec, Subscriber
 from podwall.core.graph import Graph, Node, NodeKind
 from podwall.core.requests import has_landed
 from podwall.core.state import Step
-from podwall.investigate.mishaps import Mishap, Night, mishaps_of
+from podwall.investigate.faults import Fault, Scenario, faults_of
 from podwall.investigate.routes import Route, Routes, shortened
 from podwall.investigate.views import View
 from podwall.ledger.analysis import listing
 
 
 def drill(graph: Graph) -> View:
-    """`outcomes` has one entry for each node, mishap and distinct ending:
+    """`outcomes` has one entry for each node, fault (under `mishap`) and distinct ending:
 
     status      of the run, once nothing more happens by itself
     served      the fallback or the `recover` that carried the run on
     undone      the stages that were compensated, in order
     left        in a stuck run, the effects that stand or are in doubt
     stuck_at    the stages that need an operator
-    after       those of them that succeeded and cannot be undone
-    paged       owners
-    arms        the choices that lead here, if others end differently
+    after       those in `stuck_at` that succeeded and cannot be undone
+    paged       the owners who are paged
+    arms        the choices that lead to this ending, if other choices end differently
     """
     short = shortened(graph)
-    routes, outcomes, played = Routes(short), [], 0
+    routes, outcomes, dry_runs = Routes(short), [], 0
     for node in short.within(short.root):
         through = list(routes.through(node))
-        for mishap in mishaps_of(node):
-            nights = [Night(short, route, routes.step_of(node), mishap) for route in through]
-            played += len(nights)
-            outcomes += _distinct(node, mishap, zip(through, nights, strict=True))
-    calm = [Night(short, route) for route in routes.through(None)]
+        for fault in faults_of(node):
+            scenarios = [Scenario(short, route, routes.step_of(node), fault) for route in through]
+            dry_runs += len(scenarios)
+            outcomes += _distinct(node, fault, zip(through, scenarios, strict=True))
+    faultless = [Scenario(short, route) for route in routes.through(None)]
     return {
         "pipeline": graph.name,
         "owner": graph.owner,
-        "dry_runs": played + len(calm),
+        "dry_runs": dry_runs + len(faultless),
         "outcomes": outcomes,
         "hazards": [*_after_irreversible(outcomes)],
-        "warnings": [*_endless_waits(graph, calm), *_single_undos(graph)],
+        "warnings": [*_endless_waits(graph, faultless), *_single_attempt_compensations(graph)],
     }
 
 
-def drill_subscribers(wiring: ChoreographySpec, graphs: Mapping[str, Graph]) -> Iterator[View]:
-    """Each alone, and in a saga with the subscribers that follow from what it publishes."""
-    for subscriber in wiring.subscribers:
+def drill_subscribers(
+    choreography: ChoreographySpec, graphs: Mapping[str, Graph]
+) -> Iterator[View]:
+    """Drill each subscriber, and add the hazard that a later one in its saga fails."""
+    for subscriber in choreography.subscribers:
         found = drill(graph := graphs[subscriber.pipeline])
-        later = [one.pipeline for one in _following(wiring, subscriber) if one.in_saga]
+        later = [one.pipeline for one in _downstream(choreography, subscriber) if one.in_saga]
         for node in graph.nodes.values():
             if node.irreversible and later:
                 text = (
@@ -60,57 +62,62 @@ def drill_subscribers(wiring: ChoreographySpec, graphs: Mapping[str, Graph]) -> 
         yield found
 
 
-def _following(wiring: ChoreographySpec, first: Subscriber) -> list[Subscriber]:
+def _downstream(choreography: ChoreographySpec, first: Subscriber) -> list[Subscriber]:
     found: list[Subscriber] = []
     pending = [first]
     while pending:
-        for taker in (one for given in pending.pop().gives for one in wiring.takers(given)):
+        for taker in (one for given in pending.pop().gives for one in choreography.takers(given)):
             if taker not in found:
                 found.append(taker)
                 pending.append(taker)
     return found
 
 
-def _distinct(node: Node, mishap: Mishap, nights: Iterable[tuple[Route, Night]]) -> list[View]:
+def _distinct(node: Node, fault: Fault, scenarios: Iterable[tuple[Route, Scenario]]) -> list[View]:
     found: dict[str, tuple[View, Route]] = {}
-    for route, night in nights:
-        if night.has_struck:
-            ending = _ending(night)
+    for route, scenario in scenarios:
+        if scenario.was_injected:
+            ending = _ending(scenario)
             found.setdefault(repr(ending), (ending, route))
     routes = [route for _, route in found.values()]
     return [
-        {"node": node.id, "mishap": mishap.value, **ending, "arms": _apart(route, routes)}
+        {
+            "node": node.id,
+            "mishap": fault.value,
+            **ending,
+            "arms": _distinguishing_arms(route, routes),
+        }
         for ending, route in found.values()
     ]
 
 
-def _apart(route: Route, routes: list[Route]) -> Route:
+def _distinguishing_arms(route: Route, routes: list[Route]) -> Route:
     return {at: arm for at, arm in route.items() if any(other.get(at) != arm for other in routes)}
 
 
-def _ending(night: Night) -> View:
-    state = night.dry.state
+def _ending(scenario: Scenario) -> View:
+    state = scenario.dry.state
     blockers = list(state.blockers.values())
     left = [*state.saga.landed, *state.saga.effects, *(blocker.step for blocker in blockers)]
     return {
         "status": state.status.value,
-        "served": None if blockers else _served(night),
-        "undone": _names(night.undone),
+        "served": None if blockers else _served(scenario),
+        "undone": _names(scenario.undone),
         "left": _names(left) if blockers else [],
         "stuck_at": _names(blocker.step for blocker in blockers),
         "after": _names(blocker.step for blocker in blockers if has_landed(blocker)),
-        "paged": list(dict.fromkeys(page.owner for page in night.dry.pages)),
+        "paged": list(dict.fromkeys(page.owner for page in scenario.dry.pages)),
     }
 
 
-def _served(night: Night) -> str | None:
-    steps = night.dry.state.steps
-    victim = steps[night.victim or ""]
-    if victim.promise.value is None:
-        caught = [s.opener for s in victim.frame.saga.lineage if s.opener and s.is_undone]
+def _served(scenario: Scenario) -> str | None:
+    steps = scenario.dry.state.steps
+    target = steps[scenario.target or ""]
+    if target.promise.value is None:
+        caught = [s.opener for s in target.frame.saga.lineage if s.opener and s.is_undone]
         return caught[-1].node.id if caught else None
-    fallbacks = (victim.primary or victim).node.fallbacks
-    reached = filter(None, (steps.get(name + victim.frame.suffix) for name in fallbacks))
+    fallbacks = (target.primary or target).node.fallbacks
+    reached = filter(None, (steps.get(name + target.frame.suffix) for name in fallbacks))
     return next((step.node.id for step in reached if step.result), None)
 
 
@@ -140,10 +147,10 @@ def _after_irreversible(outcomes: list[View]) -> Iterator[View]:
             yield {"kind": "irreversible_in_loop", "node": name, "nodes": [name], "text": text}
 
 
-def _endless_waits(graph: Graph, calm: list[Night]) -> Iterator[View]:
+def _endless_waits(graph: Graph, faultless: list[Scenario]) -> Iterator[View]:
     held: dict[str, dict[str, None]] = {}
-    for night in calm:
-        for name, effects in night.held_while_waiting.items():
+    for scenario in faultless:
+        for name, effects in scenario.held_while_waiting.items():
             held.setdefault(name, {}).update(dict.fromkeys(effects))
     for name, standing in held.items():
         node = graph.nodes[name]
@@ -156,7 +163,7 @@ def _endless_waits(graph: Graph, calm: list[Night]) -> Iterator[View]:
             yield {"kind": "endless_wait", "node": name, "nodes": [*standing], "text": text}
 
 
-def _single_undos(graph: Graph) -> Iterator[View]:
+def _single_attempt_compensations(graph: Graph) -> Iterator[View]:
     for node in graph.nodes.values():
         if node.compensation is not None and node.compensation.attempts == 1:
             text = f"The compensation of {node.id} has one attempt: one error leaves a run stuck."

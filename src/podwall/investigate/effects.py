@@ -33,34 +33,37 @@ def has_effect(node: Node) -> bool:
 
 
 def effects_of(analysis: RunAnalysis) -> dict[Step, Effect]:
-    """Of each compensable or irreversible stage that was called, in the order of their starts."""
+    """The effect of each compensable or irreversible step that was called, in starting order."""
     steps = (analysis.state.steps[name] for name in analysis.attempts)
     found = {step: _effect_of(analysis, step) for step in steps if has_effect(step.node)}
     return {step: effect for step, effect in found.items() if effect is not None}
 
 
 def effect_handed_to(analysis: RunAnalysis, step: Step) -> Step | None:
-    """A plain stage that takes the result of an effect, such as a hold, may well act on it."""
-    return next((one for one in makers_of(analysis, step.inputs) if has_effect(one.node)), None)
+    """A step with an effect whose result `step` takes, if there is one.
+
+    A stage that is given, say, a hold may act on it although it declares no effect itself.
+    """
+    return next((one for one in producers_of(analysis, step.inputs) if has_effect(one.node)), None)
 
 
-def makers_of(analysis: RunAnalysis, values: Sequence[Value | None]) -> Iterator[Step]:
-    """An `each` only gathers, so its list was made by the steps of its items."""
+def producers_of(analysis: RunAnalysis, values: Sequence[Value | None]) -> Iterator[Step]:
+    """The steps that produced these values. For the list of an `each`, those of its items."""
     for value in values:
         if value is None or not value.version:
             continue
-        maker = analysis.state.steps[analysis.history.versions[value.version].step]
-        items = maker.construct.items() if maker.construct else None
+        producer = analysis.state.steps[analysis.history.versions[value.version].step]
+        items = producer.construct.items() if producer.construct else None
         if items is None:
-            yield maker
+            yield producer
         elif value.path and isinstance(index := value.path[0], int):
-            yield from makers_of(analysis, items[index : index + 1 or None])
+            yield from producers_of(analysis, items[index : index + 1 or None])
         else:
-            yield from makers_of(analysis, items)
+            yield from producers_of(analysis, items)
 
 
 def key_of(run_id: str, step: Step) -> str:
-    """What `context().key` gave it, by which a person can find the effect."""
+    """The step's idempotency key, by which a person can find the effect in the outside system."""
     no_host: Any = None
     return Context(run_id, step.node.stage, 1, 0, step.id, no_host).key
 

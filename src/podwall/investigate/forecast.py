@@ -15,10 +15,10 @@ from podwall.core.events import Event
 from podwall.core.requests import has_landed, is_cancelled
 from podwall.core.state import Blocker, RunState, Step
 from podwall.core.values import Status
-from podwall.investigate.dry import DryRun
+from podwall.investigate.dry_run import DryRun
 from podwall.ledger.history import History
 
-_NAMED = 5
+_MAX_NAMES = 5
 _SEAL_A_VALUE = (Task.ACCEPT, Task.DEFAULT, Task.DESCRIBE, Task.GATHER)  # and call no stage
 _ENDINGS = {
     Status.COMPLETED: "The run completes.",
@@ -29,7 +29,7 @@ _ENDINGS = {
 
 @dataclass
 class Forecast:
-    state: RunState  # in which it leaves the run
+    state: RunState  # of the run, where the forecast ends
     needs_code: bool = False  # no worker's code fits the run, so the rest has to wait for one
     takes_cancel_back: bool = False
     stopped: list[str] = field(default_factory=list)
@@ -77,7 +77,7 @@ class Forecast:
 
 
 def forecast(history: History, request: Event, *, before: int | None = None) -> Forecast:
-    """`request` must be admissible: now, or just `before` the event of that seq."""
+    """Apply an admissible `request` to the run as it is now, or as it was `before` that seq."""
     state = fold(history.summary.id, history.graph, history.entries[:before])
     dry, found = DryRun(state), Forecast(state, needs_code=state.stranded is not None)
     was_cancelled = is_cancelled(state)
@@ -91,12 +91,12 @@ def forecast(history: History, request: Event, *, before: int | None = None) -> 
             dry.append(events.TimerFired(name))
     while step := dry.next_step():
         if step.id in state.jobs and step.id not in state.overrun:
-            _see_through(dry, step, found)
+            _finish_call(dry, step, found)
     return found
 
 
-def _see_through(dry: DryRun, step: Step, found: Forecast) -> None:
-    """End the step's call as well as it can end, unless it is new work that could go any way."""
+def _finish_call(dry: DryRun, step: Step, found: Forecast) -> None:
+    """Give the step's call its best outcome. New work is left open, since it could go any way."""
     job = dry.state.jobs[step.id]
     is_awaited = jobs.is_irreversible(job) and step.frame.saga.outermost_halted() is not None
     if not (job.interrupted or is_awaited or job.task in (Task.COMPENSATE, *_SEAL_A_VALUE)):
@@ -122,5 +122,5 @@ def _reason(state: RunState, blocker: Blocker) -> str:
 
 
 def _names(steps: Sequence[str], separator: str = ", ") -> str:
-    more = f" and {len(steps) - _NAMED:,} more" if steps[_NAMED:] else ""
-    return separator.join(steps[:_NAMED]) + more
+    more = f" and {len(steps) - _MAX_NAMES:,} more" if steps[_MAX_NAMES:] else ""
+    return separator.join(steps[:_MAX_NAMES]) + more

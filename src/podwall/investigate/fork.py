@@ -10,7 +10,7 @@ from podwall.core import events
 from podwall.core.state import RunState, Step
 from podwall.core.values import ENDED
 from podwall.define.program import Program
-from podwall.investigate.effects import GONE, Effect, effects_of, has_effect, makers_of
+from podwall.investigate.effects import GONE, Effect, effects_of, has_effect, producers_of
 from podwall.investigate.reuse import NOTHING, Reuse
 from podwall.investigate.views import View
 from podwall.ledger import history, lookups, payloads, runs, workers
@@ -35,7 +35,9 @@ class Fork:
     id: str | None = None
 
     def plan(self, tx: Tx) -> View:
-        """It writes nothing. Each of `effects` has a `fate`, of which the first four are `risky`:
+        """What the fork would do, without writing anything.
+
+        Each of `effects` has one of these as its `fate`. The first four are `risky`.
 
         repeated        it stands, or may, and the fork would call its stage under a new key
         reused_undone   the fork would build on its result, though it has been undone
@@ -44,13 +46,13 @@ class Fork:
         reused          it stands, and stays its own run's: the fork never undoes it
         made_anew       it was undone, and the fork calls its stage again
 
-        A reused effect was `handed_to` some stages, and the ledger cannot know what they did to it.
-        Nor does it know what tools did: `tools` are the agents that have some, and may run again.
+        Two lists name what the ledger cannot see into. An effect's `handed_to` has the stages that
+        took its result, and `tools` has the agents with tools that may run again.
         """
         return self._plan(tx, ProgramRegistry().add(self.program))[0]
 
     async def start(self, runtime: Runtime, by: str, *, despite_risks: bool = False) -> View:
-        """The plan, with `started`. A fork that has this id already is joined."""
+        """Start the fork, or join it if it exists. Returns the plan, with `started`."""
         worker, code = runtime._worker, runtime._programs.add(self.program)
         author = Author(by, self.program.revision)
 
@@ -100,7 +102,7 @@ class Fork:
             if other not in (analysis.id, new_id):
                 theirs = _of_relative(RunAnalysis(history.load(tx, other)), reuse.dry.state)
                 effects += (one for one in theirs if (other, one["step"]) not in listed)
-        copies = [e for e in reuse.dry.told if isinstance(e, events.Sealed) and e.origin]
+        copies = [e for e in reuse.dry.appended if isinstance(e, events.Sealed) and e.origin]
         plan = {
             "id": new_id,
             "forked_from": analysis.id,
@@ -123,13 +125,13 @@ class Fork:
             raise ConflictError(f"Run '{run_id}' exists. Use another id.")
         if reuse.given:
             payloads.put(tx, reuse.given.digest, reuse.given.raw)
-        for event in reuse.dry.told:
+        for event in reuse.dry.appended:
             run.append(tx, event, by)
 
     def _check_same(self, tx: Tx, run_id: str, reuse: Reuse) -> None:
         there = history.load(tx, run_id)
         was_set = [one.digest for one in there.versions if one.fallback == SET]
-        sealed = (event for event in reuse.dry.told if isinstance(event, events.Sealed))
+        sealed = (event for event in reuse.dry.appended if isinstance(event, events.Sealed))
         is_set = [one.digest for one in sealed if one.fallback == SET]
         same = (there.state.links, there.state.input.digest, was_set)
         if same != (self._links, reuse.input.digest, is_set):
@@ -137,15 +139,15 @@ class Fork:
 
 
 def _fates(tx: Tx, analysis: RunAnalysis, fork: RunState) -> Iterator[View]:
-    ahead, takers = _ahead(fork), _takers(analysis)
+    ahead, consumers = _ahead(fork), _consumers(analysis)
     for step, own in effects_of(analysis).items():
-        owner, effect = _traced(tx, analysis, step, own)
+        owner, effect = _original_effect(tx, analysis, step, own)
         there = fork.steps.get(step.id)
         if _may_call(fork, ahead, step):
             yield _fate(step.id, owner, effect, "made_anew" if effect in GONE else "repeated")
         elif there and _has_result_of(there, step) and not _is_caught(there):
             fate = _fate(step.id, owner, effect, _reuse_of(tx, step, owner, effect))
-            yield fate | {"handed_to": takers.get(step, [])}
+            yield fate | {"handed_to": consumers.get(step, [])}
     yield from _races(analysis, ahead)
 
 
@@ -167,18 +169,18 @@ def _reuse_of(tx: Tx, step: Step, owner: str, effect: Effect) -> str:
     return "reused_open" if step.node.compensation and run and run.status not in ENDED else "reused"
 
 
-def _takers(analysis: RunAnalysis) -> dict[Step, list[str]]:
+def _consumers(analysis: RunAnalysis) -> dict[Step, list[str]]:
     """By step, the stages that were called with its result."""
     found: dict[Step, list[str]] = {}
     for step in analysis.state.steps.values():
         if step.called and not step.node.pod:
-            for maker in set(makers_of(analysis, step.inputs)):
-                found.setdefault(maker, []).append(step.id)
+            for producer in set(producers_of(analysis, step.inputs)):
+                found.setdefault(producer, []).append(step.id)
     return found
 
 
 def _family(tx: Tx, run: History) -> list[str]:
-    """The first run of a line of forks, and all that descend from it. They are one case."""
+    """The first run of a line of forks and all its descendants, which act on the same things."""
     pipeline = run.summary.pipeline
     while earlier := run.state.links.get(FORKED_FROM):
         if runs.find(tx, earlier) is None:  # pruned
@@ -197,6 +199,7 @@ def _of_relative(analysis: RunAnalysis, fork: RunState) -> Iterator[View]:
 
 
 def _races(analysis: RunAnalysis, ahead: set[str]) -> Iterator[View]:
+    """The effects that both this unfinished run and the fork may still make."""
     state = analysis.state
     # A run that has failed after an irreversible stage can still be sent forward.
     if not state.ended and (not state.saga.halted or state.saga.landed):
@@ -233,11 +236,13 @@ def _is_caught(step: Step) -> bool:
     return step.frame.saga.caught() is not None
 
 
-def _traced(tx: Tx, analysis: RunAnalysis, step: Step, effect: Effect) -> tuple[str, Effect]:
-    """An effect that the original had itself reused is as its own run left it."""
+def _original_effect(
+    tx: Tx, analysis: RunAnalysis, step: Step, effect: Effect
+) -> tuple[str, Effect]:
+    """Follow a reused effect back through the forks, to the run that made it and its state."""
     while effect is Effect.REUSED:
         earlier = analysis.links.get(FORKED_FROM, "")
-        if runs.find(tx, earlier) is None:  # pruned, so nothing is known against it
+        if runs.find(tx, earlier) is None:  # it was pruned, so assume that the effect stands
             return earlier, Effect.LANDED
         analysis = RunAnalysis(history.load(tx, earlier))
         found = {one.id: state for one, state in effects_of(analysis).items()}

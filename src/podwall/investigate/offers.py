@@ -28,10 +28,10 @@ class Offer:
     follows: str
 
 
-def offers(tx: Tx, history: History, most_steps: int) -> list[Offer]:
-    """The retry, the findings and the cancel. Each costs a fold of the run, hence `most_steps`."""
+def offers(tx: Tx, history: History, max_steps: int) -> list[Offer]:
+    """Findings are offered for the first `max_steps` blockers, since each costs a whole fold."""
     state = history.state
-    steps = list(state.blockers)[:most_steps]
+    steps = list(state.blockers)[:max_steps]
     findings = [resolution(step, finding) for step in steps for finding in Finding]
     return [
         Offer(request, *_words_for(state, request), str(forecast(history, request)))
@@ -41,7 +41,7 @@ def offers(tx: Tx, history: History, most_steps: int) -> list[Offer]:
 
 
 def resolution(step: str, finding: Finding) -> events.Resolved:
-    """A request to forecast. What a result holds makes no difference to the core."""
+    """A request for forecasts only. Its digest is a dummy, since the core never reads payloads."""
     return events.Resolved(step, finding, "a result" if finding is Finding.RESULT else None)
 
 

@@ -15,7 +15,7 @@ from podwall.ledger.sql import Tx
 
 ENOUGH = 20  # decided debates, below which no remark is made
 _SELDOM, _OFTEN = 0.05, 0.25
-_OUT_OF_ROOM = (Reason.NO_AGREEMENT, Reason.BUDGET_TOKENS, Reason.BUDGET_SECONDS)
+_OUT_OF_BUDGET = (Reason.NO_AGREEMENT, Reason.BUDGET_TOKENS, Reason.BUDGET_SECONDS)
 _KINDS = (DebateOpened.kind, TurnTaken.kind, WallDecided.kind)
 
 
@@ -87,13 +87,13 @@ def _health(pipeline: str, pod: str, debates: list[_Debate]) -> View:
             {"reason": reason, "debates": n, "rate": n / len(decided), "run": examples[reason]}
             for reason, n in reasons.most_common()
         ],
-        "rounds": _figures([one.rounds for _, one in decided], latest.terms.rounds),
-        "tokens": _figures([one.tokens for _, one in decided], latest.terms.tokens),
-        "seconds": _figures([debate.seconds for debate, _ in decided], latest.terms.seconds),
+        "rounds": _statistics([one.rounds for _, one in decided], latest.terms.rounds),
+        "tokens": _statistics([one.tokens for _, one in decided], latest.terms.tokens),
+        "seconds": _statistics([debate.seconds for debate, _ in decided], latest.terms.seconds),
         "first_vote": {kind: votes[kind] for kind in ("agreed", "confirmed", "changed", "tied")},
     }
-    out_of_room = sum(reasons[reason] for reason in _OUT_OF_ROOM)
-    return view | {"remarks": _remarks(len(decided), view["first_vote"], out_of_room)}
+    out_of_budget = sum(reasons[reason] for reason in _OUT_OF_BUDGET)
+    return view | {"remarks": _remarks(len(decided), view["first_vote"], out_of_budget)}
 
 
 def _first_vote(debate: _Debate, decision: WallDecided) -> str | None:
@@ -108,15 +108,15 @@ def _first_vote(debate: _Debate, decision: WallDecided) -> str | None:
     return "confirmed" if agreed == leader else "changed"
 
 
-def _figures(values: Sequence[float], budget: float) -> View:
-    """`budget` is that of the latest debate."""
+def _statistics(values: Sequence[float], budget: float) -> View:
+    """`budget` is the limit that the latest debate had."""
     if not values:
         return {"total": 0, "mean": None, "median": None, "most": None, "budget": budget}
     middle = {"mean": fmean(values), "median": median(values)}
     return {"total": sum(values), **middle, "most": max(values), "budget": budget}
 
 
-def _remarks(debates: int, first_vote: dict[str, int], out_of_room: int) -> list[View]:
+def _remarks(debates: int, first_vote: dict[str, int], out_of_budget: int) -> list[View]:
     remarks = []
     agreements, moved = sum(first_vote.values()), first_vote["changed"] + first_vote["tied"]
     if agreements >= ENOUGH and moved < _SELDOM * agreements:
@@ -125,9 +125,9 @@ def _remarks(debates: int, first_vote: dict[str, int], out_of_room: int) -> list
             "agreements. One round with agreement='majority' would decide much the same."
         )
         remarks.append({"kind": "not_worth_it", "text": text})
-    if debates >= ENOUGH and out_of_room >= _OFTEN * debates:
+    if debates >= ENOUGH and out_of_budget >= _OFTEN * debates:
         text = (
-            f"{out_of_room:,} of {debates:,} debates ran out of rounds, tokens or time. "
+            f"{out_of_budget:,} of {debates:,} debates ran out of rounds, tokens or time. "
             "The pod may be outgrown: narrow its question, or split it."
         )
         remarks.append({"kind": "outgrown", "text": text})

@@ -20,7 +20,7 @@ from podwall.define.program import Program
 from podwall.investigate.debates import replay_checkpoint
 from podwall.investigate.diff import changes
 from podwall.investigate.effects import effect_handed_to, has_effect
-from podwall.investigate.rehearsal import Key, Past, rehearse, scratch_worker
+from podwall.investigate.replay_call import PastAttempt, RecordKey, replay_call, scratch_worker
 from podwall.investigate.views import View
 from podwall.ledger import codec, graphs, history, payloads
 from podwall.ledger.analysis import AttemptRecord, RunAnalysis, is_named, listing
@@ -29,7 +29,7 @@ from podwall.work.calls.attempt import Ending
 from podwall.work.programs import Code, Overrides, ProgramRegistry
 from podwall.work.worker_context import WorkerContext
 
-_AT_ONCE = 8  # runs
+_CONCURRENT_RUNS = 8  # runs
 
 
 async def replay(
@@ -47,9 +47,9 @@ async def replay(
     `before` and `after` hold a `result`, an `error`, or a pod's `accepted` and `reason`. `flipped`
     marks a pod that would now be accepted instead of rejected, or the other way round.
     """
-    catalog = ProgramRegistry(overrides)
+    registry = ProgramRegistry(overrides)
     for program in programs:
-        functions = catalog.add(program).functions
+        functions = registry.add(program).functions
         functions |= {name: replace(one, breaker=None) for name, one in functions.items()}
     found: dict[str, list[View]] = {run_id: [] for run_id in run_ids}
     pending = iter(found)
@@ -59,8 +59,8 @@ async def replay(
             found[run_id] = await _Replay(source, worker, run_id).steps(stage)
             after_each(run_id)
 
-    async with scratch_worker(catalog, resources or {}) as worker:
-        tasks = [asyncio.create_task(take_runs(worker)) for _ in range(_AT_ONCE)]
+    async with scratch_worker(registry, resources or {}) as worker:
+        tasks = [asyncio.create_task(take_runs(worker)) for _ in range(_CONCURRENT_RUNS)]
         try:
             await asyncio.gather(*tasks)
         finally:
@@ -95,7 +95,7 @@ class _Replay:
                 f"Run '{run_id}' is of '{run.pipeline}', which this app does not have."
             )
         self._code: Code = code
-        self._records: dict[str, dict[Key, int]] = {}
+        self._records: dict[str, dict[RecordKey, int]] = {}
         for _, _, event, *_ in self._analysis.history.entries:
             if isinstance(event, RecordRead):
                 seen = self._records.setdefault(event.step, {})
@@ -109,7 +109,9 @@ class _Replay:
         for step in map(analysis.state.steps.__getitem__, analysis.attempts):
             if name is None or is_named(step, name) or name == step.node.function:
                 for attempt in self._attempts(step):
-                    found.append(await self._one(step, attempt, is_named=name is not None))
+                    found.append(
+                        await self._replay_attempt(step, attempt, is_named=name is not None)
+                    )
         return found
 
     def _check_name(self, name: str) -> None:
@@ -129,7 +131,7 @@ class _Replay:
         ]
         return tries if construct_of(step.node).tests_each_frame else tries[-1:]
 
-    async def _one(self, step: Step, attempt: AttemptRecord, *, is_named: bool) -> View:
+    async def _replay_attempt(self, step: Step, attempt: AttemptRecord, *, is_named: bool) -> View:
         node = step.node
         kind = "pod" if node.pod else "test" if node.blocks else "stage"
         view: View = {
@@ -140,12 +142,12 @@ class _Replay:
         }
         view |= {"verdict": "skipped", "reason": None, "flipped": False}
         view |= {"before": None, "after": None, "changes": []}
-        if reason := self._objection(step, is_named=is_named):
+        if reason := self._reason_to_skip(step, is_named=is_named):
             return view | {"reason": reason}
         if node.pod:
             return view | await asyncio.to_thread(self._checkpoint, step)
-        past = Past(self._analysis.id, step, attempt, self._records.get(step.id, {}))
-        after = _outcome(await rehearse(self._source, self._worker, self._code, past))
+        past = PastAttempt(self._analysis.id, step, attempt, self._records.get(step.id, {}))
+        after = _outcome(await replay_call(self._source, self._worker, self._code, past))
         before = self._stored(step, attempt)
         if "result" in before and "result" in after:
             view["changes"] = changes(before["result"], after["result"])
@@ -154,7 +156,7 @@ class _Replay:
             same = before == after
         return view | {"verdict": "same" if same else "changed", "before": before, "after": after}
 
-    def _objection(self, step: Step, *, is_named: bool) -> str | None:
+    def _reason_to_skip(self, step: Step, *, is_named: bool) -> str | None:
         node, today = step.node, self._code.program.graph.nodes.values()
         if any(has_effect(one) for one in (node, *today) if one.function == node.function):
             return "it is compensable or irreversible"
@@ -165,8 +167,10 @@ class _Replay:
             return "today's code takes other inputs"
         if not (is_named or node.pod) and function.has_tools():
             return "its tools may have effects; --stage calls it"
-        if not (is_named or node.pod) and (maker := effect_handed_to(self._analysis, step)):
-            return f"it takes the result of {maker.node.stage}, and may act on it; --stage calls it"
+        if not (is_named or node.pod) and (producer := effect_handed_to(self._analysis, step)):
+            return (
+                f"it takes the result of {producer.node.stage}, and may act on it; --stage calls it"
+            )
         return None
 
     def _checkpoint(self, step: Step) -> View:

@@ -1,7 +1,8 @@
 """What a fork takes over from its original, worked out on today's graph before anything is written.
 
-The original's endings are told to a dry run of the new one. A step takes an ending only if it has
-the same name, code name and inputs, so what follows a step that runs again is never reached.
+The original's outcomes are appended to a dry run of the fork. A step reuses an outcome only if it
+has the same id, function name and inputs. A step that is to run again stays open in the dry run, so
+nothing that depends on it is reused.
 """
 
 import json
@@ -19,7 +20,7 @@ from podwall.core.values import Value
 from podwall.define import decimals
 from podwall.define.contracts import Contract, Payload
 from podwall.investigate.diff import identity
-from podwall.investigate.dry import DryRun
+from podwall.investigate.dry_run import DryRun
 from podwall.ledger import payloads
 from podwall.ledger.analysis import SET, RunAnalysis, is_named, listing
 from podwall.ledger.sql import Tx
@@ -32,7 +33,7 @@ _SETTABLE = (NodeKind.STAGE, NodeKind.ASK, NodeKind.WAIT)
 
 
 class Reuse:
-    """`dry.told` are the events that follow the fork's start, and `given` what was set."""
+    """`dry.appended` are the fork's first events. `given` is the payload from `--set`, if any."""
 
     def __init__(
         self,
@@ -94,7 +95,7 @@ class Reuse:
         return made
 
     def _as_today(self, values: Sequence[Value]) -> list[object]:
-        """Today's contract may spell the run's input differently, and it is the same input."""
+        """Their identities. The run's input counts as equal even if its digest has changed."""
         return [
             identity(replace(value, digest=self.input.digest) if value.version == 0 else value)
             for value in values
@@ -118,15 +119,15 @@ class Reuse:
             sealed = self._analysis.sealing(self._analysis.history.versions[old.result.version])
             assert sealed is not None
             self._copy(step, sealed)
-        elif old.failure and self._was_got_past(old):
+        elif old.failure and self._was_handled(old):
             if call is not None:
                 place = self.dry.begin(step)
                 self.dry.append(events.AttemptFailed(*place, old.failure, called=False, fatal=True))
             elif step.deadline is not None:  # a question that nobody answered in time
                 self.dry.append(events.TimerFired(step.id))
 
-    def _was_got_past(self, old: Step) -> bool:
-        """A failure is history too, if a fallback served or a `recover` caught it."""
+    def _was_handled(self, old: Step) -> bool:
+        """Whether a fallback served or a `recover` caught the failure. The fork then repeats it."""
         saga = old.frame.saga
         was_caught = saga.opener is not None and saga.is_undone
         return old.promise.value is not None or (was_caught and saga not in self._reopened)
@@ -143,7 +144,7 @@ class Reuse:
             self.dry.append(events.Chose(*self.dry.begin(step), ending.arm, ending.skipped))
 
     def _copy(self, step: Step, sealed: events.Sealed) -> None:
-        """A result that today's contract cannot read is made again."""
+        """Reuse a result, unless today's contract cannot read it: then the step runs again."""
         raw = payloads.raw(self._tx, sealed.digest)
         try:
             if raw != b"null":  # what a skip or a timeout gives, whatever the contract
@@ -183,10 +184,10 @@ class Reuse:
         self._seal(step, events.Sealed(step.id, "", *about))
 
     def _changed(self, contract: Contract, old: Value | None, change: object, of: str) -> Payload:
-        """An object's fields are laid over those of the old value."""
+        """Seal what `--set` gives. An object's fields are merged into the old value."""
         try:
             if isinstance(change, dict) and old is not None:
-                change = _laid_over(self._fields_of(contract, old), change)
+                change = _merged(self._fields_of(contract, old), change)
             raw = decimals.dumps(change, lambda part: as_json(part, "--set").raw)
             self.given = contract.seal(contract.parse(raw))
         except ContractError as error:
@@ -208,7 +209,7 @@ class Reuse:
             return None
 
 
-def _laid_over(old: object, new: object) -> object:
+def _merged(old: object, new: object) -> object:
     if isinstance(old, dict) and isinstance(new, dict):
-        return old | {key: _laid_over(old.get(key), value) for key, value in new.items()}
+        return old | {key: _merged(old.get(key), value) for key, value in new.items()}
     return new

@@ -1,4 +1,8 @@
-"""Ways through a graph: enough of them that a node has met every node that can share its run."""
+"""The routes through a graph that a drill tries.
+
+All combinations of arms would be exponentially many. So for each node, just enough routes are
+chosen that every arm which can share a run with the node is taken at least once.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -15,7 +19,7 @@ Arm = tuple[str, str]
 
 
 def shortened(graph: Graph) -> Graph:
-    """With single attempts and short loops, which leave the same things behind."""
+    """The graph with single attempts and short loops. Its failures leave the same effects."""
 
     def short(node: Node) -> Node:
         bound = min(node.bound, Construct.DRY_ITEMS)
@@ -32,23 +36,23 @@ def _is_loop(node: Node) -> bool:
 class Routes:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
-        self._around: dict[str, list[tuple[Node, Block]]] = {}
-        self._first: dict[str, str] = {}  # of each chain of fallbacks, by its nodes
-        self._place(graph.root, [])
+        self._enclosing: dict[str, list[tuple[Node, Block]]] = {}
+        self._first: dict[str, str] = {}  # for each node in a chain of fallbacks, the chain's first
+        self._index(graph.root, [])
 
     def step_of(self, node: Node) -> str:
-        """Its step in the last item or iteration of each loop around it."""
+        """The id of the node's step in the last item or iteration of each loop around it."""
         return node.id + "".join(
             f"[{construct_of(outer).last_dry_index(outer, outer.blocks.index(block))}]"
-            for outer, block in self._around[node.id]
+            for outer, block in self._enclosing[node.id]
             if _is_loop(outer)
         )
 
     def through(self, node: Node | None) -> Iterator[Route]:
         """Routes that reach the node, and between them take every arm that goes with it."""
-        around = self._around[node.id] if node else []
-        fixed = {outer.id: block.label for outer, block in around if not _is_loop(outer)}
-        if node is not None and node.id in self._first:  # its own chain goes as the mishap says
+        enclosing = self._enclosing[node.id] if node else []
+        fixed = {outer.id: block.label for outer, block in enclosing if not _is_loop(outer)}
+        if node is not None and node.id in self._first:  # the fault decides which fallback serves
             fixed[self._first[node.id]] = self._first[node.id]
         taken: set[Arm] = set()
         while True:
@@ -59,20 +63,20 @@ class Routes:
             if not self._has_untaken(self._graph.root, fixed, taken):
                 return
 
-    def _place(self, block: Block, around: list[tuple[Node, Block]]) -> None:
+    def _index(self, block: Block, enclosing: list[tuple[Node, Block]]) -> None:
         for node in map(self._graph.nodes.__getitem__, block.nodes):
-            self._around |= dict.fromkeys((node.id, *node.fallbacks), around)
+            self._enclosing |= dict.fromkeys((node.id, *node.fallbacks), enclosing)
             if node.fallbacks:
                 self._first |= dict.fromkeys((node.id, *node.fallbacks), node.id)
             for inner in node.blocks:
-                self._place(inner, [*around, (node, inner)])
+                self._index(inner, [*enclosing, (node, inner)])
 
     def _options(self, block: Block, fixed: Route) -> Iterator[tuple[Node, list[Block]]]:
         for node in map(self._graph.nodes.__getitem__, block.nodes):
-            if blocks := node.blocks or self._servers(node):
+            if blocks := node.blocks or self._fallback_arms(node):
                 yield node, [b for b in blocks if fixed.get(node.id, b.label) == b.label]
 
-    def _servers(self, node: Node) -> tuple[Block, ...]:
+    def _fallback_arms(self, node: Node) -> tuple[Block, ...]:
         """A fallback with an effect changes what a later failure leaves, as an arm does."""
         names = [name for name in node.fallbacks if has_effect(self._graph.nodes[name])]
         return tuple(Block((), Source(), name) for name in (node.id, *names) if names)

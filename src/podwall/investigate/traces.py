@@ -45,8 +45,8 @@ def dead_letter(tx: Tx, delivery: Delivery) -> View:
     return _delivery(tx, delivery) | about | {"data": _data(tx, message)}
 
 
-def way_of(published: Published) -> str | None:
-    """How an event stands with the broker, if one has any part in it."""
+def broker_status(published: Published) -> str | None:
+    """Whether an event was sent to or received from a broker. None for a local event."""
     if published.message.outbound:
         return "unsent" if published.unsent else "sent"
     return "received" if published.message.received else None
@@ -55,21 +55,24 @@ def way_of(published: Published) -> str | None:
 class _Tree:
     def __init__(self, tx: Tx, correlation: str) -> None:
         self._tx, self._published = tx, messages.correlated(tx, correlation)
-        self._everyone = [s for each in messages.wirings(tx).values() for s in each.subscribers]
+        self._subscribers = [s for each in messages.wirings(tx).values() for s in each.subscribers]
         self._served = liveness.served(tx)
         self._deliveries: defaultdict[str, list[Delivery]] = defaultdict(list)
         for delivery in messages.deliveries_of(tx, correlation):
             self._deliveries[delivery.event].append(delivery)
         known = {each.message.id for each in self._published}
-        self._effects: defaultdict[str | None, list[Published]] = defaultdict(list)
+        self._caused_by: defaultdict[str | None, list[Published]] = defaultdict(list)
         for each in self._published:
-            self._effects[each.message.cause if each.message.cause in known else None].append(each)
+            self._caused_by[each.message.cause if each.message.cause in known else None].append(
+                each
+            )
 
     def events(self) -> list[View]:
         views: list[View] = []
         seen: set[str] = set()
-        # Outside publishers name causes as they please, so some may be out of any root's reach.
-        stack = [(each, 0) for each in reversed(self._effects[None] + self._published)]
+        # Outside publishers can name causes that form a cycle, which no root leads to. So every
+        # event is a starting point, after the roots.
+        stack = [(each, 0) for each in reversed(self._caused_by[None] + self._published)]
         while stack:
             published, depth = stack.pop()
             if (own := published.message.id) in seen:
@@ -78,14 +81,16 @@ class _Tree:
             views.append(self._event(published, depth))
             for delivery in self._deliveries[own]:
                 views += self._missing(delivery, depth + 1)
-            stack += [(each, depth + 1) for each in reversed(self._effects[own])]
+            stack += [(each, depth + 1) for each in reversed(self._caused_by[own])]
         return views
 
     def _event(self, published: Published, depth: int) -> View:
         message, deliveries = published.message, self._deliveries[published.message.id]
         states = {delivery.state for delivery in deliveries}
         status = next((state.value for state in _WORST_FIRST if state in states), NO_SUBSCRIBER)
-        publishers = (s.pipeline for s in self._everyone if source_of(s.pipeline) == message.source)
+        publishers = (
+            s.pipeline for s in self._subscribers if source_of(s.pipeline) == message.source
+        )
         return _heading(published) | {
             "status": status,
             "depth": depth,
@@ -93,7 +98,7 @@ class _Tree:
             "run": message.run,
             "duplicates": published.repeats,
             "publisher": next(publishers, message.source if message.received else None),
-            "broker": way_of(published),
+            "broker": broker_status(published),
             "data": _data(self._tx, message),
             "deliveries": [
                 _delivery(self._tx, each) | {"served": each.subscriber in self._served}
@@ -103,9 +108,9 @@ class _Tree:
 
     def _missing(self, delivery: Delivery, depth: int) -> list[View]:
         """What a delivery could have published and has not, and what would have followed."""
-        effects = [each.message for each in self._effects[delivery.event]]
-        given = {m.contract for m in effects if delivery.run and m.run == delivery.run}
-        own = [each for each in self._everyone if each.pipeline == delivery.subscriber]
+        caused = [each.message for each in self._caused_by[delivery.event]]
+        given = {m.contract for m in caused if delivery.run and m.run == delivery.run}
+        own = [each for each in self._subscribers if each.pipeline == delivery.subscriber]
         stack = [(s, name, depth) for s in own for name in reversed(s.gives) if name not in given]
         views, seen = [], set(given)
         while stack:
@@ -113,8 +118,8 @@ class _Tree:
             if contract in seen:
                 continue
             seen.add(contract)
-            views.append(_never(subscriber, contract, level, delivery.event))
-            takers = [each for each in self._everyone if contract in each.takes]
+            views.append(_never_published(subscriber, contract, level, delivery.event))
+            takers = [each for each in self._subscribers if contract in each.takes]
             stack += [(each, name, level + 1) for each in takers for name in each.gives]
         return views
 
@@ -146,7 +151,7 @@ def _heading(published: Published) -> View:
     }
 
 
-def _never(subscriber: Subscriber, contract: str, depth: int, cause: str) -> View:
+def _never_published(subscriber: Subscriber, contract: str, depth: int, cause: str) -> View:
     absent = ("id", "correlation", "at", "traceparent", "run", "broker", "data")
     return dict.fromkeys(absent) | {
         "contract": contract,

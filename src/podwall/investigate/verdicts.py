@@ -1,7 +1,7 @@
-"""What a person needs to judge a pod's decision: claims beside their evidence, and who gave in."""
+"""A pod's decision as JSON data: claims beside their evidence, and who changed stance."""
 
 from podwall.define.wall import Reason
-from podwall.investigate.debates import Change, Claim, Debate, Turn
+from podwall.investigate.debates import ClaimRecord, Debate, StanceChange, TurnRecord
 from podwall.investigate.views import View
 
 _EXCERPT = 200
@@ -42,7 +42,7 @@ def verdict(debate: Debate) -> View:
     }
 
 
-def _position(turn: Turn, texts: dict[str, list[str]]) -> View:
+def _position(turn: TurnRecord, texts: dict[str, list[str]]) -> View:
     return {
         "member": turn.member,
         "round": turn.round,
@@ -52,7 +52,7 @@ def _position(turn: Turn, texts: dict[str, list[str]]) -> View:
     }
 
 
-def _claim(claim: Claim, texts: dict[str, list[str]]) -> View:
+def _claim(claim: ClaimRecord, texts: dict[str, list[str]]) -> View:
     quote = (claim.quote or "").strip()
     evidence = [{"id": one, "text": _excerpt(texts.get(one), quote)} for one in claim.evidence]
     return {"statement": claim.statement, "quote": claim.quote, "evidence": evidence}
@@ -67,7 +67,7 @@ def _excerpt(texts: list[str] | None, quote: str) -> str | None:
     return "..." * (start > 0) + text[start:][:_EXCERPT] + "..." * (len(text) > start + _EXCERPT)
 
 
-def _change(change: Change, turns: list[Turn]) -> View:
+def _change(change: StanceChange, turns: list[TurnRecord]) -> View:
     """Evidence is new if the member had not cited it for an earlier position."""
     earlier = (turn for turn in turns if turn.member == change.member and turn.round < change.round)
     known = {cited for turn in earlier for claim in turn.claims for cited in claim.evidence}

@@ -59,7 +59,9 @@ def why(tx: Tx, history: History) -> View:
         "records": [_record(e.event) for e in history.entries if isinstance(e.event, RecordRead)],
         "waiting": _waiting(analysis),
         "pages": [views.inbox_entry(i) | {"cause": i.subject} for i in items if i.kind == "page"],
-        "requests": [_request(analysis, e, k) for e in history.entries if (k := _asked(e.event))],
+        "requests": [
+            _request(analysis, e, k) for e in history.entries if (k := _request_kind(e.event))
+        ],
         "pods": pods,
         "steps": _steps(tx, analysis),
         "next": advice(
@@ -161,7 +163,7 @@ def _causes(tx: Tx, analysis: RunAnalysis) -> list[View]:
             found.append(_cause(tx, analysis, failed, saga.failure, undoing=False))
     for blocker in state.blockers.values():
         step, undoing = blocker.step, blocker.job is not None
-        if step not in state.saga.landed:  # that is an effect to mind, and no fault of its own
+        if step not in state.saga.landed:  # a landed step blocks the undoing, but did not fail
             found.append(_cause(tx, analysis, step, blocker.failure, undoing=undoing))
     return found
 
@@ -176,15 +178,15 @@ def _cause(tx: Tx, analysis: RunAnalysis, step: Step, failure: Failure, *, undoi
     endings = [t.ending for t in tries if isinstance(t.ending, events.AttemptFailed)]
     view: View = codec.plain(failure)
     if step.id in analysis.state.blockers and endings and endings[-1] is tries[-1].ending:
-        view["message"] = endings[-1].failure.message  # a blocker's own is mostly advice
+        view["message"] = endings[-1].failure.message  # the blocker's message is mostly advice
     elif step.id in analysis.state.blockers and step.doubt:
         view["message"] = f"It gave no result: {step.doubt}."
-    stand_ins = [] if undoing or step.primary else analysis.chain(step)[1:]
-    if stand_ins and step.failure:
+    fallbacks = [] if undoing or step.primary else analysis.chain(step)[1:]
+    if fallbacks and step.failure:
         view["message"] = step.failure.message
     return view | {
         "step": step.id,
-        "fallbacks": [{"step": s.id, **codec.plain(s.failure)} for s in stand_ins if s.failure],
+        "fallbacks": [{"step": s.id, **codec.plain(s.failure)} for s in fallbacks if s.failure],
         "traceback": next((e.traceback for e in reversed(endings) if e.traceback), None),
         "inputs": [source(tx, analysis, v) for v in (tries[-1].inputs if tries else step.inputs)],
         "attempts": [_attempt(one) for one in tries],
@@ -203,7 +205,7 @@ def _finding(analysis: RunAnalysis, step: Step) -> str | None:
 
 
 def _fallbacks(analysis: RunAnalysis) -> list[View]:
-    """A `recover` that caught a failure is one too."""
+    """The failures that a fallback made up for, or that a `recover` caught."""
     found = []
     for step in analysis.state.steps.values():
         if step.primary or step.failure is None:
@@ -226,13 +228,15 @@ def _fallbacks(analysis: RunAnalysis) -> list[View]:
 
 def _breakers(tx: Tx, analysis: RunAnalysis) -> list[View]:
     circuits = breakers.circuits(tx)
-    met: dict[str, float] = {}  # and when last
+    met: dict[str, float] = {}  # when the run last met each breaker
     for _, at, event, *_ in analysis.history.entries:
         if isinstance(event, BreakerChanged):
             met[event.name] = at
         elif isinstance(event, events.AttemptFailed):
             own = analysis.history.graph.node_of(event.step).breaker
-            if event.failure.kind is ErrorKind.BREAKER_OPEN:  # a model's is in no graph
+            if (
+                event.failure.kind is ErrorKind.BREAKER_OPEN
+            ):  # a model's breaker is not in the graph
                 met |= {name: at for name in circuits if f"'{name}'" in event.failure.message}
             elif own in circuits and event.called:
                 met[own or ""] = at
@@ -245,7 +249,7 @@ def _breakers(tx: Tx, analysis: RunAnalysis) -> list[View]:
 
 
 def _change(tx: Tx, change: breakers.Change) -> View:
-    """With the error that opened the breaker, which a run that it refused has never seen."""
+    """A breaker's transition, with the error that opened it, which may be in another run."""
     cause = None
     if change.position is CircuitState.OPEN and change.run:
         step = None
@@ -295,7 +299,7 @@ def _waiting(analysis: RunAnalysis) -> list[View]:
     return found
 
 
-def _asked(event: events.Event) -> str | None:
+def _request_kind(event: events.Event) -> str | None:
     """The kind of request, if it was a person who caused the event."""
     if isinstance(event, events.RunStarted) and lookups.FORKED_FROM in event.links:
         return "forked"

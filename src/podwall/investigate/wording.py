@@ -40,7 +40,7 @@ FIRST_VOTES = {
     "changed": "changed by debate",
     "tied": "tied, and settled by debate",
 }
-_FATES = {
+_EVENT_STATUSES = {
     NEVER_PUBLISHED: "never published",
     NO_SUBSCRIBER: "published, with no subscriber",
     "pending": "not yet consumed",
@@ -66,12 +66,13 @@ _REQUESTS = {
 
 
 def verdict(found: View) -> str:
+    """The end of a sentence that begins "This run". `found` is what `why.why` returns."""
     status, error = found["status"], found["error"]
     if status == "completed":
         fell_back = found["fallbacks"] and count(len(found["fallbacks"]), "fallback")
         refused = rejected(found)
-        blemishes = [fell_back, refused and count(refused, "rejected verdict")]
-        return "completed" + (f", with {text}" if (text := _joined(blemishes)) else "")
+        caveats = [fell_back, refused and count(refused, "rejected verdict")]
+        return "completed" + (f", with {text}" if (text := _joined(caveats)) else "")
     if status == "stuck" and all(
         cause["stage"] != error["stage"] or cause["kind"] != error["kind"] or cause["finding"]
         for cause in found["causes"]
@@ -115,6 +116,7 @@ def _joined(parts: Sequence[object]) -> str:
 
 
 def leftovers(found: View) -> str:
+    """A sentence on the effects that a run has undone or left standing, or an empty string."""
     states = Counter(effect["state"] for effect in found["effects"])
     if any(page["cause"].startswith("late:") for page in found["pages"]):
         return "A result came late, so an effect may stand."
@@ -152,7 +154,7 @@ def request(one: View) -> str:
 
 
 def event_fate(event: View) -> str:
-    words = [_FATES[event["status"]]]
+    words = [_EVENT_STATUSES[event["status"]]]
     if event["broker"]:
         words[0] += " here" * (event["status"] == NO_SUBSCRIBER)
         words.append(_BROKER[event["broker"]])
@@ -163,7 +165,7 @@ def event_fate(event: View) -> str:
 
 def delivery_fate(delivery: View) -> str:
     status = delivery["status"]
-    text = _FATES[status]
+    text = _EVENT_STATUSES[status]
     if delivery["discarded_by"]:
         text += f" by {delivery['discarded_by']}"
     elif status == "pending" and not delivery["served"]:

@@ -89,5 +89,5 @@ def _report(tx: Tx, event: str, is_new: bool) -> tuple[View, bool]:
         "contract": message.contract,
         "duplicate": not is_new,
         "subscribers": [each.subscriber for each in own],
-        "broker": traces.way_of(published),
+        "broker": traces.broker_status(published),
     }, all(each.subscriber in served for each in own if each.state is State.PENDING)

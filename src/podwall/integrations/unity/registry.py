@@ -22,7 +22,7 @@ from podwall.define.contracts import Contract
 from podwall.define.naming import Identity
 from podwall.define.program import Program
 from podwall.integrations.unity.catalog import Catalog, Record, parts_of
-from podwall.investigate.deploys import is_judged_apart, schemas_in
+from podwall.investigate.deploys import is_checked_separately, schemas_in
 
 _FUNCTION = re.compile(r"contract_(\w+)_v(\d+)_r(\d+)", re.ASCII)
 _RIVALS = 10
@@ -171,7 +171,7 @@ def _verdict(ours: Revision, earlier: list[Revision], titles: dict[str, Identity
         change
         for old in earlier
         for change in breaks(
-            old.json_schema, ours.json_schema, partial(is_judged_apart, titles, old.versions)
+            old.json_schema, ours.json_schema, partial(is_checked_separately, titles, old.versions)
         )
     ]
     if changes:

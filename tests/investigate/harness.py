@@ -73,7 +73,7 @@ def payout(amount: Ref[int]) -> Ref[str]:
     return notify.after(pay(hold(amount)))(Ref.of(True))
 
 
-class Office:
+class Harness:
     def __init__(self, runtime, world):
         self.runtime, self.world = runtime, world
         self.database = runtime._worker.ledger.database

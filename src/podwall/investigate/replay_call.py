@@ -1,7 +1,7 @@
 """Calling today's code for a past attempt, so that nothing reaches the real ledger.
 
-The call goes the way of any attempt, on a throwaway ledger that takes its progress and tokens. It
-has its original's idempotency keys, and sees records as they were then.
+The call is carried out like any attempt, but on a throwaway ledger, which receives its progress and
+token counts. It has the original's idempotency keys, and sees records as they were then.
 """
 
 from collections.abc import AsyncIterator, Callable, Mapping
@@ -29,15 +29,15 @@ from podwall.work.runs.starts import new_id
 from podwall.work.tasks import perform
 from podwall.work.worker_context import WorkerContext
 
-Key = tuple[str, str]  # of a record: its family's name, and its own
+RecordKey = tuple[str, str]  # the name of a `Records`, and a key in it
 
 
 @dataclass(frozen=True)
-class Past:
+class PastAttempt:
     run: str
     step: Step
     attempt: AttemptRecord
-    records: dict[Key, int]  # the version that each had when the step first touched it
+    records: dict[RecordKey, int]  # each record's version when the step first used it
 
 
 @asynccontextmanager
@@ -51,13 +51,15 @@ async def scratch_worker(
         await ledger.close()
 
 
-async def rehearse(source: Database, worker: WorkerContext, code: Code, past: Past) -> Ending:
+async def replay_call(
+    source: Database, worker: WorkerContext, code: Code, past: PastAttempt
+) -> Ending:
     """One attempt, with no retry, breaker or fallback. Rates and token caps hold."""
-    node = _today(code, past.step.node)
+    node = _with_current_limits(code, past.step.node)
     inputs, journal = past.attempt.inputs, worker.ledger.journal
     with source.read() as tx:
         raws = {v.digest: payloads.raw(tx, v.digest) for v in inputs if v.digest}
-    stage = _alone(code, node)
+    stage = _single_node_graph(code, node)
 
     def open_run(tx: Tx) -> tuple[str, Call]:
         for digest, raw in raws.items():
@@ -78,12 +80,12 @@ async def rehearse(source: Database, worker: WorkerContext, code: Code, past: Pa
         return await perform(attempt)
 
 
-def _today(code: Code, node: Node) -> Node:
+def _with_current_limits(code: Code, node: Node) -> Node:
     now = code.program.graph.nodes.get(node.id, node)
     return replace(node, timeout=now.timeout, caps=now.caps)
 
 
-def _alone(code: Code, node: Node) -> StoredGraph:
+def _single_node_graph(code: Code, node: Node) -> StoredGraph:
     """A graph of this one node, which may spend what the tightest cap around it allows."""
     graph = code.program.graph
     caps = [*(cap.tokens for cap in node.caps), *filter(None, [graph.tokens])]
@@ -98,9 +100,9 @@ def _alone(code: Code, node: Node) -> StoredGraph:
 class _PastRecords:
     """What an update stores is seen by the rest of this call, and by nothing else."""
 
-    def __init__(self, source: Database, past: Past) -> None:
+    def __init__(self, source: Database, past: PastAttempt) -> None:
         self._source, self._past = source, past
-        self._updated: dict[Key, bytes] = {}
+        self._updated: dict[RecordKey, bytes] = {}
 
     def read(self, family: Records[Any], key: str) -> Any:
         contract, place = family._contract, (family.name, key)

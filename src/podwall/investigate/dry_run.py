@@ -1,4 +1,4 @@
-"""A run that exists only in memory: the caller says what happens, and the core what follows."""
+"""A run in memory only. The caller appends events, and the real core decides what follows."""
 
 from collections import deque
 
@@ -16,19 +16,19 @@ class DryRun:
         """Go on from a state, which is changed in place."""
         self.state = state
         self.pages: list[events.Paged] = []
-        self.told: list[Event] = []  # all but its start and the core's own notes
+        self.appended: list[Event] = []  # without RunStarted and the core's own notes
         self._open: deque[str] = deque(state.jobs)
 
     @classmethod
     def started(cls, run_id: str, graph: Graph, digest: str = "") -> "DryRun":
-        """`digest` is that of its input."""
+        """A new run, whose input has this `digest`."""
         dry = cls(RunState(run_id, graph))
         dry.append(events.RunStarted("", digest, "", events.FORMAT, graph.rules))
-        dry.told.clear()
+        dry.appended.clear()
         return dry
 
     def next_step(self) -> Step | None:
-        """One that has a call to make or has begun to wait. Each such moment is offered once."""
+        """The next step that has a new call or has begun to wait. Each call or wait comes once."""
         while self._open:
             step = self.state.steps[self._open.popleft()]
             if self.is_open(step):
@@ -43,7 +43,7 @@ class DryRun:
         return job.call if job else None
 
     def begin(self, step: Step) -> tuple[str, str]:
-        """Start the step's call. It gives the first two fields of the report that ends it."""
+        """Start the step's call. Returns the step id and token that its report must carry."""
         call = self.call_of(step)
         assert call is not None
         kind = events.CompensationStarted if call.task is Task.COMPENSATE else events.AttemptStarted
@@ -53,7 +53,7 @@ class DryRun:
     def append(self, event: Event) -> None:
         state = self.state
         assert refusal(state, event) is None, event
-        self.told.append(event)
+        self.appended.append(event)
         for command in decide(state, Entry(state.seq + 1, 0.0, event)):
             match command:
                 case Note(events.Paged() as page):

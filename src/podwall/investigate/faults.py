@@ -1,4 +1,8 @@
-"""One dry run in which one thing goes wrong, as late as it can: when all else has come to rest."""
+"""The faults that a drill injects, and the dry run that shows what one of them leaves behind.
+
+A fault is injected as late as possible, once no other step can go on. That is the worst case, since
+the most effects have landed by then.
+"""
 
 from collections.abc import Iterator
 from enum import StrEnum
@@ -10,11 +14,11 @@ from podwall.core.graph import OTHERWISE, Graph, Node, NodeKind
 from podwall.core.state import Step
 from podwall.core.values import ErrorKind, Failure
 from podwall.define.wall import Reason
-from podwall.investigate.dry import DryRun
+from podwall.investigate.dry_run import DryRun
 from podwall.investigate.routes import Route
 
 
-class Mishap(StrEnum):
+class Fault(StrEnum):
     FAILS = "fails"
     REFUSES = "refuses"  # an irreversible stage raises Fatal, which says "not done"
     TIMES_OUT = "times_out"
@@ -25,49 +29,49 @@ class Mishap(StrEnum):
     REJECTED = "rejected"  # by a pod's wall
 
 
-_KINDS: dict[Mishap | None, ErrorKind] = {
-    Mishap.TIMES_OUT: ErrorKind.TIMEOUT,
-    Mishap.BREAKER_OPEN: ErrorKind.BREAKER_OPEN,
+_ERROR_KINDS: dict[Fault | None, ErrorKind] = {
+    Fault.TIMES_OUT: ErrorKind.TIMEOUT,
+    Fault.BREAKER_OPEN: ErrorKind.BREAKER_OPEN,
 }
 
 
-def mishaps_of(node: Node) -> Iterator[Mishap]:
+def faults_of(node: Node) -> Iterator[Fault]:
     is_stage = node.kind is NodeKind.STAGE
     is_wait = node.kind in (NodeKind.ASK, NodeKind.WAIT)
     possible = {
-        Mishap.FAILS: is_stage or bool(node.blocks and node.function),
-        Mishap.REFUSES: node.irreversible,
-        Mishap.TIMES_OUT: is_stage or (is_wait and node.timeout is not None),
-        Mishap.BREAKER_OPEN: node.breaker is not None,
-        Mishap.UNDO_FAILS: node.compensation is not None,
-        Mishap.MISSES: node.kind is NodeKind.CACHED,
-        Mishap.REACHES_LIMIT: construct_of(node).tests_each_frame,
-        Mishap.REJECTED: node.kind is NodeKind.POD,
+        Fault.FAILS: is_stage or bool(node.blocks and node.function),
+        Fault.REFUSES: node.irreversible,
+        Fault.TIMES_OUT: is_stage or (is_wait and node.timeout is not None),
+        Fault.BREAKER_OPEN: node.breaker is not None,
+        Fault.UNDO_FAILS: node.compensation is not None,
+        Fault.MISSES: node.kind is NodeKind.CACHED,
+        Fault.REACHES_LIMIT: construct_of(node).tests_each_frame,
+        Fault.REJECTED: node.kind is NodeKind.POD,
     }
-    return (mishap for mishap, can in possible.items() if can)
+    return (fault for fault, can in possible.items() if can)
 
 
-class Night:
-    """Without a `victim`, which is a step's id, everything goes well."""
+class Scenario:
+    """A dry run along `route`, with `fault` injected at the step `target`, if one is given."""
 
     def __init__(
-        self, graph: Graph, route: Route, victim: str | None = None, mishap: Mishap | None = None
+        self, graph: Graph, route: Route, target: str | None = None, fault: Fault | None = None
     ) -> None:
         self.dry = DryRun.started("drill", graph)
-        self.has_struck = False
+        self.was_injected = False
         self.undone: list[Step] = []
         self.held_while_waiting: dict[str, list[str]] = {}  # effects, by a wait without a timeout
-        self._route, self.victim, self._mishap = route, victim, mishap
-        self._put_off: dict[Step, None] = {}
+        self._route, self.target, self._fault = route, target, fault
+        self._deferred: dict[Step, None] = {}
         self._waiting: dict[Step, None] = {}
-        self._play()
+        self._run()
 
-    def _play(self) -> None:
+    def _run(self) -> None:
         dry = self.dry
         while not dry.state.ended:
             if step := dry.next_step():
-                if step.id == self.victim and not self.has_struck and self._is_due(step):
-                    self._put_off[step] = None
+                if step.id == self.target and not self.was_injected and self._is_due(step):
+                    self._deferred[step] = None
                 elif dry.call_of(step) is None:
                     self._waiting[step] = None
                 else:
@@ -75,46 +79,46 @@ class Night:
             elif self._waiting:
                 if dry.is_open(step := self._waiting.popitem()[0]):
                     self._answer(step)
-            elif self._put_off:
-                if dry.is_open(step := self._put_off.popitem()[0]):
-                    self._strike(step)
+            elif self._deferred:
+                if dry.is_open(step := self._deferred.popitem()[0]):
+                    self._inject(step)
             else:
                 return
 
     def _is_due(self, step: Step) -> bool:
         return step.construct is None or step.construct.is_at_last_job()
 
-    def _strike(self, step: Step) -> None:
-        dry, mishap, self.has_struck = self.dry, self._mishap, True
-        if mishap is Mishap.REACHES_LIMIT:
+    def _inject(self, step: Step) -> None:
+        dry, fault, self.was_injected = self.dry, self._fault, True
+        if fault is Fault.REACHES_LIMIT:
             dry.append(events.Chose(*dry.begin(step), "false"))
-        elif mishap is Mishap.REJECTED:
+        elif fault is Fault.REJECTED:
             place = dry.begin(step)
             dry.append(pods.DebateOpened(*place, ""))
             dry.append(pods.WallDecided(*place, Reason.NO_AGREEMENT, "", 1, 0))
             dry.append(events.Sealed(*place, "", "", version=dry.state.version_count))
         else:
-            self._fail(step, mishap)
+            self._fail(step, fault)
 
-    def _fail(self, step: Step, mishap: Mishap | None) -> None:
+    def _fail(self, step: Step, fault: Fault | None) -> None:
         dry = self.dry
         if dry.call_of(step) is None:
             dry.append(events.TimerFired(step.id))
             return
-        failure = Failure(step.node.stage, _KINDS.get(mishap, ErrorKind.EXCEPTION), "")
-        called = mishap is not Mishap.BREAKER_OPEN
-        fatal = mishap in (Mishap.BREAKER_OPEN, Mishap.REFUSES)
+        failure = Failure(step.node.stage, _ERROR_KINDS.get(fault, ErrorKind.EXCEPTION), "")
+        called = fault is not Fault.BREAKER_OPEN
+        fatal = fault in (Fault.BREAKER_OPEN, Fault.REFUSES)
         dry.append(events.AttemptFailed(*dry.begin(step), failure, called, fatal))
 
     def _must_fail(self, step: Step) -> bool:
-        """So that the route or the victim is reached: a fallback, or a recover's `otherwise`."""
+        """Whether the route or the target lies in a fallback or `otherwise` behind this step."""
         first = (step.primary or step).node
         chain = (first.id, *first.fallbacks)
         later = chain[chain.index(step.node.id) + 1 :]
-        is_ahead = any(self.victim == name + step.frame.suffix for name in later)
-        return is_ahead or self._route.get(first.id) in later or self._is_given_up(step)
+        is_ahead = any(self.target == name + step.frame.suffix for name in later)
+        return is_ahead or self._route.get(first.id) in later or self._is_in_failing_recover(step)
 
-    def _is_given_up(self, step: Step) -> bool:
+    def _is_in_failing_recover(self, step: Step) -> bool:
         recovers = (saga.opener for saga in step.frame.saga.lineage if saga.opener)
         return any(self._route.get(one.node.id) == OTHERWISE for one in recovers)
 
@@ -134,15 +138,16 @@ class Night:
         assert call is not None
         can_fail = call.task in (Task.STAGE, Task.RECALL, Task.CHOOSE) and node.pod is None
         if can_fail and self._must_fail(step):
-            self._fail(step, Mishap.REFUSES)
+            self._fail(step, Fault.REFUSES)
             return
         place = dry.begin(step)
         if call.task is Task.COMPENSATE:
-            if step.id == self.victim and self._mishap is Mishap.UNDO_FAILS:
+            if step.id == self.target and self._fault is Fault.UNDO_FAILS:
                 failure = Failure(node.stage, ErrorKind.EXCEPTION, "")
                 dry.append(events.CompensationFailed(*place, failure))
             else:
-                if self.has_struck and not self._is_given_up(step):  # by the mishap, not the route
+                # Leave out what is undone only because the route goes through an `otherwise`.
+                if self.was_injected and not self._is_in_failing_recover(step):
                     self.undone.append(step)
                 dry.append(events.Compensated(*place))
         else:
