@@ -68,9 +68,9 @@ def arrange(sandbox, rng):
         return rng.choice([[1, 2], [1, 2], [3], {"part": [1, 2]}])
 
     for one in (*PLAIN, *COMPENSABLE, *IRREVERSIBLE):
-        sandbox._catalog.overrides[one.name] = work
-    sandbox._catalog.overrides["holds"] = lambda value: rng.random() < 0.6
-    sandbox._catalog.overrides["colour"] = lambda value: rng.choice(["red", "green", "blue"])
+        sandbox._programs.overrides[one.name] = work
+    sandbox._programs.overrides["holds"] = lambda value: rng.random() < 0.6
+    sandbox._programs.overrides["colour"] = lambda value: rng.choice(["red", "green", "blue"])
     for name in ("desk", "go", "stop"):
         sandbox.reply(name, 1)
 
