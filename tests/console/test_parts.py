@@ -99,12 +99,12 @@ def test_no_nodes_overlap_and_every_arrow_points_down(pipeline):
     for left, right in combinations(sorted(corners, key=corners.get), 2):
         (x, y), (other_x, other_y) = corners[left], corners[right]
         assert x + widths[left] < other_x or abs(y - other_y) > HEIGHT
-    assert all(corners[edge.source][1] < corners[edge.target][1] for edge in drawing.edges)
+    assert all(corners[arrow.source][1] < corners[arrow.target][1] for arrow in drawing.arrows)
 
 
 def test_a_value_that_an_arm_passes_on_has_its_arrow():
-    edges = draw(program_of(orders).graph).edges
-    assert ("ship", "$output") in {(edge.source, edge.target) for edge in edges}
+    arrows = draw(program_of(orders).graph).arrows
+    assert ("ship", "$output") in {(arrow.source, arrow.target) for arrow in arrows}
 
 
 def test_an_excerpt_keeps_the_fields_after_a_long_one():

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise, product
 from statistics import fmean, median
 
-from podwall.investigate.drawing import Drawing, Edge
+from podwall.investigate.drawing import Arrow, Drawing
 
 HEIGHT = 44
 _ROW, _GAP, _LANE, _MARGIN = 76, 16, 4, 12
@@ -30,7 +30,7 @@ class _Cell:
 @dataclass(frozen=True)
 class Layout:
     corners: dict[str, tuple[float, float]]  # each box's top left
-    lines: list[tuple[Edge, str]]  # as SVG paths
+    lines: list[tuple[Arrow, str]]  # as SVG paths
     width: float
     height: float
 
@@ -40,10 +40,10 @@ def lay_out(drawing: Drawing, widths: dict[str, float]) -> Layout:
     boxes = {name: _Cell(depth, widths[name]) for name, depth in depths.items()}
     lanes: dict[tuple[str, int], _Cell] = {}
     routes = []
-    for edge in drawing.edges:
-        skipped = range(depths[edge.source] + 1, depths[edge.target])
-        between = [lanes.setdefault((edge.source, row), _Cell(row, _LANE)) for row in skipped]
-        routes.append([boxes[edge.source], *between, boxes[edge.target]])
+    for arrow in drawing.arrows:
+        skipped = range(depths[arrow.source] + 1, depths[arrow.target])
+        between = [lanes.setdefault((arrow.source, row), _Cell(row, _LANE)) for row in skipped]
+        routes.append([boxes[arrow.source], *between, boxes[arrow.target]])
     for upper, lower in dict.fromkeys(pair for route in routes for pair in pairwise(route)):
         upper.below.append(lower)
         lower.above.append(upper)
@@ -57,7 +57,7 @@ def lay_out(drawing: Drawing, widths: dict[str, float]) -> Layout:
         cell.x = round(cell.x - left)
     return Layout(
         {name: (cell.x - cell.width / 2, _top(cell)) for name, cell in boxes.items()},
-        list(zip(drawing.edges, map(_path, routes), strict=True)),
+        list(zip(drawing.arrows, map(_path, routes), strict=True)),
         max(cell.x + cell.width / 2 for cell in cells) + _MARGIN,
         _top(rows[-1][0]) + HEIGHT + _MARGIN,
     )
@@ -65,8 +65,8 @@ def lay_out(drawing: Drawing, widths: dict[str, float]) -> Layout:
 
 def _depths(drawing: Drawing) -> dict[str, int]:
     sources = defaultdict(list)
-    for edge in drawing.edges:
-        sources[edge.target].append(edge.source)
+    for arrow in drawing.arrows:
+        sources[arrow.target].append(arrow.source)
     first, *others = drawing.boxes
     depths = {first.id: 0}
     for box in others:

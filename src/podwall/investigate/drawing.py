@@ -1,4 +1,4 @@
-"""A graph as boxes and edges, as text and as Mermaid. It needs none of the user's code."""
+"""A graph as boxes and arrows, as text and as Mermaid. It needs none of the user's code."""
 
 import re
 from collections.abc import Iterator
@@ -22,7 +22,7 @@ class Box:
 
 
 @dataclass(frozen=True, slots=True)
-class Edge:
+class Arrow:
     """`data` hands a value over, `order` only waits, and `opens` leads into a construct's block."""
 
     source: str
@@ -33,8 +33,10 @@ class Edge:
 
 @dataclass(frozen=True, slots=True)
 class Drawing:
-    boxes: list[Box]  # every edge points forward in this order, so there is no cycle
-    edges: list[Edge]
+    """Its field names, and those of its parts, are the keys of `podwall graph --json`."""
+
+    boxes: list[Box]  # every arrow points forward in this order, so there is no cycle
+    arrows: list[Arrow]
 
 
 def draw(graph: Graph) -> Drawing:
@@ -48,10 +50,12 @@ def draw(graph: Graph) -> Drawing:
             contract, notes = _label(graph, node.contract), tuple(_notes(graph, node))
             drawing.boxes.append(Box(node.id, node.stage, node.kind, contract, notes, *inside))
             if parent and not set(node.needs()) & set(block.nodes):
-                drawing.edges.append(Edge(parent.id, node.id, "opens", _arm(block)))
+                drawing.arrows.append(Arrow(parent.id, node.id, "opens", _arm(block)))
             needs = [(s.node, "data") for s in node.inputs] + [(n, "order") for n in node.after]
             for name, kind in needs:
-                drawing.edges.extend(Edge(producer, node.id, kind) for producer in producers[name])
+                drawing.arrows.extend(
+                    Arrow(producer, node.id, kind) for producer in producers[name]
+                )
             results = []
             for inner in node.blocks:
                 if inner.argument:
@@ -65,10 +69,10 @@ def draw(graph: Graph) -> Drawing:
 
     add(graph.root, None)
     drawing.boxes.append(Box(OUTPUT, "output", "output", _label(graph, graph.output)))
-    drawing.edges.extend(Edge(producer, OUTPUT) for producer in producers[graph.root.result.node])
-    first: dict[tuple[str, str], Edge] = {}
-    for edge in drawing.edges:
-        first.setdefault((edge.source, edge.target), edge)
+    drawing.arrows.extend(Arrow(producer, OUTPUT) for producer in producers[graph.root.result.node])
+    first: dict[tuple[str, str], Arrow] = {}
+    for arrow in drawing.arrows:
+        first.setdefault((arrow.source, arrow.target), arrow)
     return Drawing(drawing.boxes, list(first.values()))
 
 
@@ -87,10 +91,10 @@ def as_mermaid(graph: Graph) -> str:
         ends = box.id in (INPUT, OUTPUT)
         parts = [f"{box.title}: {box.contract}"] if ends else [box.title, *box.notes]
         lines.append(f'  {ids[box.id]}{left}"{"<br>".join(map(_escaped, parts))}"{right}')
-    for edge in drawing.edges:
-        label = f'|"{_escaped(edge.label)}"|' if edge.label else ""
-        shaft = "-->" if edge.kind == "data" else "-.->"
-        lines.append(f"  {ids[edge.source]} {shaft}{label} {ids[edge.target]}")
+    for arrow in drawing.arrows:
+        label = f'|"{_escaped(arrow.label)}"|' if arrow.label else ""
+        shaft = "-->" if arrow.kind == "data" else "-.->"
+        lines.append(f"  {ids[arrow.source]} {shaft}{label} {ids[arrow.target]}")
     return "\n".join(lines)
 
 
