@@ -12,7 +12,7 @@ from tests.backends import Postgres, Temporal
 from tests.chaos import plants
 from tests.chaos.campaign import campaign
 from tests.chaos.graphs import random_pipelines
-from tests.chaos.roles import Field
+from tests.chaos.roles import Setup
 
 GRAPHS = 25
 SHOWN = [
@@ -30,23 +30,23 @@ SHOWN = [
 ]
 
 
-def field_of(engine, seed, stack):
+def setup_of(engine, seed, stack):
     folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="podwall-chaos-")))
     pipelines = random_pipelines(seed, GRAPHS)
     (folder / "skipped").touch()
     import_module(f"podwall.engines.{engine}.engine")  # once here, and not in every fork
     if engine == "local":
-        return Field(folder, str(folder / "ledger.db"), "local", pipelines)
+        return Setup(folder, str(folder / "ledger.db"), "local", pipelines)
     # Few workers here live long enough to wait, and kills must also land in takeovers.
     import_module("podwall.ledger.liveness.database_lease").NEWCOMERS_WAIT = 0
     ledger = stack.enter_context(Postgres()).new_database()
-    return Field(folder, ledger, stack.enter_context(Temporal(folder)).url, pipelines)
+    return Setup(folder, ledger, stack.enter_context(Temporal(folder)).url, pipelines)
 
 
 def is_clean(engine, seed, kills, plant):
     began = time.monotonic()
     with ExitStack() as stack:
-        faults, seen = campaign(field_of(engine, seed, stack), seed, kills, plant)
+        faults, seen = campaign(setup_of(engine, seed, stack), seed, kills, plant)
     print(f"{engine}, seed {seed}: {kills:,} kills in {time.monotonic() - began:.0f} s")
     print("  " + ", ".join(f"{kind} {seen[kind]:,}" for kind in SHOWN))
     for kind, found in faults.items():

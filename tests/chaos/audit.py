@@ -1,4 +1,4 @@
-"""What a campaign left behind: the outside world's story, held against the ledger's."""
+"""Checking the ledger that a campaign left against what the stages did in the outside world."""
 
 import json
 from collections import Counter
@@ -12,9 +12,9 @@ from podwall.ledger.verify import verify
 from tests.chaos.graphs import POD_TOKENS, RUN_TOKENS
 
 
-def audit(field):
+def audit(setup):
     """The faults found, by kind, and counts of what happened."""
-    with closing(Database(field.ledger)) as database, closing(field.outside()) as outside:
+    with closing(Database(setup.ledger)) as database, closing(setup.outside()) as outside:
         with database.read() as tx:
             past = {summary.id: history.load(tx, summary.id) for summary in runs.search(tx)}
             sealed = {
@@ -23,7 +23,7 @@ def audit(field):
                 for version in past[run].versions
             }
         faults = {
-            "runs lost": _lost(field, outside, past),
+            "runs lost": _lost(setup, outside, past),
             "sealed stages run again": _run_again(outside, sealed),
             "effects doubled": _doubled(outside),
             "effects left or missing": _left(outside, past),
@@ -36,9 +36,9 @@ def audit(field):
     return faults, seen
 
 
-def _lost(field, outside, past):
+def _lost(setup, outside, past):
     started = [run for (run,) in outside.sql("SELECT run FROM starts")]
-    started += [note.name.partition(" ")[2] for note in field.folder.glob("started *")]  # by forks
+    started += [note.name.partition(" ")[2] for note in setup.folder.glob("started *")]  # by forks
     missing = [run for run in started if run not in past]
     return missing + [run for run in past if past[run].summary.status not in ENDED]
 

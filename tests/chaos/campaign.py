@@ -25,28 +25,28 @@ HOUR = 3600
 FORKS = multiprocessing.get_context("fork")
 
 
-def campaign(field, seed, kills, plant):
+def campaign(setup, seed, kills, plant):
     rng, last_round = Random(seed), FORKS.Event()
-    with closing(field.outside()) as outside:
+    with closing(setup.outside()) as outside:
         outside.create()
     names = [f"{seed}-{number}" for number in range(kills + WORKERS)]
     ids = iter(names)
-    operator = _fork(roles.operate, field, last_round)
-    workers = [_fork(roles.work, field, next(ids), plant) for _ in range(WORKERS)]
+    operator = _fork(roles.operate, setup, last_round)
+    workers = [_fork(roles.work, setup, next(ids), plant) for _ in range(WORKERS)]
     try:
         for kill in range(kills):
             if kill % 5:  # the other kills may hit a worker as it starts
-                _wait_for_start(field, names[kill + WORKERS - 1])
-            _let_them_work(field, rng)
+                _wait_for_start(setup, names[kill + WORKERS - 1])
+            _let_them_work(setup, rng)
             if kill % 10 == 3:
-                _remove_locks(field)
+                _remove_locks(setup)
             _end(workers.pop(rng.randrange(WORKERS)))
-            workers.append(_fork(roles.work, field, next(ids), plant))
+            workers.append(_fork(roles.work, setup, next(ids), plant))
             if kill % 20 == 10:
-                _set_clock_ahead(field, rng.randrange(2 * HOUR))  # so it jumps both ways
-        _set_clock_ahead(field, 2 * HOUR)
-        _wait_for_start(field, names[-1])
-        (field.folder / "last-round").touch()
+                _set_clock_ahead(setup, rng.randrange(2 * HOUR))  # so it jumps both ways
+        _set_clock_ahead(setup, 2 * HOUR)
+        _wait_for_start(setup, names[-1])
+        (setup.folder / "last-round").touch()
         last_round.set()
         operator.join(TO_FINISH)
         assert not operator.exitcode, "the operator failed"
@@ -54,8 +54,8 @@ def campaign(field, seed, kills, plant):
         for process in [operator, *workers]:
             process.kill()
             process.join()
-    faults, seen = audit(field)
-    seen.update(note.name.partition(" ")[0] for note in field.folder.glob("* *"))
+    faults, seen = audit(setup)
+    seen.update(note.name.partition(" ")[0] for note in setup.folder.glob("* *"))
     return faults, seen
 
 
@@ -71,23 +71,23 @@ def _end(worker):
     assert worker.exitcode == -signal.SIGKILL, "a worker ended by itself"
 
 
-def _remove_locks(field):
-    if (locks := Path(f"{field.ledger}-locks")).is_dir():  # PostgreSQL has none
+def _remove_locks(setup):
+    if (locks := Path(f"{setup.ledger}-locks")).is_dir():  # PostgreSQL has none
         shutil.rmtree(locks, ignore_errors=True)  # a worker may be putting its own back
-        (field.folder / f"unlocked {time.monotonic()}").touch()
+        (setup.folder / f"unlocked {time.monotonic()}").touch()
 
 
-def _let_them_work(field, rng):
+def _let_them_work(setup, rng):
     """Kills follow the work done, not the time, so that a slow machine runs the same campaign."""
-    with closing(field.outside()) as outside:  # a fork must inherit no SQLite connection
+    with closing(setup.outside()) as outside:  # a fork must inherit no SQLite connection
         calls = partial(outside.sql, "SELECT coalesce(max(id), 0) FROM calls")
         target = calls()[0][0] + rng.randint(1, 12)
         _within(1, lambda: calls()[0][0] >= target)
     time.sleep(rng.random() * 0.02)
 
 
-def _wait_for_start(field, run_id):
-    _within(30, (field.folder / f"ready {run_id}").exists)
+def _wait_for_start(setup, run_id):
+    _within(30, (setup.folder / f"ready {run_id}").exists)
 
 
 def _within(seconds, condition):
@@ -96,5 +96,5 @@ def _within(seconds, condition):
         time.sleep(0.005)
 
 
-def _set_clock_ahead(field, seconds):
-    os.truncate(field.folder / "skipped", seconds)
+def _set_clock_ahead(setup, seconds):
+    os.truncate(setup.folder / "skipped", seconds)

@@ -58,15 +58,15 @@ class Call:
         now = context()
         self.place = (now.run_id, now._step, work_of(*inputs))
         self.id = OUTSIDE.get().call(*self.place, [each.call for each in inputs])
-        self._luck = Random(f"{now.run_id} {now._step} {now.attempt}")
-        self.seconds = self._luck.random() * 0.02
+        self._rng = Random(f"{now.run_id} {now._step} {now.attempt}")
+        self.seconds = self._rng.random() * 0.02
 
     def take_effect(self, kind):
         if kind != "plain":
             OUTSIDE.get().apply(context().key if kind == "hold" else None, *self.place, self.id)
 
     def result(self):
-        if self._luck.random() < 0.2:
+        if self._rng.random() < 0.2:
             raise RuntimeError("The service failed after it had acted.")
         return Receipt(call=self.id)
 
@@ -143,10 +143,10 @@ POD = {
 
 
 def random_pipelines(seed, number):
-    return [_Drawing(Random(f"{seed} {n}")).pipeline(f"graph{n}") for n in range(number)]
+    return [_RandomPipeline(Random(f"{seed} {n}")).pipeline(f"graph{n}") for n in range(number)]
 
 
-class _Drawing:
+class _RandomPipeline:
     """A step's first input is always made in its own item or iteration, so its work is its own."""
 
     def __init__(self, rng):

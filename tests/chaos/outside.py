@@ -1,6 +1,6 @@
 """The world outside the ledger: a database of calls, effects and spent tokens.
 
-It is the campaign's witness. What it holds was written by stages, and owes nothing to podwall.
+Stages write to it directly, so the audit has a record that does not depend on podwall.
 """
 
 import json
@@ -28,7 +28,7 @@ class Outside:
         # Processes are killed here and machines are not, so it needs no fsync.
         self._database = sqlite3.connect(path, 60, isolation_level=None, check_same_thread=False)
         self._database.execute("PRAGMA synchronous=OFF")
-        self._turn = threading.Lock()
+        self._lock = threading.Lock()
 
     def create(self):
         self._database.executescript(SCHEMA)
@@ -37,7 +37,7 @@ class Outside:
         self._database.close()
 
     def sql(self, statement, *values):
-        with self._turn:
+        with self._lock:
             return self._database.execute(statement, values).fetchall()
 
     def acknowledge(self, run):

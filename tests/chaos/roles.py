@@ -22,7 +22,7 @@ MOST_OPEN = 15  # or a slow machine would spend its time on the backlog
 
 
 @dataclass
-class Field:
+class Setup:
     folder: Path
     ledger: str
     engine: str
@@ -36,52 +36,52 @@ class Field:
         return Runtime(self.ledger, engine=self.engine, clock=clock, **options)
 
 
-async def work(field, run_id, plant):
+async def work(setup, run_id, plant):
     """Start one run, unless too many are open, and serve them all until killed."""
     plant()
-    outside = field.outside()
-    async with field.runtime(serve=field.pipelines, resources={OUTSIDE: outside}) as runtime:
-        with closing(Database(field.ledger)) as database, database.read() as tx:
+    outside = setup.outside()
+    async with setup.runtime(serve=setup.pipelines, resources={OUTSIDE: outside}) as runtime:
+        with closing(Database(setup.ledger)) as database, database.read() as tx:
             has_room = len(runs.search(tx, statuses=OPEN)) < MOST_OPEN
         if has_room:
-            await runtime.start(Random(run_id).choice(field.pipelines), Receipt(call=0), id=run_id)
+            await runtime.start(Random(run_id).choice(setup.pipelines), Receipt(call=0), id=run_id)
             outside.acknowledge(run_id)
         if Random(f"fork {run_id}").random() < 0.2:
-            await asyncio.to_thread(_fork_an_orphan, field, runtime, run_id)
-        (field.folder / f"ready {run_id}").touch()
+            await asyncio.to_thread(_fork_an_orphan, setup, runtime, run_id)
+        (setup.folder / f"ready {run_id}").touch()
         await asyncio.Event().wait()
 
 
-def _fork_an_orphan(field, inherited, run_id):
+def _fork_an_orphan(setup, inherited, run_id):
     """The child outlives its parent, and then tries to start runs. Any that it may must last."""
 
     async def start(runtime, name):
         with suppress(LedgerError):
             async with nullcontext(runtime) if runtime is inherited else runtime:
-                await runtime.start(field.pipelines[0], Receipt(call=0), id=f"{run_id}-{name}")
-                (field.folder / f"started {run_id}-{name}").touch()
+                await runtime.start(setup.pipelines[0], Receipt(call=0), id=f"{run_id}-{name}")
+                (setup.folder / f"started {run_id}-{name}").touch()
 
     parent = os.getpid()
     if os.fork():
         return
     try:
-        (field.folder / f"forked {run_id}").touch()
+        (setup.folder / f"forked {run_id}").touch()
         while os.getppid() == parent:
             time.sleep(0.05)
         signal.alarm(20)
-        if not (field.folder / "last-round").exists():
+        if not (setup.folder / "last-round").exists():
             asyncio.run(start(inherited, "inherited"))
-            if "://" not in field.ledger:
-                asyncio.run(start(field.runtime(drain=0), "own"))
+            if "://" not in setup.ledger:
+                asyncio.run(start(setup.runtime(drain=0), "own"))
     finally:
         os._exit(0)
 
 
-async def operate(field, last_round):
+async def operate(setup, last_round):
     """Answer, cancel, retry and resolve. Once `last_round` is set, leave when no run is open."""
-    outside = field.outside()
-    async with field.runtime() as runtime:
-        database = Database(field.ledger)
+    outside = setup.outside()
+    async with setup.runtime() as runtime:
+        database = Database(setup.ledger)
         while True:
             with database.read() as tx:
                 summaries = runs.search(tx, statuses=OPEN)

@@ -12,7 +12,7 @@ def effect(name, **options):
     Its compensation has the same flags, under the name `undo NAME`.
     """
 
-    async def meet(label, value):
+    async def act(label, value):
         world().note(f"{label} {value}")
         if world().has(f"kill {label}"):
             world().die_once(f"killed {label}")
@@ -22,11 +22,11 @@ def effect(name, **options):
             raise RuntimeError(f"{label} broke")
 
     async def do(n: int) -> int:
-        await meet(name, n)
+        await act(name, n)
         return n + 1
 
     async def undo(result: int | None) -> None:
-        await meet(f"undo {name}", result)
+        await act(f"undo {name}", result)
 
     if not options.get("irreversible"):
         options = {"compensate": undo, "compensate_retry": ONCE} | options

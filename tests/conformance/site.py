@@ -17,12 +17,12 @@ from podwall.ledger.database import Database
 from tests.conformance.world import WORLD, SkippingClock, World
 
 ROOT = Path(__file__).parents[2]
-PATIENCE = 90
+TIMEOUT = 90
 
 
 async def until(condition):
     """Wait for a function, sync or async, to give something true, and give that."""
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + TIMEOUT
     while True:
         found = condition()
         if found := await found if inspect.isawaitable(found) else found:
@@ -49,14 +49,14 @@ class Site:
 
         It starts the first pipeline on `start`'s values, by their ids. It calls `prepare` first.
         """
-        order = {
+        settings = {
             "site": [str(self.folder), self.ledger, self.engine],
             "serve": [_address_of(pipeline) for pipeline in serve],
             "start": start or {},
             "prepare": prepare and _address_of(prepare),
             "drain": drain,
         }
-        command = [sys.executable, "-m", "tests.conformance.worker", json.dumps(order)]
+        command = [sys.executable, "-m", "tests.conformance.worker", json.dumps(settings)]
         self._processes.append(popen := subprocess.Popen(command, cwd=ROOT))
         if self.skips_leases:
             threading.Thread(target=self._end_lease_with, args=[popen], daemon=True).start()

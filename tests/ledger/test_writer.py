@@ -63,7 +63,7 @@ async def test_one_jobs_bad_write_never_fails_another(ledger, ledger_location):
 
 
 async def test_a_locked_ledger_fails_a_caller_but_not_a_worker(tmp_path, monkeypatch):
-    monkeypatch.setattr(writer, "PATIENCE", 0)
+    monkeypatch.setattr(writer, "OUTAGE_TIMEOUT", 0)
     path = str(tmp_path / "ledger.db")
     ledger = Ledger(Database(path))
     with closing(connect(path)) as rival:

@@ -161,7 +161,7 @@ def choice_after_choice(rng):
     return chain("a", rng.choice("12"), "b", rng.choice("34"), "c", rng.choice("56"), "d")
 
 
-def free_talk_between_fixed_doors(rng):
+def free_talk_between_fixed_agents(rng):
     return chain("user", "plan", *wander(rng, list("abcdefg"), 8, 20), "write", "user")
 
 
@@ -241,7 +241,7 @@ def test_one_region_is_a_branch_point_and_names_only_its_agents(maker):
         assert found.shape == "branch_point"
 
 
-def test_a_region_knows_its_doors_and_whether_it_is_one_choice():
+def test_a_region_knows_its_neighbours_and_whether_it_is_one_choice():
     (talk,), (choice,) = structures(debate)[0].regions, structures(router)[0].regions
     assert (talk.after, talk.before, talk.is_one_choice) == ("planner", "judge", False)
     assert (choice.after, choice.before, choice.is_one_choice) == ("router", "writer", True)
@@ -272,7 +272,8 @@ def test_two_endings_are_a_branch_point():
 
 
 @pytest.mark.parametrize(
-    "maker", [free_talk, free_talk_between_fixed_doors, hub_with_a_free_choice, talk_among_hundreds]
+    "maker",
+    [free_talk, free_talk_between_fixed_agents, hub_with_a_free_choice, talk_among_hundreds],
 )
 def test_variation_nearly_everywhere_is_a_swarm(maker):
     assert [found.shape for found in structures(maker)] == ["swarm"] * 3

@@ -8,7 +8,7 @@ from podwall.base.errors import InputError
 
 @contextmanager
 def needs_extra(extra: str, feature: str) -> Iterator[None]:
-    """Put the imports of an extra's libraries inside it."""
+    """Turn a missing import inside the block into an error that names the extra to install."""
     try:
         yield
     except ModuleNotFoundError as error:

@@ -58,11 +58,11 @@ class Message:
     traceparent: str
     tracestate: str | None = None
     cause: str | None = None  # the event whose delivery published it
-    run: str | None = None  # that delivery's
+    run: str | None = None  # that delivery's run
     hops: int = 0
     versions: dict[str, int] = field(default_factory=dict)  # as in ContractSpec
     received: bool = False  # from a broker
-    outbound: bool = False  # for one
+    outbound: bool = False  # for a broker
     is_json: bool = True  # False where a broker's message is kept only as the bytes that came
 
 
@@ -90,7 +90,11 @@ def effect_of(
     digest: str,
     versions: dict[str, int],
 ) -> Message:
-    """An event that a delivery publishes. Ids begin alike, so a correlation shares its pages."""
+    """An event that a delivery publishes.
+
+    Its id begins with the correlation's, so that a correlation's rows are neighbours in the
+    database's index.
+    """
     _, trace, _, flags = cause.traceparent.split("-")
     return Message(
         id=f"{cause.correlation[:100]}.{_hex(f'{run_id} {index}', 16)}",
@@ -127,7 +131,7 @@ def span_of(run_id: str) -> str:
     return _hex(run_id, 16)
 
 
-def objection(message: Message, subscriber: Subscriber, max_hops: int) -> Failure | None:
+def rejection(message: Message, subscriber: Subscriber, max_hops: int) -> Failure | None:
     """Why an event is a dead letter before any code has seen it."""
     if message.hops >= max_hops:
         cause = f"It comes after {message.hops} hops, and max_hops is {max_hops}. Is there a cycle?"
@@ -139,21 +143,24 @@ def unknown_version(message: Message, subscriber: Subscriber) -> Failure | None:
     for name, (oldest, newest) in subscriber.reads.items():
         version = message.versions.get(name, 1)
         if not oldest <= version <= newest:
-            mend = "is older" if version > newest else "has no upgrade="
+            reason = "is older" if version > newest else "has no upgrade="
             cause = (
                 f"It has the unknown version {name}@v{version}: "
-                f"the subscriber's {name}@v{newest} {mend}."
+                f"the subscriber's {name}@v{newest} {reason}."
             )
             return Failure(subscriber.pipeline, ErrorKind.INCOMPATIBLE, cause)
     return None
 
 
 def warnings(
-    checked: Sequence[ChoreographySpec], wirings: Sequence[ChoreographySpec]
+    checked: Sequence[ChoreographySpec], specs: Sequence[ChoreographySpec]
 ) -> Iterator[str]:
-    """Events that nobody takes, and cycles. `wirings` are all that are known, `checked` too."""
-    own = [each for wiring in checked for each in wiring.subscribers]
-    everyone = [each for wiring in wirings for each in wiring.subscribers]
+    """Warn of cycles, and of events that nobody takes, in the `checked` choreographies.
+
+    `specs` are all that are known, including those.
+    """
+    own = [each for spec in checked for each in spec.subscribers]
+    everyone = [each for spec in specs for each in spec.subscribers]
     taken = {contract for each in everyone for contract in each.takes}
     for each in own:
         for contract in each.gives:

@@ -42,7 +42,10 @@ def undo_name(pipeline: str, function: str) -> str:
 def plan(
     name: str, owner: str, deliveries: Sequence[RunState]
 ) -> tuple[Graph, list[InheritedValue]]:
-    """`deliveries` have completed, and each comes after its cause."""
+    """The undo run's graph, and what its steps inherit.
+
+    The `deliveries` have completed, and each comes after its cause.
+    """
     inherited_values: list[InheritedValue] = []
     specs = {CLOSING: ContractSpec("Closing@v1", {"type": "object"})}
 

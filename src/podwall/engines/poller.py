@@ -37,7 +37,7 @@ class Poller:
         self._worker, self._ledger, self._me = worker, worker.ledger, worker.name
         self._engine, self._lease, self._resume = engine, lease, resume
         self._held, self._at_once = held, batch_size
-        self._offers = workers.Offers(worker.name, worker.serves)
+        self._available = workers.AvailableRuns(worker.name, worker.serves)
         self._ignored: set[str] = set()
         self._is_working = False  # the ledger lists this worker as one that runs stages
         self._wakeup: asyncio.Future[None] = self._ledger.loop.create_future()
@@ -69,7 +69,7 @@ class Poller:
         workers.set_engine(tx, self._me, self._engine)
         for name in self._worker.serves:
             if code := self._worker.programs.named(name):
-                workers.wake_doubtful(tx, name, code.stored.digest)
+                workers.wake_after_deploy(tx, name, code.stored.digest)
         self._is_working = True
         tx.on_rollback.append(self._stop_working)
 
@@ -77,7 +77,7 @@ class Poller:
         def has_work(tx: Tx) -> bool:
             if self._worker.serves and not self._is_working:
                 self._refuse_other_engines(tx)
-            runs = self._offers.unsettled(tx, len(self._ignored) + 1)
+            runs = self._available.unsettled(tx, len(self._ignored) + 1)
             runs += workers.held_and_due(tx, self._me)
             may_inherit = bool(self._lease.dead_peers(tx)) or self._lease.is_unsure()
             return may_inherit or not self._ignored.issuperset(runs)
@@ -142,7 +142,7 @@ class Poller:
 
         def read(tx: Tx) -> tuple[list[str], list[str], bool]:
             due = workers.held_and_due(tx, self._me)
-            due += self._offers.due_in_turn(tx, room, self._at_once, self._ignored)
+            due += self._available.due_fairly(tx, room, self._at_once, self._ignored)
             return self._lease.dead_peers(tx), due, workers.is_registered(tx, self._me)
 
         dead, due, is_registered = await self._ledger.read(read)

@@ -100,6 +100,6 @@ def breaker(name: str, circuit: Circuit) -> View:
     }
 
 
-def breaker_change(change: breakers.Change) -> View:
+def breaker_change(change: breakers.BreakerChange) -> View:
     when = timestamp(change.at)
     return {"state": change.position.value, "at": when, "actor": change.actor, "run": change.run}

@@ -248,7 +248,7 @@ def _breakers(tx: Tx, analysis: RunAnalysis) -> list[View]:
     return found
 
 
-def _change(tx: Tx, change: breakers.Change) -> View:
+def _change(tx: Tx, change: breakers.BreakerChange) -> View:
     """A breaker's transition, with the error that opened it, which may be in another run."""
     cause = None
     if change.position is CircuitState.OPEN and change.run:

@@ -1,1 +1,1 @@
-"""The one truth: SQLAlchemy Core over SQLite and PostgreSQL. All SQL lives here."""
+"""Durable storage: SQLAlchemy Core over SQLite and PostgreSQL. All SQL lives here."""

@@ -14,7 +14,7 @@ from podwall.core.values import ErrorKind, Value
 from podwall.ledger.history import History, Version
 
 SET = "set"  # in place of a fallback, on a version that a person gave to a fork
-_NAMED = 30
+_MOST_LISTED = 30
 
 
 @dataclass(slots=True)
@@ -37,14 +37,13 @@ class RunAnalysis:
     def __init__(self, history: History) -> None:
         self.history, self.id = history, history.summary.id
         self.state = state = RunState(self.id, history.graph)
-        self.attempts: dict[
-            str, list[AttemptRecord]
-        ] = {}  # by step, in the order in which the steps began
-        self.findings: dict[str, Entry] = {}  # an operator's last word on a step
+        # By step, in the order in which the steps began.
+        self.attempts: dict[str, list[AttemptRecord]] = {}
+        self.findings: dict[str, Entry] = {}  # by step: an operator's latest resolution
         self.refused: set[int] = set()  # the seq of each request whose value a worker refused
-        self.cancels_taken_back: set[int] = set()  # the seq of each retry that did so
+        self.cancels_taken_back: set[int] = set()  # the seq of each retry that reversed a cancel
         self._offers: dict[tuple[str | None, str | None], int] = {}  # by step or signal, and digest
-        self._halts: dict[Saga, Step] = {}  # the step of the event that last halted each
+        self._halts: dict[Saga, Step] = {}  # by saga: the step whose event last halted it
         for entry in history.entries:
             event = entry.event
             if isinstance(event, events.AttemptStarted):
@@ -59,12 +58,14 @@ class RunAnalysis:
                 name = event.name if isinstance(event, events.Signalled) else event.step
                 self._offers[name, event.digest] = entry.seq
             step = state.steps.get(getattr(event, "step", ""))
-            going = [saga for saga in step.frame.saga.lineage if not saga.halted] if step else []
+            not_halted = (
+                [saga for saga in step.frame.saga.lineage if not saga.halted] if step else []
+            )
             was_cancelled = is_cancelled(state)
             decide(state, entry)
             if was_cancelled and not is_cancelled(state):
                 self.cancels_taken_back.add(entry.seq)
-            self._halts |= {saga: step for saga in going if step and saga.halted}
+            self._halts |= {saga: step for saga in not_halted if step and saga.halted}
             if isinstance(event, events.Report):
                 running = state.jobs.get(event.step)
                 if running is None or running.token != event.token:
@@ -139,5 +140,5 @@ def is_named(step: Step, name: str) -> bool:
 
 def listing(names: list[str]) -> str:
     unique = list(dict.fromkeys(names))
-    more = f" and {len(unique) - _NAMED:,} more" if unique[_NAMED:] else ""
-    return (", ".join(unique[:_NAMED]) or "none") + more
+    more = f" and {len(unique) - _MOST_LISTED:,} more" if unique[_MOST_LISTED:] else ""
+    return (", ".join(unique[:_MOST_LISTED]) or "none") + more

@@ -14,7 +14,7 @@ from podwall.ledger.sql import Query, Row, Tx, upsert
 
 
 @dataclass(frozen=True, slots=True)
-class Change:
+class BreakerChange:
     name: str
     position: CircuitState
     at: float
@@ -28,7 +28,7 @@ _GET = Query(_CIRCUITS.where(breakers.c.name == bindparam("name")))
 _PUT = upsert(breakers)
 _ADD_CHANGE = Query(breaker_changes.insert())
 _CHANGES = Query(
-    select(*(breaker_changes.c[name] for name in Change.__slots__))
+    select(*(breaker_changes.c[name] for name in BreakerChange.__slots__))
     .where(breaker_changes.c.name == bindparam("name"), breaker_changes.c.at <= bindparam("until"))
     .order_by(breaker_changes.c.generation.desc())
     .limit(bindparam("most"))
@@ -66,11 +66,17 @@ def circuits(tx: Tx) -> dict[str, Circuit]:
     return {row[0]: _circuit_of(row) for row in tx.all(_ALL)}
 
 
-def changes(tx: Tx, name: str, most: int, until: float = math.inf) -> list[Change]:
-    """The latest first."""
+def changes(tx: Tx, name: str, most: int, until: float = math.inf) -> list[BreakerChange]:
+    """A breaker's changes up to a time, the latest first."""
     rows = tx.all(_CHANGES, name=name, most=most, until=until)
-    return [Change(name, CircuitState(position), at, by, run) for _, position, at, by, run in rows]
+    return [
+        BreakerChange(name=name, position=CircuitState(position), at=at, actor=actor, run=run)
+        for _, position, at, actor, run in rows
+    ]
 
 
 def _circuit_of(row: Row) -> Circuit:
-    return Circuit(CircuitState(row[1]), *row[2:])
+    _, position, failures, until, generation = row
+    return Circuit(
+        position=CircuitState(position), failures=failures, until=until, generation=generation
+    )

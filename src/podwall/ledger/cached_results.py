@@ -17,7 +17,7 @@ _LATEST = Query(
 
 
 def earlier_result(tx: Tx, call: bytes, max_age: float) -> tuple[Version, bytes] | None:
-    """The latest result of the same call, unless it is too old or a record that it read is."""
+    """The latest result of the same call, unless it is too old or read an outdated record."""
     row = tx.one(_LATEST, call=call, since=tx.now - max_age)
     if row is None:
         return None
@@ -28,7 +28,11 @@ def earlier_result(tx: Tx, call: bytes, max_age: float) -> tuple[Version, bytes]
 
 
 def _records_seen(tx: Tx, version: Version) -> dict[tuple[str, str], int]:
-    """Only the sealing attempt is read: every item of an `each` may ask of the same long run."""
+    """The version of each record that the sealing attempt read.
+
+    Only that attempt's events are loaded, since every item of an `each` may look up the same long
+    run.
+    """
     events = (entry.event for entry in history.backwards(tx, version.run, version.seq))
     sealed = next(events)
     assert isinstance(sealed, Sealed)

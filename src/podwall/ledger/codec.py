@@ -36,7 +36,7 @@ def decode(kind: type[T], text: str | bytes) -> T:
 
 @contextmanager
 def reading(what: str) -> Iterator[None]:
-    """Around the conversion of a row, whose columns a damaged file may fill with anything."""
+    """Report a row that cannot be converted as damage. A damaged file may hold anything."""
     try:
         yield
     except (TypeError, ValueError):
@@ -55,6 +55,7 @@ def event_of(kind: str, body: str) -> Event:
 
 
 def link(previous: bytes, run_id: str, entry: Entry, body: str) -> bytes:
+    """An event's hash, which covers the hash of the event before it."""
     seq, at, event, actor, revision = entry
     text = f"{run_id}\n{seq}\n{float(at)!r}\n{event.kind}\n{actor}\n{revision or ''}\n{body}"
     return hashlib.sha256(previous + text.encode()).digest()

@@ -25,7 +25,7 @@ _WAL_BYTES = 8 * 1024 * 1024
 
 
 class UnavailableError(LedgerError):
-    """The database is locked, full or out of reach, which may pass."""
+    """The database is locked, full or out of reach. Trying again may succeed."""
 
 
 @dataclass(slots=True)
@@ -97,12 +97,12 @@ class Database:
         """A transaction in which every query sees the same moment."""
         return self._transaction("BEGIN" if self.path else postgres.BEGIN_READ)
 
-    def write(self, line: KeptConnection | None = None) -> AbstractContextManager[Tx]:
+    def write(self, held: KeptConnection | None = None) -> AbstractContextManager[Tx]:
         if self._is_behind:
             with self._opening():
                 self._create_or_migrate()
         if self.path:
-            return self._transaction("BEGIN IMMEDIATE", line)
+            return self._transaction("BEGIN IMMEDIATE", held)
         return self._transaction(postgres.BEGIN_WRITE)
 
     def check_process(self) -> None:
@@ -127,9 +127,9 @@ class Database:
     def _transaction(self, begin: str, kept: KeptConnection | None = None) -> Iterator[Tx]:
         self.check_process()
         self._check_files()
-        line, tx, committed = kept or KeptConnection(), None, False
+        held, tx, committed = kept or KeptConnection(), None, False
         try:
-            cursor = self._begin(begin, line)
+            cursor = self._begin(begin, held)
             tx = self._tx_on(cursor)
             if kept:
                 [(data_version,)] = cursor.execute("PRAGMA data_version").fetchall()
@@ -146,19 +146,19 @@ class Database:
                 undo()
             if not isinstance(error, self._driver.Error | UnicodeDecodeError):
                 raise
-            if (connection := line.connection) is not None:
+            if (connection := held.connection) is not None:
                 with suppress(self._driver.Error):
                     connection.rollback()  # SQLite keeps a closed one's lock while a cursor lives
                 connection.invalidate()
-            passing = _may_pass(error) if self.path else postgres.may_pass(error)
-            kind = UnavailableError if passing else LedgerError
+            is_transient = _is_transient(error) if self.path else postgres.is_transient(error)
+            kind = UnavailableError if is_transient else LedgerError
             raise kind(f"The ledger {self.name} failed: {_cause(error)}") from error
         else:
             for then in tx.on_commit:
                 then()
         finally:
             if not (kept and committed):
-                line.release()
+                held.release()
 
     def _tx_on(self, cursor: Any) -> Tx:
         tx = Tx(cursor, self._engine.dialect, self.now, self.locks)
@@ -175,8 +175,8 @@ class Database:
         if self._replaced is not None:
             raise files.ReplacedError(*self._replaced.args)
 
-    def _begin(self, begin: str, line: KeptConnection, *, again: bool = True) -> Any:
-        connection = line.connection = line.connection or self._engine.raw_connection()
+    def _begin(self, begin: str, held: KeptConnection, *, again: bool = True) -> Any:
+        connection = held.connection = held.connection or self._engine.raw_connection()
         try:
             cursor = connection.cursor()
             cursor.execute(begin)
@@ -184,11 +184,11 @@ class Database:
                 self._clock.set_from(cursor)
         except self._driver.Error:
             connection.invalidate()
-            line.release()
+            held.release()
             if self.path or not again:
                 raise
             self._engine.pool.dispose()  # after a server's restart, every pooled one is dead
-            return self._begin(begin, line, again=False)
+            return self._begin(begin, held, again=False)
         return cursor
 
     def _absent(self) -> NotFoundError:
@@ -244,14 +244,15 @@ class Database:
 
     def _create_or_migrate(self) -> None:
         """In one transaction, so that a kill leaves the ledger in one format or the other."""
-        # SQLite's switch to WAL does not wait for a rival, so creators take turns on a file.
-        turn = FileLock(self.locks / "setup") if self.locks else nullcontext()
-        with turn, self._engine.connect() as connection:
+        # SQLite's switch to WAL does not wait for other connections, so a file lock serialises
+        # this.
+        setup_lock = FileLock(self.locks / "setup") if self.locks else nullcontext()
+        with setup_lock, self._engine.connect() as connection:
             run = connection.exec_driver_sql
             run("BEGIN IMMEDIATE" if self.path else "BEGIN; SELECT pg_advisory_xact_lock(0)")
             if not self.path:
                 postgres.check_encoding(connection, self.name)
-            revision = migrations.revision_of(connection)  # a rival may have come first
+            revision = migrations.revision_of(connection)  # another process may have come first
             if revision is None:
                 migrations.create(connection, self.name)
             elif migrations.is_behind(revision, self.name):
@@ -295,13 +296,13 @@ if hasattr(os, "register_at_fork"):
 
 @cache
 def _blank_ledger() -> bytes:
-    """Making the tables is most of the time of a short test, and a copy takes next to none."""
+    """An empty ledger's bytes. Copying them is far quicker than making the tables."""
     with tempfile.TemporaryDirectory(prefix="podwall-") as folder:
         Database(path := Path(folder, "ledger.db")).close()
         return path.read_bytes()
 
 
-def _may_pass(error: BaseException) -> bool:
+def _is_transient(error: BaseException) -> bool:
     name = getattr(error, "sqlite_errorname", "").removeprefix("SQLITE_")
     return name.startswith(("BUSY", "LOCKED", "FULL", "IOERR", "CANTOPEN", "PROTOCOL", "NOMEM"))
 

@@ -1,7 +1,7 @@
 """The reads by which a copy of the ledger finds what it lacks.
 
 The ledger has no global order, and on PostgreSQL neither times nor a sequence would give one, since
-transactions commit out of turn. But any snapshot holds a whole prefix of each run's events.
+transactions commit out of order. But any snapshot holds a whole prefix of each run's events.
 """
 
 from sqlalchemy import bindparam, func, select

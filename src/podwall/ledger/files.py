@@ -19,7 +19,7 @@ _inherited: set[tuple[int, int]] = set()  # the ledgers that were open when this
 
 
 class ReplacedError(LedgerError):
-    """The files that this process opened are no longer the ledger. It never passes."""
+    """The files that this process opened are no longer the ledger. Retrying cannot help."""
 
 
 class OpenFiles:

@@ -29,7 +29,7 @@ class StoredGraph:
 
 
 @dataclass(frozen=True, slots=True)
-class _Heading:
+class _Header:
     """What every version of podwall can read of a graph."""
 
     name: str
@@ -46,9 +46,9 @@ def has(tx: Tx, digest: str) -> bool:
 
 def get(tx: Tx, digest: str) -> StoredGraph:
     raw = payloads.checked(digest, tx.one(_GET, digest=digest))
-    heading = codec.decode(_Heading, raw)
-    if heading.rules > RULES:  # first, or a kind of node that is unknown here would read as damage
-        raise LedgerError(f"Pipeline '{heading.name}' is from a newer podwall. Upgrade podwall.")
+    header = codec.decode(_Header, raw)
+    if header.rules > RULES:  # first, or a kind of node that is unknown here would read as damage
+        raise LedgerError(f"Pipeline '{header.name}' is from a newer podwall. Upgrade podwall.")
     return StoredGraph(codec.decode(Graph, raw), raw)
 
 

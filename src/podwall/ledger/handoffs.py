@@ -9,14 +9,14 @@ from sqlalchemy import bindparam, select, tuple_
 from podwall.ledger.schema import runs, versions
 from podwall.ledger.sql import Query, Tx
 
-_AT_ONCE = 1000
-_PLACE = (versions.c.run, versions.c.version)
+_PAGE_SIZE = 1000
+_KEY = (versions.c.run, versions.c.version)
 _PAGE = Query(
-    select(*_PLACE, runs.c.pipeline, versions.c.stage, versions.c.parents)
+    select(*_KEY, runs.c.pipeline, versions.c.stage, versions.c.parents)
     .join_from(versions, runs, versions.c.run == runs.c.id)
-    .where(tuple_(*_PLACE) > tuple_(bindparam("run"), bindparam("version")))
-    .order_by(*_PLACE)
-    .limit(_AT_ONCE)
+    .where(tuple_(*_KEY) > tuple_(bindparam("run"), bindparam("version")))
+    .order_by(*_KEY)
+    .limit(_PAGE_SIZE)
 )
 
 

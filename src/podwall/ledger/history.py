@@ -35,7 +35,7 @@ class Version:
 
 @dataclass(frozen=True)
 class History:
-    """One run, whole but for its payloads."""
+    """Everything that the ledger has on one run, except its payloads."""
 
     summary: RunSummary
     graph: Graph
@@ -71,7 +71,10 @@ _MENTIONED = Query(
 
 
 def least_length(tx: Tx, run_id: str) -> int:
-    """How many events a run has had at least, by the other tables. No hash shows a lost end."""
+    """The fewest events that a run must have, going by the other tables.
+
+    The hash chain cannot show that events were cut off its end.
+    """
     mentioned = tx.one(_MENTIONED, run=run_id) or ()
     with codec.reading(f"row of run {run_id!r}"):
         last = max([0, *(int(seq) for seq in mentioned if seq)])  # every run has event 0
@@ -81,7 +84,7 @@ def least_length(tx: Tx, run_id: str) -> int:
 def linked_entries(
     tx: Tx, run_id: str, after: int = -1, last: int = _END, *, head: bytes = b""
 ) -> list[tuple[Entry, bytes]]:
-    """The entries past a seq, each with its hash. Nobody may act on one that has changed.
+    """The entries past a seq, each with its hash. Raises if the chain is broken.
 
     `head` is the hash that the caller knows for the entry `after`.
     """
@@ -124,14 +127,17 @@ def backwards(tx: Tx, run_id: str, last: int) -> Iterator[Entry]:
 
 def input_of(tx: Tx, run_id: str) -> Value:
     """Version 0 of a run that exists."""
-    started = codec.event_of(*tx.all(_FIRST, run=run_id)[0])
+    kind, body = tx.all(_FIRST, run=run_id)[0]
+    started = codec.event_of(kind, body)
     assert isinstance(started, RunStarted)
     return Value(0, started.digest, contract_versions=started.versions)
 
 
 def version_of(row: Row) -> Version:
     with codec.reading("version"):
-        return Version(*row[:-1], parents=tuple(json.loads(row[-1])))  # type: ignore[misc]
+        fields = dict(zip(Version.__slots__, row, strict=True))
+        fields["parents"] = tuple(json.loads(fields["parents"]))
+        return Version(**fields)
 
 
 def versions_of(tx: Tx, run_id: str) -> list[Version]:

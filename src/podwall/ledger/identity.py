@@ -12,7 +12,7 @@ _ADD = Query(identity.insert())
 
 
 def of_ledger(tx: Tx) -> str:
-    """It is made when it is first asked for."""
+    """The ledger's name, which is made on first use."""
     tx.lock("identity")
     if row := tx.one(_GET):
         return str(row[0])

@@ -83,7 +83,7 @@ def clear(tx: Tx, run_id: str | None, cause: str) -> None:
 
 
 def page(tx: Tx, run_id: str | None, owner: str, cause: str, text: str) -> None:
-    """A page whose run and cause are open already changes its text, and is not sent again."""
+    """Open a page. If one is open for this run and cause, update its text and do not resend it."""
     if not tx.run(_REWORD, item=id_of(run_id, "page", cause), text=codec.encode(text)):
         _open(tx, run_id, owner, "page", cause, text, (), None)
 
@@ -104,7 +104,7 @@ def open_items(
     past: Item | None = None,
     limit: int | None = None,
 ) -> list[Item]:
-    """The oldest first. `past` is the last one of the page before, while that is open."""
+    """Open items, the oldest first. To paginate, pass the last one seen as `past`."""
     query = _ITEMS.where(inbox.c.opened.is_not(None)).order_by(inbox.c.opened, inbox.c.id)
     if owner is not None:
         query = query.where(inbox.c.owner == owner)
@@ -118,7 +118,7 @@ def open_items(
 
 
 def count_up_to(tx: Tx, most: int) -> int:
-    """Of those that are open."""
+    """The number of open items, counted no further than `most`."""
     number: int = tx.all(_COUNT, most=most)[0][0]
     return number
 
@@ -134,7 +134,7 @@ def dismiss(tx: Tx, item_id: str, by: str) -> Item:
 
 
 def unsent(tx: Tx, limit: int, *, of: str | None, but: Collection[str] = ()) -> list[Item]:
-    """Those of one owner, or with None, of every owner `but` some."""
+    """Items that are due to be sent to the owner `of`, or if None, to all owners `but` some."""
     query = _ITEMS.where(inbox.c.send_at <= tx.now).order_by(inbox.c.send_at).limit(limit)
     query = query.where(inbox.c.owner.not_in(list(but)) if of is None else inbox.c.owner == of)
     return [_item_of(row) for row in tx.all(Query(query))]
@@ -153,7 +153,7 @@ def add_target_reached(tx: Tx, item: Item, target: str) -> None:
 
 
 def send_again_at(tx: Tx, item: Item, at: float | None) -> None:
-    """Count a try at sending. None means that it arrived."""
+    """Count one try at sending, and set the time of the next. None means that it arrived."""
     tx.run(_SEND_AT, item=item.id, since=item.opened, send_at=at, sendings=item.sendings + 1)
 
 
@@ -185,5 +185,7 @@ def _open(
 
 
 def _item_of(row: Row) -> Item:
-    text, about = codec.decode(str, row[-2]), codec.decode(_VALUES, row[-1])
-    return Item(*row[:-2], text=text, about=about)  # type: ignore[misc]
+    fields = dict(zip(Item.__slots__, row, strict=True))
+    fields["text"] = codec.decode(str, fields["text"])
+    fields["about"] = codec.decode(_VALUES, fields["about"])
+    return Item(**fields)

@@ -56,13 +56,14 @@ class OpenRun:
         self.forget()
 
     def forget(self) -> None:
-        """The state may hold events that were rolled back, so the next use folds them anew."""
+        """Drop the state, which may hold rolled-back events. The next use folds the run again."""
         self.state = RunState(self.id, self.stored.graph)
         self._head = b""
         self.epoch: object | None = None  # in which it was last known to be up to date
-        self._fresh: list[Call | Interrupt] | None = None
+        self._new_commands: list[Call | Interrupt] | None = None
 
     def catch_up(self, tx: Tx) -> None:
+        """Apply the events that other processes have appended since the last time."""
         if tx.epoch is not None and tx.epoch is self.epoch:
             return
         length = history.least_length(tx, self.id) if self.state.seq < 0 else 0
@@ -73,19 +74,20 @@ class OpenRun:
             self._head = link
             self._apply(entry)
             if isinstance(event, events.StatusChanged):
-                self._sum_up(entry.at)
+                self._update_summary(entry.at)
         if self.state.seq + 1 < length:  # going on from here could call a sealed stage again
             raise self._lost_events()
         self.epoch = tx.epoch
 
     def take_commands(self) -> list[Call | Interrupt]:
-        """Those issued since the last time. After a fold, all that are outstanding."""
-        commands = outstanding(self.state) if self._fresh is None else self._fresh
-        self._fresh = []
+        """The commands issued since the last call, or after a fold, all outstanding ones."""
+        commands = outstanding(self.state) if self._new_commands is None else self._new_commands
+        self._new_commands = []
         return commands
 
     def repeat_commands(self) -> None:
-        self._fresh = None
+        """Make the next `take_commands` return every outstanding command."""
+        self._new_commands = None
 
     def append(
         self,
@@ -135,12 +137,12 @@ class OpenRun:
         for command in decide(self.state, entry):
             if isinstance(command, Note):
                 notes.append(command.event)
-            elif self._fresh is not None:
-                self._fresh.append(command)
+            elif self._new_commands is not None:
+                self._new_commands.append(command)
         return notes
 
     def _write(self, tx: Tx, event: Event, by: Author) -> Entry:
-        entry = Entry(self.state.seq + 1, tx.now, event, *by)
+        entry = Entry(self.state.seq + 1, tx.now, event, by.actor, by.revision)
         body = codec.encode(event)
         self._head = codec.link(self._head, self.id, entry, body)
         tx.add(
@@ -174,7 +176,7 @@ class OpenRun:
             call=call_key,
         )
 
-    def _sum_up(self, at: float) -> RunSummary:
+    def _update_summary(self, at: float) -> RunSummary:
         state, old = self.state, self.summary
         if state.status not in ACTIVE:
             self.parsed = OrderedDict()
@@ -192,7 +194,7 @@ class OpenRun:
         return self.summary
 
     def _write_status(self, tx: Tx) -> None:
-        summary = tx.news[self.id] = self._sum_up(tx.now)
+        summary = tx.news[self.id] = self._update_summary(tx.now)
         tx.run(
             _SET_ENDED if self.state.ended else _SET_STATUS,
             run=self.id,
@@ -213,13 +215,15 @@ class Journal:
     def __init__(self) -> None:
         # Each keeps a table in step with the events, in their transaction.
         self.followers: list[Callable[[Tx, OpenRun, Entry], None]] = [_follow_inbox]
-        self.on_unclaimed: list[Callable[[str, bytes], None]] = []  # given such a run's input
+        # Each gets the digest and the input of a run that is begun here without a holder.
+        self.on_unclaimed: list[Callable[[str, bytes], None]] = []
         self._runs: WeakValueDictionary[str, OpenRun] = WeakValueDictionary()
         self._recent: deque[OpenRun] = deque(maxlen=_RECENT_RUNS)
-        # Begun here and held by nobody, such as deliveries. This worker is the likeliest taker.
+        # Runs begun here that no worker holds yet, such as deliveries. They are kept in memory,
+        # since this worker will probably resume them.
         self._unclaimed: OrderedDict[str, OpenRun] = OrderedDict()
         self._graphs: dict[str, StoredGraph] = {}
-        self._graphs_seen: dict[str, object] = {}  # the spell in which each was in the ledger
+        self._graphs_seen: dict[str, object] = {}  # by digest: the epoch in which it was last seen
 
     def open(self, tx: Tx, run_id: str) -> OpenRun:
         """Lock a run until the commit, and bring its state up to date."""
@@ -237,7 +241,7 @@ class Journal:
         return run
 
     def in_memory(self, run_id: str) -> OpenRun | None:
-        """For any thread, which must leave its state alone."""
+        """The run, if it is loaded. Any thread may ask, but must not touch the run's state."""
         return self._runs.get(run_id)
 
     def graph(self, tx: Tx, digest: str) -> StoredGraph:
@@ -316,7 +320,7 @@ class Journal:
         return run
 
     def _put_graph(self, tx: Tx, stored: StoredGraph) -> None:
-        """It looks again whenever others have written: they may have restored a backup."""
+        """Store the graph, checking again after any other writer: it may have restored a backup."""
         digest = stored.digest
         if tx.epoch is None or self._graphs_seen.get(digest) is not tx.epoch:
             if not graphs.has(tx, digest):

@@ -7,8 +7,8 @@ from sqlalchemy import bindparam, select
 
 from podwall.core.events import Event
 from podwall.ledger import breakers, codec
-from podwall.ledger.breakers import Change
-from podwall.ledger.records import Stored
+from podwall.ledger.breakers import BreakerChange
+from podwall.ledger.records import Stored, stored_of
 from podwall.ledger.schema import events, records, runs
 from podwall.ledger.sql import Query, Tx
 
@@ -31,7 +31,7 @@ _RECORD_BY_VERSION = Query(_RECORD.where(records.c.version <= bindparam("bound")
 _RECORD_BY_TIME = Query(_RECORD.where(records.c.at <= bindparam("bound")))
 
 
-def breaker_changes_until(tx: Tx, name: str, at: float, most: int) -> list[Change]:
+def breaker_changes_until(tx: Tx, name: str, at: float, most: int) -> list[BreakerChange]:
     """The last ones up to a moment, the oldest first."""
     return breakers.changes(tx, name, most, until=at)[::-1]
 
@@ -44,7 +44,7 @@ def events_of_graph(
         select(*events.c["run", "at", "kind", "body"])
         .join_from(runs, events, events.c.run == runs.c.id)
         .where(runs.c.graph == graph, runs.c.created >= since, events.c.kind.in_(list(kinds)))
-        .where(runs.c.pipeline == pipeline)  # which has an index, in this order
+        .where(runs.c.pipeline == pipeline)  # lets the query use `runs_by_pipeline`
         .order_by(runs.c.created, runs.c.id, events.c.seq)
     )
     for run_id, at, kind, body in tx.all(Query(query)):
@@ -64,4 +64,4 @@ def record_then(tx: Tx, name: str, key: str, version: int | None, at: float) -> 
     """A record at a version, or if that is not known, at a moment."""
     query, bound = (_RECORD_BY_TIME, at) if version is None else (_RECORD_BY_VERSION, version)
     row = tx.one(query, name=name, key=json.dumps(key), bound=bound)
-    return Stored(row[0], row[1], json.loads(row[2])) if row else None
+    return stored_of(row)

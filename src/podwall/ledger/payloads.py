@@ -37,12 +37,12 @@ def raw(tx: Tx, address: Address) -> bytes:
 
 
 def data(tx: Tx, address: Address) -> Any:
-    """The same as plain JSON data."""
+    """Like `raw`, but parsed."""
     return json.loads(raw(tx, address))
 
 
 def shown(tx: Tx, value: Value) -> Any:
-    """Its data for people, or None where its path finds nothing: that may be why they are asked."""
+    """A value's data for display, or None if its path finds nothing."""
     try:
         return data(tx, value)
     except ContractError:
@@ -50,7 +50,7 @@ def shown(tx: Tx, value: Value) -> Any:
 
 
 def constant(value: Value) -> bytes:
-    """The whole of a value that the graph holds, and no payload."""
+    """The JSON of a constant, which is kept in the graph and has no payload."""
     return (value.literal or "null").encode()
 
 
@@ -87,7 +87,7 @@ def damage(tx: Tx, digest: str) -> str | None:
 
 
 def sizes(tx: Tx) -> Iterator[tuple[str, int]]:
-    """Of every payload, by digest. No other query may run until they have been read."""
+    """The digest and size of every payload. No other query may run until all are read."""
     return tx.stream(_SIZES)
 
 
@@ -98,9 +98,9 @@ def lock_out_writers(tx: Tx) -> None:
 
 
 def delete(tx: Tx, digests: Sequence[str]) -> list[str]:
-    """Gives those that existed. A row in `pruning` is what lets this past the triggers."""
+    """Delete payloads, and return those that existed. A row in `pruning` lifts the triggers."""
     tx.run(Query(pruning.insert().values(actor="prune")))
-    doomed = payloads.delete().where(payloads.c.digest.in_(digests))
-    deleted = tx.all(Query(doomed.returning(payloads.c.digest)))
+    statement = payloads.delete().where(payloads.c.digest.in_(digests))
+    deleted = tx.all(Query(statement.returning(payloads.c.digest)))
     tx.run(Query(pruning.delete()))
     return [digest for (digest,) in deleted]

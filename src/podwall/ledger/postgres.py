@@ -1,4 +1,4 @@
-"""What a ledger on a server needs and one in a file does not."""
+"""What only a PostgreSQL ledger needs: connection options, the server's clock, error codes."""
 
 import time
 from typing import Any
@@ -8,7 +8,7 @@ from sqlalchemy import URL, Connection, Engine, create_engine
 from podwall.base.errors import LedgerError
 from podwall.base.extras import needs_extra
 
-FROZEN = 15  # seconds for which a silent worker may sit on a transaction's locks
+IDLE_TIMEOUT = 15  # seconds for which a frozen worker may keep a transaction's locks
 
 _NOW = "SELECT date_part('epoch', clock_timestamp())"
 BEGIN_READ = f"BEGIN ISOLATION LEVEL REPEATABLE READ; {_NOW}"
@@ -16,7 +16,7 @@ BEGIN_READ = f"BEGIN ISOLATION LEVEL REPEATABLE READ; {_NOW}"
 # a commit must be on disk. The settings last for one transaction, so a pooler cannot lose them.
 BEGIN_WRITE = (
     f"BEGIN ISOLATION LEVEL READ COMMITTED; {_NOW}, "
-    f"set_config('idle_in_transaction_session_timeout', '{FROZEN}s', true), "
+    f"set_config('idle_in_transaction_session_timeout', '{IDLE_TIMEOUT}s', true), "
     "CASE current_setting('synchronous_commit') "
     "WHEN 'off' THEN set_config('synchronous_commit', 'on', true) END"
 )
@@ -33,7 +33,7 @@ _OPTIONS = {
 
 # SQLSTATE prefixes: connection, rollback, resources, operator and system; then a lock's timeout,
 # the timeout above, and a primary that has become a standby.
-_PASSING = ("08", "40", "53", "57", "58", "55P03", "25P03", "25006")
+_TRANSIENT = ("08", "40", "53", "57", "58", "55P03", "25P03", "25006")
 
 
 class ServerClock:
@@ -61,11 +61,11 @@ def engine(url: URL) -> Engine:
         )
 
 
-def may_pass(error: BaseException) -> bool:
+def is_transient(error: BaseException) -> bool:
     import psycopg
 
     if state := getattr(error, "sqlstate", None):
-        return bool(state.startswith(_PASSING))
+        return bool(state.startswith(_TRANSIENT))
     return isinstance(error, psycopg.OperationalError | psycopg.InterfaceError)
 
 

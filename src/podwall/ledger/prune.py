@@ -19,7 +19,7 @@ from podwall.ledger.bus import pruning
 from podwall.ledger.database import Database, UnavailableError
 from podwall.ledger.schema import events, published, runs, tombstones
 from podwall.ledger.sql import Query, Tx
-from podwall.ledger.writer import PATIENCE
+from podwall.ledger.writer import OUTAGE_TIMEOUT
 
 T = TypeVar("T")
 
@@ -61,16 +61,16 @@ def prune(
             old = old.where(runs.c.pipeline == pipeline)
         found = len(tx.all(Query(old)))
         referenced = _referenced(tx)
-        doomed = [row[0] for row in tx.all(Query(_unneeded(old))) if row[0] not in referenced]
-        spent = [] if pipeline else pruning.spent(tx, before, set(doomed))
+        to_remove = [row[0] for row in tx.all(Query(_unneeded(old))) if row[0] not in referenced]
+        spent = [] if pipeline else pruning.spent(tx, before, set(to_remove))
         if dry_run:
-            sizes = _unused_payloads(tx, set(doomed), set(spent))
+            sizes = _unused_payloads(tx, set(to_remove), set(spent))
             return Pruned(
-                len(doomed), found - len(doomed), len(sizes), sum(sizes.values()), len(spent)
+                len(to_remove), found - len(to_remove), len(sizes), sum(sizes.values()), len(spent)
             )
     removed = sum(
         _write(database, partial(_remove_runs, ids=ids, actor=actor))
-        for ids in _chunks(sorted(doomed), _RUNS_AT_ONCE)
+        for ids in _chunks(sorted(to_remove), _RUNS_AT_ONCE)
     )
     forgotten = sum(
         _write(database, partial(pruning.remove, names=names, before=before))
@@ -83,7 +83,7 @@ def prune(
         for digests in _chunks(list(sizes), _PAYLOADS_AT_ONCE)
         for digest in _write(database, partial(_remove_payloads, digests=digests, since=since))
     ]
-    return Pruned(removed, found - len(doomed), len(freed), sum(freed), forgotten)
+    return Pruned(removed, found - len(to_remove), len(freed), sum(freed), forgotten)
 
 
 def _referenced(tx: Tx) -> set[str]:
@@ -109,16 +109,19 @@ def _remove_runs(tx: Tx, ids: Sequence[str], actor: str) -> int:
     for run_id in ids:
         tx.lock(f"run:{run_id}")
     ids = [row[0] for row in tx.all(Query(_unneeded(select(runs.c.id).where(runs.c.id.in_(ids)))))]
-    stones = select(runs.c.id, runs.c.pipeline, runs.c.status, literal(tx.now), literal(actor))
+    rows = select(runs.c.id, runs.c.pipeline, runs.c.status, literal(tx.now), literal(actor))
     names = ["run", "pipeline", "status", "at", "actor"]
-    tx.run(Query(tombstones.insert().from_select(names, stones.where(runs.c.id.in_(ids)))))
+    tx.run(Query(tombstones.insert().from_select(names, rows.where(runs.c.id.in_(ids)))))
     for column in (*references.RUN_COLUMNS, runs.c.id):
         tx.run(Query(column.table.delete().where(column.in_(ids))))
     return len(ids)
 
 
 def _unused_payloads(tx: Tx, without: set[str], spent: Container[str] = ()) -> dict[str, int]:
-    """The size of each that nothing names but the runs `without` and the correlations `spent`."""
+    """The size of each payload that is unused, not counting uses by `without` and `spent`.
+
+    Those are the runs and the correlations that a dry run would remove.
+    """
     unused = dict(payloads.sizes(tx))
     named = select(events.c.run, events.c.payload).where(events.c.payload.is_not(None))
     for run_id, digest in tx.stream(Query(named)):
@@ -133,7 +136,10 @@ def _unused_payloads(tx: Tx, without: set[str], spent: Container[str] = ()) -> d
 
 
 def _remove_payloads(tx: Tx, digests: Sequence[str], since: float) -> list[str]:
-    """A run may have made the same value since the search, but only one that was open then."""
+    """Delete the payloads that are still unused.
+
+    Only a recent run can have made the same value since the search.
+    """
     payloads.lock_out_writers(tx)
     recent = select(runs.c.id).where(~_ENDED | (runs.c.updated >= since))
     users = [
@@ -145,7 +151,7 @@ def _remove_payloads(tx: Tx, digests: Sequence[str], since: float) -> list[str]:
 
 
 def _write(database: Database, write: Callable[[Tx], T]) -> T:
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + OUTAGE_TIMEOUT
     while True:
         try:
             with database.write() as tx:

@@ -35,6 +35,6 @@ def take(tx: Tx, name: str, interval: float, *, has_waited: bool = False) -> Slo
 
 
 def give_back(tx: Tx, name: str, slot: Slot) -> None:
-    """It changes nothing once a later slot has been taken."""
+    """Return a slot that was not used. It has no effect once a later slot has been taken."""
     tx.lock(f"rate:{name}")
     tx.run(_GIVE_BACK, rate=name, next_at=slot.next_at, now=tx.now)

@@ -26,7 +26,7 @@ _ADD = Query(records.insert())
 
 
 def latest(tx: Tx, name: str, key: str) -> Stored | None:
-    return _stored(tx.one(_LATEST, name=name, key=json.dumps(key)))
+    return stored_of(tx.one(_LATEST, name=name, key=json.dumps(key)))
 
 
 def latest_version(tx: Tx, name: str, key: str) -> int:
@@ -35,13 +35,13 @@ def latest_version(tx: Tx, name: str, key: str) -> int:
 
 
 def written_by(tx: Tx, call: str) -> Stored | None:
-    return _stored(tx.one(_BY_CALL, call=call))
+    return stored_of(tx.one(_BY_CALL, call=call))
 
 
 def swap(
     tx: Tx, name: str, key: str, new: Stored, call: str, actor: str, run_id: str | None
 ) -> bool:
-    """Write the next version, unless a rival has, or this call has written one before."""
+    """Write the next version, unless another writer has, or this call has written one before."""
     tx.lock(f"record:{name}:{json.dumps(key)}")
     if latest_version(tx, name, key) != new.version - 1 or written_by(tx, call):
         return False
@@ -60,5 +60,8 @@ def swap(
     return True
 
 
-def _stored(row: Row | None) -> Stored | None:
-    return Stored(row[0], row[1], json.loads(row[2])) if row else None
+def stored_of(row: Row | None) -> Stored | None:
+    if row is None:
+        return None
+    version, data, versions = row
+    return Stored(version=version, raw=data, versions=json.loads(versions))

@@ -12,7 +12,7 @@ from podwall.ledger import codec
 from podwall.ledger.schema import events, runs, tombstones
 from podwall.ledger.sql import Query, Row, Tx
 
-_AT_ONCE = 500  # ids in one query
+_IDS_PER_QUERY = 500  # ids in one query
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,12 +43,23 @@ _NEXT = {
 
 
 def summary_of(row: Row) -> RunSummary:
-    run_id, pipeline, owner, graph, status, created, updated, output, error, *rest = row
+    id, pipeline, owner, graph, status, created, updated, output, error, due, worker, starter = row
     output, error = output and codec.decode(Value, output), error and codec.decode(Failure, error)
-    with codec.reading(f"row of run {run_id!r}"):
+    with codec.reading(f"row of run {id!r}"):
         status = Status(status)
     return RunSummary(
-        run_id, pipeline, owner, graph, status, created, updated, output, error, *rest
+        id=id,
+        pipeline=pipeline,
+        owner=owner,
+        graph=graph,
+        status=status,
+        created=created,
+        updated=updated,
+        output=output,
+        error=error,
+        due=due,
+        worker=worker,
+        starter=starter,
     )
 
 
@@ -85,13 +96,13 @@ def tally(tx: Tx, pipelines: Collection[str], statuses: Collection[Status]) -> d
 
 
 def count_up_to(tx: Tx, status: Status, most: int) -> int:
-    """An exact count would read every such run."""
+    """The number of runs with a status, counted no further than `most`, to stay cheap."""
     number: int = tx.all(_COUNT, status=status.value, most=most)[0][0]
     return number
 
 
 def names(tx: Tx, column: Literal["pipeline", "owner"], most: int) -> list[str]:
-    """The distinct ones, in order. It hops through the index, which DISTINCT would read whole."""
+    """A column's distinct values in order, by one index seek each. DISTINCT would scan it all."""
     found = [""]
     while len(found) <= most and (name := tx.all(_NEXT[column], last=found[-1])[0][0]):
         found.append(name)
@@ -110,8 +121,8 @@ def last_seqs(tx: Tx, ids: Collection[str]) -> dict[str, int]:
 
 def _rows_of(tx: Tx, query: Any, ids: Collection[str]) -> Iterator[Row]:
     ids = list(ids)
-    for start in range(0, len(ids), _AT_ONCE):
-        yield from tx.all(Query(query.where(runs.c.id.in_(ids[start : start + _AT_ONCE]))))
+    for start in range(0, len(ids), _IDS_PER_QUERY):
+        yield from tx.all(Query(query.where(runs.c.id.in_(ids[start : start + _IDS_PER_QUERY]))))
 
 
 def search(
@@ -125,7 +136,7 @@ def search(
     past: RunSummary | None = None,
     limit: int | None = None,
 ) -> list[RunSummary]:
-    """The newest first. `past` is the last run of the page before."""
+    """Matching runs, the newest first. To paginate, pass the last one seen as `past`."""
     query = SUMMARIES.order_by(runs.c.created.desc(), runs.c.id.desc()).limit(limit)
     if statuses:
         query = query.where(runs.c.status.in_([status.value for status in statuses]))

@@ -139,7 +139,7 @@ workers = Table("workers", metadata, key("id"), required("serves"), added("engin
 
 declines = Table("declines", metadata, key("run"), key("worker"))
 
-# On Temporal: until when each worker counts as alive.
+# Workers' leases on PostgreSQL: see `liveness.database_lease`.
 pulses = Table("pulses", metadata, key("worker"), required("until", Double))
 
 # One row, which keeps this ledger's workflows apart from another's in the same namespace.
@@ -183,7 +183,7 @@ records = Table(
     Index("records_by_call", "call", unique=True),
 )
 
-# The bus. A wiring is a choreography as data, so that any process can deliver to it.
+# The bus. `wiring` holds a `ChoreographySpec`, so that any process can deliver to it.
 choreographies = Table("choreographies", metadata, key("name"), required("wiring"))
 
 published = Table(

@@ -36,6 +36,8 @@ class Compiled(NamedTuple):
 
 
 class Query:
+    """A statement that is compiled once for each dialect."""
+
     def __init__(self, statement: ClauseElement | Callable[[Dialect], ClauseElement]) -> None:
         self._statement = statement
         self._compiled: dict[tuple[str, bool], Compiled] = {}
@@ -120,11 +122,12 @@ class Tx:
         self.on_format_1 = False  # the ledger has not been migrated, and is only read
         self.on_rollback: list[Callable[[], None]] = []
         self.on_commit: list[Callable[[], None]] = []  # these must not raise
-        self.news: dict[str, Any] = {}  # by run: its new summary, announced after the commit
+        # By run: its new summary, for the writer to announce after the commit.
+        self.news: dict[str, Any] = {}
         self._cursor, self._dialect, self._clock = cursor, dialect, clock
         self._locked: set[str] = set()
-        self._kept: dict[Query, dict[Row, Sequence[Row]]] = {}
-        self._waiting: defaultdict[Append, list[Any]] = defaultdict(list)  # row after row
+        self._cached: dict[Query, dict[Row, Sequence[Row]]] = {}
+        self._waiting: defaultdict[Append, list[Any]] = defaultdict(list)  # rows, flattened
         # The same object in two transactions only if nobody else wrote between them.
         self.epoch: object | None = None
 
@@ -155,15 +158,15 @@ class Tx:
         rows: Sequence[Row] = self._cursor.fetchall()
         return rows
 
-    def kept(self, query: Query, /, **values: Any) -> Sequence[Row]:
-        """`all`, asked once until `forget`, on SQLite, where nobody else can write meanwhile."""
-        known, key = self._kept.setdefault(query, {}), (*values.values(),)
+    def cached(self, query: Query, /, **values: Any) -> Sequence[Row]:
+        """Like `all`, but cached until `invalidate`. Only on SQLite, which has one writer."""
+        known, key = self._cached.setdefault(query, {}), (*values.values(),)
         if key not in known or self.dialect != "sqlite":
             known[key] = self.all(query, **values)
         return known[key]
 
-    def forget(self, query: Query) -> None:
-        self._kept.pop(query, None)
+    def invalidate(self, query: Query) -> None:
+        self._cached.pop(query, None)
 
     def stream(self, query: Query, /, **values: Any) -> Iterator[Row]:
         """For more rows than fit in memory. No other query may run until they have been read."""
@@ -177,7 +180,7 @@ class Tx:
         return rows[0] if rows else None
 
     def lock(self, name: str) -> None:
-        """Hold a name until the commit. On SQLite a writer already holds the whole ledger."""
+        """Take a named lock until the commit. On SQLite a writer already has the whole ledger."""
         if self.dialect != "sqlite" and name not in self._locked:
             self.all(_LOCK, name=name)
             self._locked.add(name)

@@ -19,7 +19,7 @@ T = TypeVar("T")
 class Ledger:
     def __init__(self, database: Database) -> None:
         self.database = database
-        self.journal = new_journal()  # for use inside write jobs only
+        self.journal = new_journal()  # for use inside writes only
         self.loop = asyncio.get_running_loop()
         self._thread = threading.get_ident()
         self.writer = Writer(database, self.loop)
@@ -28,7 +28,7 @@ class Ledger:
         self._readers = ThreadPoolExecutor(4, "podwall-reader")
 
     async def read(self, read: Callable[[Tx], T], *, retry_forever: bool = False) -> T:
-        """An insistent read or write, a worker's own, waits for as long as the ledger is down."""
+        """Read on a thread. With `retry_forever`, wait out an outage instead of raising."""
         self.database.check_process()
         while True:
             try:
@@ -72,6 +72,7 @@ class Ledger:
 def settle(
     future: asyncio.Future[Any] | Future[Any], result: object, error: BaseException | None
 ) -> None:
+    """Give a future its result or its error, unless it is done already."""
     if future.done():  # its caller was cancelled
         return
     if error is None:

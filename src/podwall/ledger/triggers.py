@@ -73,11 +73,11 @@ def remove(connection: Connection) -> None:
 def missing(tx: Tx) -> list[str]:
     """The names of those that have been dropped, disabled or rewritten."""
     installed: dict[str, str] = dict(tx.all(Query(text(_INSTALLED[tx.dialect]))))
-    spell = _sqlite if tx.dialect == "sqlite" else _postgresql
+    definitions = _sqlite if tx.dialect == "sqlite" else _postgresql
     return [
         name
         for guard in _GUARDS
-        for name, source in spell(guard).items()
+        for name, source in definitions(guard).items()
         if installed.get(name) != source
     ]
 

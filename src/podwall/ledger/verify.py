@@ -15,13 +15,14 @@ from podwall.core.graph import INPUT
 from podwall.core.values import Status
 from podwall.ledger import codec, graphs, history, payloads, references, runs, schema, triggers
 from podwall.ledger.database import Database, UnavailableError
+from podwall.ledger.history import Version
 from podwall.ledger.runs import RunSummary
 from podwall.ledger.sql import Query, Tx
 
 _events, _runs = schema.events.c, schema.runs.c
 _RUN = bindparam("run", type_=_runs.id.type)
 _IDS = Query(select(_runs.id).order_by(_runs.created, _runs.id))
-_MARK = Query(select(_runs.seq, _runs.head).where(_runs.id == _RUN))
+_HEAD = Query(select(_runs.seq, _runs.head).where(_runs.id == _RUN))
 _ROWS = Query(
     select(*_events["seq", "at", "kind", "body", "actor", "revision", "payload", "hash"])
     .where(_events.run == _RUN)
@@ -52,7 +53,7 @@ def verify(database: Database, run_id: str | None = None) -> Verification:
     report = Verification()
     try:
         with database.read() as tx:
-            for problem in _Check(tx, report).problems(run_id):
+            for problem in _Verifier(tx, report).problems(run_id):
                 report.problems.append(problem)
     except UnavailableError:
         raise
@@ -61,7 +62,7 @@ def verify(database: Database, run_id: str | None = None) -> Verification:
     return report
 
 
-class _Check:
+class _Verifier:
     def __init__(self, tx: Tx, report: Verification) -> None:
         self._tx, self._found = tx, report
         self._payloads: dict[str, str | None] = {}  # by digest: its damage
@@ -76,13 +77,13 @@ class _Check:
             )
         for name in triggers.missing(tx):
             yield Problem(None, "trigger", f"The trigger {name} is missing, off or changed.")
-        if only is not None and not (only.isprintable() and tx.one(_MARK, run=only)):
+        if only is not None and not (only.isprintable() and tx.one(_HEAD, run=only)):
             runs.get(tx, only)  # says why not
         for run_id in [only] if only else [row[0] for row in tx.all(_IDS)]:
             self._found.runs += 1
             yield from (Problem(run_id, kind, message) for kind, message in self._run(run_id))
         if only is None:
-            yield from self._strays()
+            yield from self._orphans()
         self._found.payloads = len(self._payloads)
 
     def _run(self, run_id: str) -> Iterator[tuple[str, str]]:
@@ -104,7 +105,7 @@ class _Check:
                 return
             entries.append(entry)
             links.append(link)
-        seq, head = self._tx.one(_MARK, run=run_id) or (None, None)  # a damaged index may miss it
+        seq, head = self._tx.one(_HEAD, run=run_id) or (None, None)  # a damaged index may miss it
         if not entries or seq is None or seq not in range(-1, len(entries)):
             yield "history", f"Its history is cut short after {len(entries)} events."
             return
@@ -127,28 +128,23 @@ class _Check:
             return
         run = history.load(self._tx, summary.id)
         last = StatusChanged(Status.RUNNING)
-        expected = [(0, 0, entries[0].at, INPUT, start.contract, start.digest, None, ())]
-        stages = ["input"]
-        for seq, at, event, *_ in entries:
-            if isinstance(event, StatusChanged):
+        first = Sealed(step=INPUT, token="", digest=start.digest, contract=start.contract)
+        expected = {_version_of(summary.id, entries[0], first, "input")}
+        for entry in entries:
+            if isinstance(event := entry.event, StatusChanged):
                 last = event
             elif isinstance(event, Sealed):
-                facts = event.step, event.contract, event.digest, event.fallback, event.parents
-                expected.append((event.version, seq, at, *facts))  # type: ignore[arg-type]
                 step = run.state.steps[event.step]
-                stages.append((step.primary or step).node.stage)
-        said = (summary.pipeline, summary.owner, summary.status, summary.error, summary.output)
-        if said != (run.graph.name, run.graph.owner, last.status, last.error, run.state.output):
+                expected.add(
+                    _version_of(summary.id, entry, event, (step.primary or step).node.stage)
+                )
+        stored = (summary.pipeline, summary.owner, summary.status, summary.error, summary.output)
+        if stored != (run.graph.name, run.graph.owner, last.status, last.error, run.state.output):
             yield "summary", f"Its row in `runs` ({summary.status}) disagrees with its events."
-        rows = {
-            (v.stage, v.version, v.seq, v.at, v.step, v.contract, v.digest, v.fallback, v.parents)
-            for v in run.versions
-        }
-        sealed = {(stage, *facts) for stage, facts in zip(stages, expected, strict=True)}
-        for version in sorted({row[1] for row in rows ^ sealed}):
+        for version in sorted({row.version for row in expected ^ set(run.versions)}):
             yield "version", f"Its row of version {version} disagrees with its events."
 
-    def _strays(self) -> Iterator[Problem]:
+    def _orphans(self) -> Iterator[Problem]:
         """What no run that is in the ledger accounts for."""
         tx = self._tx
         lost: set[str] = set()
@@ -177,3 +173,18 @@ class _Check:
         if digest not in self._graphs:
             self._graphs[digest] = graphs.is_intact(self._tx, digest)
         return self._graphs[digest]
+
+
+def _version_of(run_id: str, entry: Entry, event: Sealed, stage: str) -> Version:
+    return Version(
+        run=run_id,
+        version=event.version or 0,
+        seq=entry.seq,
+        at=entry.at,
+        step=event.step,
+        stage=stage,
+        contract=event.contract,
+        digest=event.digest,
+        fallback=event.fallback,
+        parents=event.parents,
+    )

@@ -30,14 +30,14 @@ _PARK = Query(
     .values(worker=None, due=bindparam("due"))
 )
 _ASSIGN = Query(runs.update().where(runs.c.id == _RUN).values(worker=_ME, due=bindparam("due")))
-_HAND_TO = Query(runs.update().where(runs.c.id == _RUN).values(worker=_ME))
+_SET_HOLDER = Query(runs.update().where(runs.c.id == _RUN).values(worker=_ME))
 _WAKE_BY = Query(
     runs.update()
     .where(runs.c.id == _RUN, or_(runs.c.due.is_(None), runs.c.due > bindparam("due")))
     .values(due=bindparam("due"))
 )
-_FORGET_PULSE = Query(pulses.delete().where(pulses.c.worker == _ME))
-_HELD_AND_MOVING = Query(select(runs.c.id, runs.c.pipeline).where(runs.c.worker == _ME, _ACTIVE))
+_DELETE_LEASE = Query(pulses.delete().where(pulses.c.worker == _ME))
+_HELD_AND_ACTIVE = Query(select(runs.c.id, runs.c.pipeline).where(runs.c.worker == _ME, _ACTIVE))
 _RELEASE_ALL = Query(runs.update().where(runs.c.worker == _ME).values(worker=None, due=0.0))
 _JOIN = Query(runs.update().where(runs.c.id == _RUN).values(starter=_ME))
 _DECLINE = upsert(declines, overwrite=False)
@@ -47,7 +47,7 @@ _FORGET_ALL_DECLINES = Query(declines.delete())
 _WAKE_DECLINED = Query(
     runs.update().where(runs.c.id.in_(select(declines.c.run)), _UNFINISHED).values(due=0.0)
 )
-_WAKE_DOUBTFUL = Query(
+_WAKE_AFTER_DEPLOY = Query(
     runs.update()
     .where(_UNFINISHED, runs.c.pipeline == bindparam("name"), runs.c.worker.is_(None))
     .where(or_(runs.c.graph != bindparam("digest"), runs.c.status == Status.STUCK.value))
@@ -80,7 +80,7 @@ def engines(tx: Tx) -> dict[str, str]:
 
 
 def holders(tx: Tx) -> list[str]:
-    """Every worker that holds a run, registered or not. It hops through the index."""
+    """Every worker that holds a run, registered or not, by one index seek each."""
     found = [""]
     while worker := tx.all(_NEXT_HOLDER, last=found[-1])[0][0]:
         found.append(worker)
@@ -88,31 +88,35 @@ def holders(tx: Tx) -> list[str]:
 
 
 def remove(tx: Tx, worker: str) -> None:
-    """Hand its runs back. Declined runs are offered anew: it may have been their last hope."""
-    tx.run(_FORGET_PULSE, me=worker)
+    """Remove a worker and release its runs.
+
+    Declined runs are woken too: if they were left for this worker, they must now be marked as
+    stranded.
+    """
+    tx.run(_DELETE_LEASE, me=worker)
     if tx.run(_REMOVE, me=worker) + tx.run(_RELEASE_ALL, me=worker):
         tx.run(_WAKE_DECLINED)
         tx.run(_FORGET_ALL_DECLINES)
 
 
-def step_back(tx: Tx, worker: str) -> None:
-    """Hand its runs back, but stay in the list, since attempts of its own still run."""
+def stop_serving(tx: Tx, worker: str) -> None:
+    """Release a worker's runs, but keep it registered, since its attempts still run."""
     register(tx, worker, ())
     tx.run(_RELEASE_ALL, me=worker)
 
 
 def assign(tx: Tx, run_id: str, worker: str | None, due: float | None) -> None:
-    """Whoever held it before. The caller has the run's lock."""
+    """Set a run's holder and wake-up, whoever held it before. The caller has the run's lock."""
     tx.run(_ASSIGN, run_id=run_id, me=worker, due=due)
 
 
-def hand_to(tx: Tx, run_id: str, worker: str) -> None:
-    """Like `assign`, but its wake-up stays."""
-    tx.run(_HAND_TO, run_id=run_id, me=worker)
+def set_holder(tx: Tx, run_id: str, worker: str) -> None:
+    """Like `assign`, but the run keeps its wake-up."""
+    tx.run(_SET_HOLDER, run_id=run_id, me=worker)
 
 
 def wake_by(tx: Tx, run_id: str, due: float) -> None:
-    """An earlier wake-up stays."""
+    """Wake the run at `due`, unless it has an earlier wake-up."""
     tx.run(_WAKE_BY, run_id=run_id, due=due)
 
 
@@ -122,6 +126,7 @@ def hold(tx: Tx, run_id: str, worker: str) -> bool:
 
 
 def park(tx: Tx, run_id: str, worker: str, due: float | None) -> None:
+    """Release a run that the worker holds, and set its wake-up."""
     tx.run(_PARK, run_id=run_id, me=worker, due=due)
 
 
@@ -140,9 +145,9 @@ def forget_declines(tx: Tx, run_id: str) -> None:
     tx.run(_FORGET_DECLINES, run_id=run_id)
 
 
-def wake_doubtful(tx: Tx, pipeline: str, graph: str) -> None:
-    """After a deploy: the runs that new code may strand, and the stuck ones that it may free."""
-    tx.run(_WAKE_DOUBTFUL, name=pipeline, digest=graph, now=tx.now)
+def wake_after_deploy(tx: Tx, pipeline: str, graph: str) -> None:
+    """Wake the runs that new code may strand, and the stuck ones that it may free."""
+    tx.run(_WAKE_AFTER_DEPLOY, name=pipeline, digest=graph, now=tx.now)
 
 
 def holder(tx: Tx, run_id: str) -> str | None:
@@ -154,12 +159,12 @@ def held_and_due(tx: Tx, worker: str) -> list[str]:
     return [row[0] for row in tx.all(_MINE_DUE, me=worker, now=tx.now)]
 
 
-def held_and_moving(tx: Tx, worker: str) -> list[tuple[str, str]]:
+def held_and_active(tx: Tx, worker: str) -> list[tuple[str, str]]:
     """Each run's id and pipeline."""
-    return [(run_id, pipeline) for run_id, pipeline in tx.all(_HELD_AND_MOVING, me=worker)]
+    return [(run_id, pipeline) for run_id, pipeline in tx.all(_HELD_AND_ACTIVE, me=worker)]
 
 
-class Offers:
+class AvailableRuns:
     """The runs that nobody holds and one worker may take: of its pipelines, or started by it."""
 
     def __init__(self, worker: str, serves: Collection[str]) -> None:
@@ -177,16 +182,16 @@ class Offers:
         self._anywhere = Query(some.where(_ACTIVE, wanted, ~declined))
 
     def moving(self, tx: Tx, most: int) -> list[str]:
-        """Some that it could work on and that need no outside help, whoever holds them."""
+        """Up to `most` active runs that the worker could work on, whoever holds them."""
         return [row[0] for row in tx.all(self._anywhere, most=most)]
 
     def due(self, tx: Tx, most: int) -> list[str]:
         return [row[0] for row in tx.all(self._due, now=tx.now, most=most)]
 
-    def due_in_turn(
+    def due_fairly(
         self, tx: Tx, room: Mapping[str, int], most: int, ignored: Collection[str]
     ) -> list[str]:
-        """About `most`, shared among the pipelines, and of none more than its `room`."""
+        """About `most` due runs, shared among the pipelines, each up to its `room`."""
         rows = tx.all(self._due, now=tx.now, most=most + len(ignored))
         if len(rows) == most + len(ignored):  # a backlog, behind which others may be hidden
             share = max(1, most // len({name for _, name in rows}))
@@ -204,5 +209,5 @@ class Offers:
         return found
 
     def unsettled(self, tx: Tx, most: int) -> list[str]:
-        """Some that it holds or may take, and that move without an answer, a signal or a timer."""
+        """Some due or active runs that the worker holds or may take."""
         return self.due(tx, most) + [row[0] for row in tx.all(self._active, most=most)]

@@ -13,17 +13,17 @@ _NESTING = 4
 
 def layers(route: Route, edges: Edges) -> list[Route]:
     """Group messages by how many handoffs led to them. Those of one layer ran side by side."""
-    heard: dict[str, int] = {}
+    reached_at: dict[str, int] = {}
     # Most layers are one message, and a set for each would take most of a long log's time.
     found: dict[int, Route] = {}
     beside: defaultdict[int, set[str]] = defaultdict(set)
     for code in route:
         sender, recipient = edges[code]
-        depth = heard.get(sender, 0)
+        depth = reached_at.get(sender, 0)
         if found.setdefault(depth, code) != code:
             beside[depth].add(code)
-        if heard.get(recipient, 0) <= depth:
-            heard[recipient] = depth + 1
+        if reached_at.get(recipient, 0) <= depth:
+            reached_at[recipient] = depth + 1
     for depth, codes in beside.items():
         found[depth] = "".join(sorted({found[depth], *codes}))
     return list(found.values())

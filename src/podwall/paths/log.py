@@ -57,7 +57,7 @@ class LogBuilder:
     def add(self, run: Any, time: Any, sender: Any, recipient: Any) -> None:
         """Add one message, or raise `BadRecord` and add nothing."""
         if type(time) is not int:
-            time = moment(time)
+            time = parse_time(time)
         if type(run) is not str or not run:
             run = name(run, "the run id")
         if (messages := self._runs.get(run)) is None and may_be_rounded(run):
@@ -149,7 +149,7 @@ def name(value: object, role: str) -> str:
     return value
 
 
-def moment(value: object) -> float:
+def parse_time(value: object) -> float:
     """A number as it is, or an ISO time as seconds since 1970. No offset means UTC."""
     if type(value) is str and ("E" in value or "e" in value) and may_be_rounded(value):
         raise BadRecord(f"the time {value} {ROUNDED}")

@@ -6,7 +6,7 @@ from itertools import groupby, pairwise
 from podwall.paths.folding import layers
 from podwall.paths.log import Edges, Route
 from podwall.paths.regions import Region
-from podwall.paths.report import Report
+from podwall.paths.report import LogReport
 from podwall.paths.scripts import Loop, Script
 
 Wave = list[str]
@@ -34,28 +34,28 @@ def waves(route: Route, edges: Edges) -> list[Wave]:
     return [sorted(wave) for wave in found if wave]
 
 
-def outline(report: Report) -> list[Step]:
+def outline(report: LogReport) -> list[Step]:
     steps: list[Step] = []
-    door: list[Step] = []
+    boundary: list[Step] = []
     for _, group in groupby(report.structure.flow, type):
         stretches = list(group)
         if scripts := [stretch for stretch in stretches if isinstance(stretch, Script)]:
-            steps += _scripted(report, scripts, door)
-            door = []
+            steps += _scripted(report, scripts, boundary)
+            boundary = []
         for region in stretches:
             if isinstance(region, Region):
-                steps += [*(door or ([] if steps else _door(region.after, region))), region]
-                door = _door(region.before, region)
-    return steps + door
+                steps += [*(boundary or ([] if steps else _boundary(region.after, region))), region]
+                boundary = _boundary(region.before, region)
+    return steps + boundary
 
 
-def _door(agent: str | None, region: Region) -> list[Step]:
+def _boundary(agent: str | None, region: Region) -> list[Step]:
     return [[agent]] if agent and agent not in region.agents else []
 
 
-def _scripted(report: Report, scripts: list[Script], door: list[Step]) -> list[Step]:
+def _scripted(report: LogReport, scripts: list[Script], boundary: list[Step]) -> list[Step]:
     edges = report.log.edges
-    forward: list[Step] = [*waves("".join(script.route for script in scripts), edges)] or door
+    forward: list[Step] = [*waves("".join(script.route for script in scripts), edges)] or boundary
     detours: list[tuple[int, Repeat]] = []
     rounds: list[Loop] = []
     so_far = ""
@@ -65,7 +65,7 @@ def _scripted(report: Report, scripts: list[Script], door: list[Step]) -> list[S
             if _span(forward, _agents_on(loop, edges)):
                 rounds.append(loop)
             else:
-                before = forward[: len(waves(so_far, edges)) or len(door)]
+                before = forward[: len(waves(so_far, edges)) or len(boundary)]
                 detours.append(_detour(loop, before, edges))
     steps = list(forward)
     for place, detour in sorted(detours, key=lambda placed: placed[0])[::-1]:

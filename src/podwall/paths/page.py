@@ -10,7 +10,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from podwall.base.text import count, safe
 from podwall.paths import picture, wording
 from podwall.paths.picture import Point
-from podwall.paths.report import Report
+from podwall.paths.report import LogReport
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Chart:
         return [*points.items(), (self.width, self.y(1))]
 
 
-def render(report: Report) -> str:
+def render(report: LogReport) -> str:
     templates = Environment(
         loader=PackageLoader("podwall.paths"),
         autoescape=True,

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from podwall.base.text import safe
 from podwall.paths.log import Edge
 from podwall.paths.regions import Region
-from podwall.paths.report import Report
+from podwall.paths.report import LogReport
 from podwall.paths.wording import short
 
 MOST_AGENTS = 40
@@ -27,7 +27,7 @@ Point = tuple[float, float]
 
 
 @dataclass(frozen=True)
-class Node:
+class AgentNode:
     name: str
     x: float
     y: float
@@ -49,7 +49,7 @@ class Node:
 
 
 @dataclass(frozen=True)
-class Arrow:
+class EdgeArrow:
     edge: Edge
     messages: int
     width: float
@@ -60,7 +60,7 @@ class Arrow:
 
 
 @dataclass(frozen=True)
-class Box:
+class Bounds:
     x: float
     y: float
     width: float
@@ -68,19 +68,19 @@ class Box:
 
 
 @dataclass(frozen=True)
-class Picture:
-    nodes: list[Node]
-    arrows: list[Arrow]
-    regions: dict[int, Box]
+class FlowPicture:
+    nodes: list[AgentNode]
+    arrows: list[EdgeArrow]
+    regions: dict[int, Bounds]
     """By the region's number."""
-    frame: Box
+    frame: Bounds
     rare_agents: set[str]
     """Those with no edge but rare ones."""
 
 
-def draw(report: Report) -> Picture:
-    nodes: dict[str, Node] = {}
-    boxes: dict[int, Box] = {}
+def draw(report: LogReport) -> FlowPicture:
+    nodes: dict[str, AgentNode] = {}
+    boxes: dict[int, Bounds] = {}
     top = 0.0
     for number, agents in _bands(report):
         if number is None:
@@ -104,15 +104,15 @@ def draw(report: Report) -> Picture:
         line = _line(edge, nodes, is_two_way=edge[::-1] in usual)
         in_region = edge in varied and any(nodes[agent].in_region for agent in edge)
         shaft, head = _with_head(line, width)
-        arrows.append(Arrow(edge, messages, width, shaft, head, in_region, edge not in usual))
+        arrows.append(EdgeArrow(edge, messages, width, shaft, head, in_region, edge not in usual))
     points = [corner for node in nodes.values() for corner in _corners(node)]
     points += [point for arrow in arrows for point in arrow.line]
     points += [(box.x, box.y) for box in boxes.values()]  # A box's title stands above it.
     rare_agents = nodes.keys() - {agent for edge in usual for agent in edge}
-    return Picture(list(nodes.values()), arrows, boxes, _around(points, 36), rare_agents)
+    return FlowPicture(list(nodes.values()), arrows, boxes, _around(points, 36), rare_agents)
 
 
-def _bands(report: Report) -> Iterator[tuple[int | None, list[str]]]:
+def _bands(report: LogReport) -> Iterator[tuple[int | None, list[str]]]:
     """The agents of each row, or of each region with its number. An agent is drawn once."""
     left = dict.fromkeys(report.agents[:MOST_AGENTS])
     members = [_take(left, region.agents) for region in report.structure.regions]
@@ -142,13 +142,13 @@ def _take(left: dict[str, None], agents: list[str]) -> list[str]:
 def _rows(
     left: dict[str, None], edges: list[Edge], last: str | None
 ) -> Iterator[tuple[None, list[str]]]:
-    """An agent goes below those that it hears from before it first speaks."""
+    """An agent goes below those that send to it before it first sends."""
     depths: dict[str, int] = {}
-    spoken = set()
+    senders = set()
     for sender, recipient in edges:
-        spoken.add(sender)
+        senders.add(sender)
         below = depths.setdefault(sender, 0) + 1
-        if recipient not in spoken:
+        if recipient not in senders:
             depths[recipient] = max(depths.get(recipient, 0), below)
     if last:
         depths.setdefault(last, len(depths))
@@ -163,21 +163,23 @@ def _wrapped(agents: list[str]) -> Iterator[tuple[None, list[str]]]:
     return ((None, agents[at : at + _ACROSS]) for at in range(0, len(agents), _ACROSS))
 
 
-def _row(agents: list[str], y: float) -> list[Node]:
+def _row(agents: list[str], y: float) -> list[AgentNode]:
     step = max(map(_width, agents)) + _GAP
-    return [Node(agent, (i - (len(agents) - 1) / 2) * step, y) for i, agent in enumerate(agents)]
+    return [
+        AgentNode(agent, (i - (len(agents) - 1) / 2) * step, y) for i, agent in enumerate(agents)
+    ]
 
 
-def _ring(agents: list[str], hub: str | None, top: float) -> list[Node]:
+def _ring(agents: list[str], hub: str | None, top: float) -> list[AgentNode]:
     """Two arcs that face each other, with a lane between them for the way in and out."""
     rim = [agent for agent in agents if agent != hub]
     if len(rim) < 2:
-        return [Node(agent, 0, top + i * _ROW, True) for i, agent in enumerate(agents)]
+        return [AgentNode(agent, 0, top + i * _ROW, True) for i, agent in enumerate(agents)]
     near = max(map(_width, rim)) / 2 + 3 * _GAP
     per_side = math.ceil(len(rim) / 2)
     step = 110 if per_side < 3 else 52
     height = (per_side - 1) * step
-    nodes = [Node(hub, 0, top + height / 2, True)] if hub in agents and hub else []
+    nodes = [AgentNode(hub, 0, top + height / 2, True)] if hub in agents and hub else []
     for side, own in ((-1, rim[::2]), (1, rim[1::2])):
         for index, agent in enumerate(own):
             bulge = 12 * len(own) * math.sin(math.pi * (index + 0.5) / len(own))
@@ -185,13 +187,13 @@ def _ring(agents: list[str], hub: str | None, top: float) -> list[Node]:
             if hub:
                 half = _width(agent) / 2
                 x = side * (_width(hub) / 2 + 3 * _GAP + bulge + half)
-                nodes.append(Node(agent, x, y, True, side * (10 - half)))
+                nodes.append(AgentNode(agent, x, y, True, side * (10 - half)))
             else:
-                nodes.append(Node(agent, side * (near + bulge), y, True))
+                nodes.append(AgentNode(agent, side * (near + bulge), y, True))
     return nodes
 
 
-def _line(edge: Edge, nodes: dict[str, Node], *, is_two_way: bool) -> list[Point]:
+def _line(edge: Edge, nodes: dict[str, AgentNode], *, is_two_way: bool) -> list[Point]:
     """The least bent curve that misses the other agents. The two directions bend apart."""
     start, end = nodes[edge.sender], nodes[edge.recipient]
     if start is end:
@@ -205,7 +207,7 @@ def _line(edge: Edge, nodes: dict[str, Node], *, is_two_way: bool) -> list[Point
     return min(curves, key=lambda line: sum(any(n.covers(p, 6) for p in line) for n in others))
 
 
-def _curve(start: Node, end: Node, bend: float) -> list[Point]:
+def _curve(start: AgentNode, end: AgentNode, bend: float) -> list[Point]:
     x = start.x + start.aim
     across, down = end.x + end.aim - x, end.y - start.y
     length = math.hypot(across, down)
@@ -238,11 +240,11 @@ def _width(name: str) -> float:
     return 22 + sum(7.9 if letter < "\u2e80" else 14 for letter in _label(name))
 
 
-def _corners(node: Node) -> list[Point]:
+def _corners(node: AgentNode) -> list[Point]:
     return [(node.x + s * node.width / 2, node.y + s * NODE_HEIGHT / 2) for s in (-1, 1)]
 
 
-def _around(points: list[Point], margin: float) -> Box:
+def _around(points: list[Point], margin: float) -> Bounds:
     xs, ys = zip(*points, strict=True)
     left, top = min(xs) - margin, min(ys) - margin
-    return Box(left, top, max(xs) + margin - left, max(ys) + margin - top)
+    return Bounds(left, top, max(xs) + margin - left, max(ys) + margin - top)

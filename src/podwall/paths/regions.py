@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from podwall.paths.folding import causal_order, fold_repeats
 from podwall.paths.log import Edges, Route
-from podwall.paths.scripts import VARIES, Trail, runs_of, tally, unbroken
+from podwall.paths.scripts import VARIES, Segment, runs_of, tally, unbroken
 
 _RARE = 0.02
 
@@ -25,22 +25,26 @@ class Region:
     """The first handoff settles the rest of the route."""
 
 
-def describe(everyone: list[Trail], edges: Edges, scripted: set[str]) -> Region:
+def describe(everyone: list[Segment], edges: Edges, scripted: set[str]) -> Region:
     """`scripted` are the agents that have a place on the spine."""
-    trails = unbroken([trail for trail in everyone if trail.route])
-    runs = runs_of(trails)
-    senders = tally(trails, lambda route: {edges[code].sender for code in set(route)})
-    recipients = tally(trails, lambda route: {edges[code].recipient for code in set(route)})
-    after = _usual(tally(trails, lambda route: [edges[route[0]].sender]), runs)
-    before = _usual(tally(trails, lambda route: [edges[route[-1]].recipient]), runs)
+    segments = unbroken([segment for segment in everyone if segment.route])
+    runs = runs_of(segments)
+    senders = tally(segments, lambda route: {edges[code].sender for code in set(route)})
+    recipients = tally(segments, lambda route: {edges[code].recipient for code in set(route)})
+    after = _usual(tally(segments, lambda route: [edges[route[0]].sender]), runs)
+    before = _usual(tally(segments, lambda route: [edges[route[-1]].recipient]), runs)
 
-    # The agents at the two doors belong to the spine, unless they also talk inside.
+    # The agents just before and after the region belong to the spine, unless they also talk inside.
     present = senders | recipients
-    doors = {door for door in (after, before) if door}
-    outside = {door for door in doors if min(senders[door], recipients[door]) < VARIES * runs}
+    boundaries = {boundary for boundary in (after, before) if boundary}
+    outside = {
+        boundary
+        for boundary in boundaries
+        if min(senders[boundary], recipients[boundary]) < VARIES * runs
+    }
     inside = {agent: count for agent, count in present.items() if agent not in outside} or present
     busiest = max(inside.values())
-    # A stray message does not make a member, least of all of an agent with a place elsewhere.
+    # A rare message does not put an agent in the region, least of all one that is on the spine.
     agents = [
         agent
         for agent, count in sorted(inside.items(), key=lambda item: (-item[1], item[0]))
@@ -48,7 +52,7 @@ def describe(everyone: list[Trail], edges: Edges, scripted: set[str]) -> Region:
         and (count > 1 or count >= VARIES * busiest)
     ]
 
-    traffic = tally(trails, iter)
+    traffic = tally(segments, iter)
     touches: Counter[str] = Counter()
     for code, messages in traffic.items():
         touches.update(dict.fromkeys(edges[code], messages))
@@ -56,8 +60,8 @@ def describe(everyone: list[Trail], edges: Edges, scripted: set[str]) -> Region:
 
     route_of = _folded(everyone, edges)
     routes: Counter[Route] = Counter()
-    for trail in unbroken(everyone):
-        routes[route_of[trail.signature]] += trail.runs
+    for segment in unbroken(everyone):
+        routes[route_of[segment.signature]] += segment.runs
     return Region(
         agents,
         after,
@@ -75,15 +79,15 @@ def _usual(counts: Counter[str], total: int) -> str | None:
     return agent if counts[agent] > (1 - VARIES) * total else None
 
 
-def _folded(trails: list[Trail], edges: Edges) -> dict[int, Route]:
+def _folded(segments: list[Segment], edges: Edges) -> dict[int, Route]:
     """Routes that differ only in loops or in order get the same one of them."""
     examples: dict[Route, Route] = {}
     folded = {}
-    for route in dict.fromkeys(trail.route for trail in trails):
+    for route in dict.fromkeys(segment.route for segment in segments):
         own = fold_repeats(causal_order(route, edges))
         key = "".join(sorted(own)) if len(set(own)) == len(own) else own
         folded[route] = examples.setdefault(key, own)
-    return {trail.signature: folded[trail.route] for trail in trails}
+    return {segment.signature: folded[segment.route] for segment in segments}
 
 
 def _is_one_choice(routes: Counter[Route]) -> bool:

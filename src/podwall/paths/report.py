@@ -24,7 +24,7 @@ class Signature:
 
 
 @dataclass(frozen=True)
-class Report:
+class LogReport:
     log: Log
     structure: Structure
     runs: int
@@ -114,7 +114,7 @@ class Report:
         }
 
 
-def report_on(log: Log) -> Report:
+def report_on(log: Log) -> LogReport:
     runs = log.signatures.total()
     traffic = Counter({log.edges[c]: n for c, n in sorted(traffic_of(log.signatures).items())})
     touches: Counter[str] = Counter()
@@ -122,7 +122,7 @@ def report_on(log: Log) -> Report:
         touches.update(dict.fromkeys(edge, messages))
     # Ties go to the shorter route and then by name, so the order of the runs has no effect.
     top = nsmallest(TOP, log.signatures.items(), lambda one: (-one[1], len(one[0]), one[0]))
-    return Report(
+    return LogReport(
         log,
         find_structure(log),
         runs,

@@ -24,7 +24,7 @@ _MOST_STRANDS = 16
 _END = ""
 
 
-class Trail(NamedTuple):
+class Segment(NamedTuple):
     """What the runs of one signature do in one stretch."""
 
     signature: int
@@ -48,44 +48,47 @@ class Script:
 
     route: Route
     loops: list[Loop]
-    strays: list[Trail]
+    strays: list[Segment]
 
     @property
     def codes(self) -> set[str]:
         return set(self.route).union(*(loop.route for loop in self.loops))
 
 
-def runs_of(trails: Iterable[Trail]) -> int:
-    return sum(trail.runs for trail in trails)
+def runs_of(segments: Iterable[Segment]) -> int:
+    return sum(segment.runs for segment in segments)
 
 
-def tally(trails: Iterable[Trail], key: Callable[[Route], Iterable[str]]) -> Counter[str]:
+def tally(segments: Iterable[Segment], key: Callable[[Route], Iterable[str]]) -> Counter[str]:
     """How many runs give each of the values that `key` finds in a route."""
     counts: Counter[str] = Counter()
-    for trail in trails:
-        for value in key(trail.route):
-            counts[value] += trail.runs
+    for segment in segments:
+        for value in key(segment.route):
+            counts[value] += segment.runs
     return counts
 
 
-def unbroken(trails: list[Trail]) -> list[Trail]:
-    """The trails that get through the stretch, if most do. Else runs are meant to end in it."""
-    through = [trail for trail in trails if not trail.is_last]
-    return through if 2 * runs_of(through) > runs_of(trails) else trails
+def unbroken(segments: list[Segment]) -> list[Segment]:
+    """The segments that get through the stretch, if most do.
+
+    Otherwise runs are meant to end in it, so all count.
+    """
+    through = [segment for segment in segments if not segment.is_last]
+    return through if 2 * runs_of(through) > runs_of(segments) else segments
 
 
-def best_script(trails: list[Trail], edges: Edges, all_runs: int) -> Script | None:
+def best_script(segments: list[Segment], edges: Edges, all_runs: int) -> Script | None:
     """The script that most runs follow, unless the stretch varies."""
-    if not any(trail.route for trail in trails):
+    if not any(segment.route for segment in segments):
         return Script("", [], [])
     ordered = cache(lambda route: causal_order(route, edges))
-    in_order = [trail._replace(route=ordered(trail.route)) for trail in trails]
+    in_order = [segment._replace(route=ordered(segment.route)) for segment in segments]
     habit = max(HABIT * all_runs, _HABIT_RUNS)
-    silent = Script("", [], [trail for trail in in_order if trail.route])
+    silent = Script("", [], [segment for segment in in_order if segment.route])
     forward = _forward_with_loops(in_order, edges)
     if not forward.strays:
         return forward
-    scripts = [forward, _same_messages(trails, edges), _strands(in_order, edges, habit), silent]
+    scripts = [forward, _same_messages(segments, edges), _strands(in_order, edges, habit), silent]
     if runs_of(silent.strays) >= min(habit, VARIES * all_runs):
         scripts.append(_optional_loop(in_order, edges))
     best = min(filter(None, scripts), key=lambda script: runs_of(script.strays))
@@ -100,7 +103,7 @@ def _commonest_departure(script: Script) -> int:
     return max(tally(script.strays, lambda route: {route, *set(route) - known}).values(), default=0)
 
 
-def _forward_with_loops(trails: list[Trail], edges: Edges) -> Script:
+def _forward_with_loops(segments: list[Segment], edges: Edges) -> Script:
     """One way forward, on which each step has one way back, or two that are nested loops.
 
     Erasing loops alone would also erase a debate. What tells a review loop from a debate is
@@ -108,22 +111,22 @@ def _forward_with_loops(trails: list[Trail], edges: Edges) -> Script:
     """
     erased = cache(erase_loops)
 
-    def goes(trail: Trail, way: Route) -> bool:
-        own = erased(trail.route)[0]
-        return own == way or (trail.is_last and way.startswith(own))
+    def follows(segment: Segment, way: Route) -> bool:
+        own = erased(segment.route)[0]
+        return own == way or (segment.is_last and way.startswith(own))
 
-    ways = tally(trails, lambda route: [erased(route)[0]]).most_common(_CANDIDATES)
-    longest = max((erased(trail.route)[0] for trail in trails), key=len)
+    ways = tally(segments, lambda route: [erased(route)[0]]).most_common(_CANDIDATES)
+    longest = max((erased(segment.route)[0] for segment in segments), key=len)
     forward = max(
         [*(way for way, _ in ways), longest],
-        key=lambda way: runs_of(trail for trail in trails if goes(trail, way)),
+        key=lambda way: runs_of(segment for segment in segments if follows(segment, way)),
     )
     allowed = set(pairwise([*forward, _END]))
     others: defaultdict[str, Counter[str]] = defaultdict(Counter)
-    for trail in trails:
-        if goes(trail, forward):
-            for code, following in sorted(set(pairwise(trail.route)) - allowed):
-                others[code][following] += trail.runs
+    for segment in segments:
+        if follows(segment, forward):
+            for code, following in sorted(set(pairwise(segment.route)) - allowed):
+                others[code][following] += segment.runs
     agents = [edges[code].sender for code in forward[:1]] + [edges[c].recipient for c in forward]
     places = {agent: place for place, agent in enumerate(agents)}
 
@@ -138,16 +141,16 @@ def _forward_with_loops(trails: list[Trail], edges: Edges) -> Script:
     strays, whole = [], []
     looping: Counter[Route] = Counter()
     most: Counter[Route] = Counter()
-    for trail in trails:
-        if goes(trail, forward) and allowed.issuperset(pairwise(trail.route)):
-            way, rounds = erased(trail.route)
+    for segment in segments:
+        if follows(segment, forward) and allowed.issuperset(pairwise(segment.route)):
+            way, rounds = erased(segment.route)
             if way == forward:
-                whole.append(trail.route)
+                whole.append(segment.route)
             for loop, times in Counter(rounds).items():
-                looping[loop] += trail.runs
+                looping[loop] += segment.runs
                 most[loop] = max(most[loop], times)
         else:
-            strays.append(trail)
+            strays.append(segment)
     # A return that no run goes without, as when a hub asks one agent twice, is part of the way.
     route = fold_repeats(min(whole, key=len, default=forward))
     fixed = Counter(erased(route)[1])
@@ -157,34 +160,34 @@ def _forward_with_loops(trails: list[Trail], edges: Edges) -> Script:
     return Script(route, [loop for loop in loops if loop.most > fixed[loop.route]], strays)
 
 
-def _same_messages(trails: list[Trail], edges: Edges) -> Script:
+def _same_messages(segments: list[Segment], edges: Edges) -> Script:
     """The same messages in any order, as when parallel calls are logged as each one ends."""
     key = cache(one_round)
-    whole = unbroken(trails)
+    whole = unbroken(segments)
     usual = tally(whole, lambda route: [key(route)]).most_common(1)[0][0]
-    alike = [trail for trail in trails if key(trail.route) == usual]
-    lengths = [len(trail.route) for trail in alike]
+    alike = [segment for segment in segments if key(segment.route) == usual]
+    lengths = [len(segment.route) for segment in alike]
     route = fold_repeats(causal_order(alike[lengths.index(min(lengths))].route, edges))
-    again = runs_of(trail for trail in alike if len(trail.route) > min(lengths))
+    again = runs_of(segment for segment in alike if len(segment.route) > min(lengths))
     loops = [Loop(route, again, -(-max(lengths) // min(lengths)) - 1)] if again else []
-    strays = [trail for trail in trails if key(trail.route) != usual]
-    if len(whole) < len(trails):
+    strays = [segment for segment in segments if key(segment.route) != usual]
+    if len(whole) < len(segments):
         strays = [t for t in strays if not (t.is_last and set(t.route) <= set(usual))]
     return Script(route, loops, strays)
 
 
-def _strands(trails: list[Trail], edges: Edges, habit: float) -> Script | None:
+def _strands(segments: list[Segment], edges: Edges, habit: float) -> Script | None:
     """Chains that run side by side from one agent to another, each to a script of its own."""
-    whole = unbroken(trails)
+    whole = unbroken(segments)
     uses = tally(whole, set)
     usual = [code for code in sorted(uses) if uses[code] >= habit]
     senders, recipients = ({edges[code][end] for code in usual} for end in (0, 1))
-    doors = senders ^ recipients
-    if len(senders - recipients) != 1 or len(doors) > 2:
+    boundaries = senders ^ recipients
+    if len(senders - recipients) != 1 or len(boundaries) > 2:
         return None
     strands: list[tuple[set[str], set[str]]] = []  # the agents and the edges of each
     for code in usual:
-        agents, codes = set(edges[code]) - doors, {code}
+        agents, codes = set(edges[code]) - boundaries, {code}
         for met in [strand for strand in strands if strand[0] & agents]:
             strands.remove(met)
             agents, codes = agents | met[0], codes | met[1]
@@ -194,26 +197,26 @@ def _strands(trails: list[Trail], edges: Edges, habit: float) -> Script | None:
     scripts = [
         _forward_with_loops(
             [
-                Trail(t.signature, t.runs, "".join(filter(codes.__contains__, t.route)), False)
+                Segment(t.signature, t.runs, "".join(filter(codes.__contains__, t.route)), False)
                 for t in whole
             ],
             edges,
         )
         for _, codes in strands
     ]
-    off = {trail.signature for script in scripts for trail in script.strays}
+    off = {segment.signature for script in scripts for segment in script.strays}
     known = set().union(*(script.codes for script in scripts))
     return Script(
         causal_order("".join(script.route for script in scripts), edges),
         [loop for script in scripts for loop in script.loops],
-        [t for t in trails if t.signature in off or not known.issuperset(t.route)],
+        [t for t in segments if t.signature in off or not known.issuperset(t.route)],
     )
 
 
-def _optional_loop(trails: list[Trail], edges: Edges) -> Script | None:
+def _optional_loop(segments: list[Segment], edges: Edges) -> Script | None:
     """A detour that returns to where it began, and that some runs take no times at all."""
-    taken = [trail for trail in trails if trail.route]
-    if len(taken) == len(trails):
+    taken = [segment for segment in segments if segment.route]
+    if len(taken) == len(segments):
         return None
     inner = _forward_with_loops(taken, edges)
     if edges[inner.route[0]].sender != edges[inner.route[-1]].recipient:

@@ -19,14 +19,14 @@ from podwall.base.errors import InputError
 from podwall.paths import wording
 from podwall.paths.outline import Repeat, Step, outline
 from podwall.paths.regions import Region
-from podwall.paths.report import Report
+from podwall.paths.report import LogReport
 
 MOST_STAGES = 2000
 
 _INPUTS = 8  # that a stage can take
 _LONGEST = 40
-_SEAL = "# podwall paths overwrites this file only while it is unedited: "
-_OURS = "branch case flow outcome pipeline proposal repeat runtime stage talk work"
+_CHECKSUM_LINE = "# podwall paths overwrites this file only while it is unedited: "
+_RESERVED = "branch case flow outcome pipeline proposal repeat runtime stage talk work"
 _TEMPLATES = Environment(
     loader=PackageLoader("podwall.paths"),
     undefined=StrictUndefined,
@@ -35,7 +35,7 @@ _TEMPLATES = Environment(
 )
 
 
-def render(report: Report) -> str:
+def render(report: LogReport) -> str:
     module = _Module(report)
     body = list(module.wire(outline(report)))
     about = [wording.totals(report), f"Shape: {report.structure.shape}.", wording.caution(report)]
@@ -45,17 +45,17 @@ def render(report: Report) -> str:
         definitions=module.definitions,
         body=body,
     )
-    return _sealed(text)
+    return _with_checksum(text)
 
 
 def is_untouched(path: Path) -> bool:
     """Whether writing over the file would lose nobody's work."""
     text = path.read_text(encoding="utf-8", errors="replace")
-    return not text or text == _sealed(text.rpartition(f"\n\n{_SEAL}")[0])
+    return not text or text == _with_checksum(text.rpartition(f"\n\n{_CHECKSUM_LINE}")[0])
 
 
-def _sealed(text: str) -> str:
-    return f"{text}\n\n{_SEAL}{hashlib.sha256(text.encode()).hexdigest()[:12]}\n"
+def _with_checksum(text: str) -> str:
+    return f"{text}\n\n{_CHECKSUM_LINE}{hashlib.sha256(text.encode()).hexdigest()[:12]}\n"
 
 
 def _identifier(agent: str) -> str:
@@ -67,12 +67,12 @@ def _identifier(agent: str) -> str:
 
 
 class _Module:
-    def __init__(self, report: Report) -> None:
+    def __init__(self, report: LogReport) -> None:
         self.imports = {"Artifact", "Ref", "pipeline", "stage"}
         self.definitions: list[str] = []
         self._found = report.structure
         self._parts = _TEMPLATES.get_template("parts.py.jinja").module
-        self._taken = {*keyword.kwlist, *dir(builtins), *_OURS.split(), "reveal_type"}
+        self._taken = {*keyword.kwlist, *dir(builtins), *_RESERVED.split(), "reveal_type"}
         self._stages: dict[str, str] = {}
         self._calls = 0
 

@@ -75,7 +75,7 @@ def find_structure(log: Log) -> Structure:
     signatures = _sample(log.signatures)
     stretches = align(signatures, log.edges)
     scripted = {a for s in stretches if s.script for c in s.script.route for a in log.edges[c]}
-    flow = [s.script or describe(s.trails, log.edges, scripted) for s in stretches]
+    flow = [s.script or describe(s.segments, log.edges, scripted) for s in stretches]
     departures: defaultdict[int, list[object]] = defaultdict(list)
     strays = set()
     for place, stretch in enumerate(flow):
@@ -83,9 +83,9 @@ def find_structure(log: Log) -> Structure:
             for signature, route in stretch.route_of.items():
                 departures[signature].append((place, route))
         else:
-            for trail in stretch.strays:
-                departures[trail.signature].append((place, trail.route))
-                strays.add(trail.signature)
+            for segment in stretch.strays:
+                departures[segment.signature].append((place, segment.route))
+                strays.add(segment.signature)
     weights = [runs for _, runs in sorted(signatures.items())]
     routes: Counter[tuple[object, ...]] = Counter()
     for signature, runs in enumerate(weights):

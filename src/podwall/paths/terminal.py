@@ -4,14 +4,14 @@ from collections.abc import Iterator
 
 from podwall.base.text import count
 from podwall.paths import wording
-from podwall.paths.report import Report
+from podwall.paths.report import LogReport
 from podwall.paths.wording import percent
 
 _STEPS = 10
 _ROUTES = 3
 
 
-def lines(report: Report) -> Iterator[str]:
+def lines(report: LogReport) -> Iterator[str]:
     found = report.structure
     yield wording.totals(report)
     if report.log.skipped:

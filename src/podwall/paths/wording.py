@@ -8,7 +8,7 @@ from podwall.paths.folding import REPEATED_BLOCK
 from podwall.paths.log import Route
 from podwall.paths.outline import waves
 from podwall.paths.regions import Region
-from podwall.paths.report import Report
+from podwall.paths.report import LogReport
 from podwall.paths.scripts import HABIT, NOISE, VARIES
 from podwall.paths.structure import ENOUGH_RUNS, SWARM_AGENTS, SWARM_MESSAGES, SWARM_STRAYS, Shape
 
@@ -46,7 +46,7 @@ def names(agents: Sequence[str]) -> str:
     return ", ".join(map(short, agents[:_MOST_NAMES])) + more
 
 
-def totals(report: Report) -> str:
+def totals(report: LogReport) -> str:
     return (
         f"{count(report.runs, 'run')}, {count(report.messages, 'message')}, "
         f"{count(len(report.agents), 'agent')}. "
@@ -54,7 +54,7 @@ def totals(report: Report) -> str:
     )
 
 
-def headline(report: Report) -> str:
+def headline(report: LogReport) -> str:
     found = report.structure
     if found.shape is Shape.PIPELINE:
         return "The runs follow one script, apart from loops and the order of parallel replies."
@@ -67,7 +67,7 @@ def headline(report: Report) -> str:
     return "The runs vary nearly everywhere."
 
 
-def caution(report: Report) -> str | None:
+def caution(report: LogReport) -> str | None:
     if report.has_enough_runs:
         return None
     return (
@@ -76,7 +76,7 @@ def caution(report: Report) -> str | None:
     )
 
 
-def figures(report: Report) -> Iterator[str]:
+def figures(report: LogReport) -> Iterator[str]:
     found = report.structure
     if found.runs < report.runs:
         yield f"The figures below are of an even sample of {found.runs:,} runs."
@@ -95,7 +95,7 @@ def figures(report: Report) -> Iterator[str]:
         )
 
 
-def route(report: Report, codes: Route, most: int = _MOST_STEPS, arrow: str = " -> ") -> str:
+def route(report: LogReport, codes: Route, most: int = _MOST_STEPS, arrow: str = " -> ") -> str:
     """`a -> (b -> a) x3 -> c`. A semicolon marks a message from another than the last recipient."""
     text, previous, at = "", None, 0
     while at < len(codes) and most > 0:
@@ -114,7 +114,7 @@ def route(report: Report, codes: Route, most: int = _MOST_STEPS, arrow: str = " 
     return text or "(nothing)"
 
 
-def spine(report: Report, arrow: str = " -> ") -> Iterator[str]:
+def spine(report: LogReport, arrow: str = " -> ") -> Iterator[str]:
     """A line for each scripted stretch, each of its loops, and each region."""
     found = report.structure
     for is_region, stretches in groupby(found.flow, lambda stretch: isinstance(stretch, Region)):
@@ -136,7 +136,7 @@ def spine(report: Report, arrow: str = " -> ") -> Iterator[str]:
         yield from notes
 
 
-def _layered(report: Report, codes: Route, arrow: str) -> str:
+def _layered(report: LogReport, codes: Route, arrow: str) -> str:
     """As `route`, with the agents that work side by side in brackets."""
     steps = waves(codes, report.log.edges)
     more = f" ... ({len(steps):,} steps)" if len(steps) > _MOST_STEPS else ""
@@ -144,9 +144,9 @@ def _layered(report: Report, codes: Route, arrow: str) -> str:
     return arrow.join(shown) + more
 
 
-def place(report: Report, region: Region) -> str:
-    doors = [("after", region.after), ("before", region.before)]
-    where = " and ".join(f"{word} {short(agent)}" for word, agent in doors if agent)
+def place(report: LogReport, region: Region) -> str:
+    boundaries = [("after", region.after), ("before", region.before)]
+    where = " and ".join(f"{word} {short(agent)}" for word, agent in boundaries if agent)
     if region.hub:
         where = f"around {short(region.hub)}"
     return (
@@ -168,7 +168,7 @@ def questions(region: Region) -> list[tuple[str, str]]:
     return list(zip(QUESTIONS, (competing, informative, checkable), strict=True))
 
 
-def advice(report: Report) -> str:
+def advice(report: LogReport) -> str:
     found = report.structure
     if found.shape is Shape.PIPELINE:
         return "Write it as a pipeline: no stage needs a pod."

@@ -39,14 +39,14 @@ class Metrics:
         self, graph: Graph, event: events.Report, took: float | None, task: str | None
     ) -> None:
         """The time and the task are unknown for an attempt that another worker began."""
-        about = _place(graph, event) | {"podwall.outcome": event.kind}
+        attributes = _stage_attributes(graph, event) | {"podwall.outcome": event.kind}
         if task:
-            about["podwall.task"] = task
+            attributes["podwall.task"] = task
         if isinstance(event, events.AttemptFailed):
-            about["error.type"] = event.failure.kind.value
-        self._attempts.add(1, about)
+            attributes["error.type"] = event.failure.kind.value
+        self._attempts.add(1, attributes)
         if took is not None:
-            self._attempt_time.record(max(took, 0), about)
+            self._attempt_time.record(max(took, 0), attributes)
 
     def count(self, graph: Graph, run: RunSummary, entry: Entry) -> None:
         pipeline = {"podwall.pipeline": graph.name}
@@ -54,20 +54,23 @@ class Metrics:
             case events.RunStarted():
                 self._runs.add(1, pipeline | {"podwall.status": "started"})
             case events.StatusChanged():
-                about = pipeline | {"podwall.status": event.status.value}
-                self._runs.add(1, about)
+                attributes = pipeline | {"podwall.status": event.status.value}
+                self._runs.add(1, attributes)
                 if event.status in ENDED:
-                    self._run_time.record(max(entry.at - run.created, 0), about)
+                    self._run_time.record(max(entry.at - run.created, 0), attributes)
             case events.Paged():
                 self._pages.add(1, pipeline | {"podwall.owner": event.owner})
             case BreakerChanged():
-                about = {"podwall.breaker": event.name, "podwall.position": event.position.value}
-                self._breakers.add(1, about)
+                attributes = {
+                    "podwall.breaker": event.name,
+                    "podwall.position": event.position.value,
+                }
+                self._breakers.add(1, attributes)
             case pods.WallDecided():
                 accepted = {"podwall.accepted": event.reason is None}
-                self._decisions.add(1, {**_place(graph, event), **accepted})
+                self._decisions.add(1, {**_stage_attributes(graph, event), **accepted})
             case budget.Settled():
-                self._tokens.add(event.tokens, _place(graph, event))
+                self._tokens.add(event.tokens, _stage_attributes(graph, event))
                 if event.usage:
                     self._count_usage(event.usage)
 
@@ -75,12 +78,12 @@ class Metrics:
         self._provider.shutdown()
 
     def _count_usage(self, usage: budget.Usage) -> None:
-        about = {"gen_ai.operation.name": "chat", "gen_ai.request.model": usage.model}
+        attributes = {"gen_ai.operation.name": "chat", "gen_ai.request.model": usage.model}
         if usage.provider:
-            about["gen_ai.provider.name"] = usage.provider
-        self._usage.record(usage.input, about | {"gen_ai.token.type": "input"})
-        self._usage.record(usage.output, about | {"gen_ai.token.type": "output"})
+            attributes["gen_ai.provider.name"] = usage.provider
+        self._usage.record(usage.input, attributes | {"gen_ai.token.type": "input"})
+        self._usage.record(usage.output, attributes | {"gen_ai.token.type": "output"})
 
 
-def _place(graph: Graph, event: events.Report) -> dict[str, str]:
+def _stage_attributes(graph: Graph, event: events.Report) -> dict[str, str]:
     return {"podwall.pipeline": graph.name, "podwall.stage": graph.node_of(event.step).stage}

@@ -62,7 +62,8 @@ class Span:
         self.attributes["podwall.error.stage"] = failure.stage
 
 
-def rests(event: events.Event) -> bool:
+def is_settling(event: events.Event) -> bool:
+    """Whether the run ends, waits or gets stuck with this event. Spans are sent then."""
     return isinstance(event, events.StatusChanged) and event.status not in ACTIVE
 
 
@@ -70,7 +71,7 @@ def span_id(run_id: str, kind: str, seq: int) -> int:
     return int(hashlib.sha256(f"{run_id}\n{kind}\n{seq}".encode()).hexdigest()[:16], 16)
 
 
-class Outline:
+class SpanBuilder:
     def __init__(self, analysis: RunAnalysis) -> None:
         self._analysis, self._graph = analysis, analysis.history.graph
         self._entries = analysis.history.entries
@@ -80,7 +81,7 @@ class Outline:
         self._turns: dict[tuple[str, str], Span] = {}  # by step and member
         self._calls: dict[int, Span] = {}  # by the seq of the reservation
         self._unfinished: dict[str, list[Span]] = {}  # by step: what ends with its attempt
-        self._last_word: dict[str, float] = {}  # when each pod's latest turn ended
+        self._last_turn_ended: dict[str, float] = {}  # when each pod's latest turn ended
         begun = {each.start.seq: each for tries in analysis.attempts.values() for each in tries}
         for entry in self._entries:
             if entry.seq in begun:
@@ -90,9 +91,11 @@ class Outline:
         if analysis.state.ended:
             self._end_run()
 
-    def since_last_rest(self) -> Iterator[Span]:
-        """The spans that the last event completes. The run's own comes after its children."""
-        after = max((each.seq for each in self._entries[:-1] if rests(each.event)), default=-1)
+    def new_spans(self) -> Iterator[Span]:
+        """The spans that ended since the run last settled. The run's own span comes last."""
+        after = max(
+            (each.seq for each in self._entries[:-1] if is_settling(each.event)), default=-1
+        )
         return (span for span in (*self._spans, self._run) if span.end and span.end.seq > after)
 
     def _open_run(self) -> Span:
@@ -192,15 +195,21 @@ class Outline:
                 _settle(self._calls.pop(event.reservation), entry, event)
             case pods.TurnEnded():
                 _end_turn(self._turn(step, entry, event.member, event.round), entry, event)
-                self._last_word[step] = entry.at
+                self._last_turn_ended[step] = entry.at
             case pods.WallDecided():
                 self._decide(step, entry, event)
 
     def _turn(self, step: str, entry: Entry, member: str, round: int) -> Span:
         turn = self._turns.get((step, member))
         if turn is None or turn.end is not None:
-            about = {OPERATION: "invoke_agent", "gen_ai.agent.name": member, "podwall.round": round}
-            turn = self._open("turn", entry, self._attempts[step], f"invoke_agent {member}", about)
+            attributes = {
+                OPERATION: "invoke_agent",
+                "gen_ai.agent.name": member,
+                "podwall.round": round,
+            }
+            turn = self._open(
+                "turn", entry, self._attempts[step], f"invoke_agent {member}", attributes
+            )
             self._turns[step, member] = turn
             self._unfinished.setdefault(step, []).append(turn)
         return turn
@@ -214,7 +223,7 @@ class Outline:
         }
         if event.digest and terms:  # else no proposal reached the checkpoint
             span = self._open("wall", entry, pod, f"checkpoint {terms.checkpoint}", decision)
-            span.start = max(pod.start, self._last_word.get(step, entry.at))
+            span.start = max(pod.start, self._last_turn_ended.get(step, entry.at))
             span.end, span.inputs = entry, (Value(digest=event.digest),)
             span.message = event.detail
 

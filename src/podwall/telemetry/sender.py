@@ -1,4 +1,4 @@
-"""The thread that reads runs which have come to rest, and gives their spans to the SDK.
+"""The thread that reads runs which have ended, wait or are stuck, and gives their spans to the SDK.
 
 It goes at the collector's pace. What waits is only a run's id, since the ledger holds the rest.
 """
@@ -32,7 +32,7 @@ from podwall.ledger.sql import Tx
 from podwall.ledger.store import Ledger
 from podwall.telemetry import settings
 from podwall.telemetry.contents import Contents
-from podwall.telemetry.outline import Outline, Span, rests
+from podwall.telemetry.outline import Span, SpanBuilder, is_settling
 
 _BACKLOG = 100_000  # runs
 # The SDK drops spans when its queue is full, so it gets no more than this before it has sent them.
@@ -41,7 +41,7 @@ _SPANS_AT_ONCE, _BYTES_AT_ONCE = 256, 2_000_000
 _log = logging.getLogger("podwall")
 
 
-class _Rest(NamedTuple):
+class _SettledRun(NamedTuple):
     run: str
     seq: int
     trace_id: int
@@ -52,7 +52,7 @@ class Sender:
     def __init__(self, ledger: Ledger, resource: Resource, exporters: list[SpanExporter]) -> None:
         self._ledger = ledger
         self._contents = Contents(ledger) if settings.wants_payloads() else None
-        self._ids, self._exporters = _GivenIds(), [_Watched(each) for each in exporters]
+        self._ids, self._exporters = _GivenIds(), [_WatchedExporter(each) for each in exporters]
         # Not the global provider, whose ids are random, and which belongs to the user.
         self._provider = TracerProvider(
             resource=resource, id_generator=self._ids, shutdown_on_exit=False
@@ -60,15 +60,15 @@ class Sender:
         for exporter in self._exporters:
             self._provider.add_span_processor(BatchSpanProcessor(exporter))
         self._tracer = self._provider.get_tracer("podwall")
-        self._queue: SimpleQueue[_Rest | None] = SimpleQueue()
+        self._queue: SimpleQueue[_SettledRun | None] = SimpleQueue()
         self._spans = self._bytes = 0
         self._abandoned = self._is_behind = False
         self._thread = threading.Thread(target=self._serve, name="podwall-traces", daemon=True)
         self._thread.start()
 
     @property
-    def last_taken(self) -> float:
-        return max(exporter.last_taken for exporter in self._exporters)
+    def last_export(self) -> float:
+        return max(exporter.last_export for exporter in self._exporters)
 
     def context_of(self, run: RunSummary, links: Mapping[str, str], span: int) -> Context:
         trace_id = int(trace_context.trace_id(run.id, run.created, links), 16)
@@ -81,7 +81,7 @@ class Sender:
         was_behind, self._is_behind = self._is_behind, self._queue.qsize() >= _BACKLOG
         if not self._is_behind:
             parent = trace_context.parent_of(links)
-            self._queue.put(_Rest(run.id, seq, trace_id, parent and int(parent.span_id, 16)))
+            self._queue.put(_SettledRun(run.id, seq, trace_id, parent and int(parent.span_id, 16)))
         elif not was_behind:
             _log.warning("The collector is %d runs behind, so traces are dropped.", _BACKLOG)
 
@@ -102,30 +102,30 @@ class Sender:
         return decided.decision is Decision.RECORD_AND_SAMPLE
 
     def _serve(self) -> None:
-        while (rest := self._queue.get()) and not self._abandoned:
+        while (settled := self._queue.get()) and not self._abandoned:
             try:
-                self._send(rest)
+                self._send(settled)
             except NotFoundError:  # it has been pruned
                 continue
             except Exception as error:
-                _log.warning("The trace of run '%s' was not sent: %r", rest.run, error)
+                _log.warning("The trace of run '%s' was not sent: %r", settled.run, error)
         self._provider.shutdown()
 
-    def _send(self, rest: _Rest) -> None:
-        past = self._ledger.read_blocking(partial(history.load, run_id=rest.run))
-        analysis = RunAnalysis(replace(past, entries=past.entries[: rest.seq + 1]))
-        spans = list(Outline(analysis).since_last_rest())
+    def _send(self, settled: _SettledRun) -> None:
+        past = self._ledger.read_blocking(partial(history.load, run_id=settled.run))
+        analysis = RunAnalysis(replace(past, entries=past.entries[: settled.seq + 1]))
+        spans = list(SpanBuilder(analysis).new_spans())
         for span in spans:
-            span.attributes |= {"podwall.run": rest.run, "podwall.pipeline": past.graph.name}
-            span.parent = span.parent or rest.parent
+            span.attributes |= {"podwall.run": settled.run, "podwall.pipeline": past.graph.name}
+            span.parent = span.parent or settled.parent
         if "event" in analysis.links and not any(
-            rests(e.event) for e in analysis.history.entries[:-1]
+            is_settling(e.event) for e in analysis.history.entries[:-1]
         ):
             spans += self._ledger.read_blocking(partial(_publication, analysis=analysis))
         for span in spans:
             if self._abandoned:
                 return
-            self._emit(span, rest.trace_id)
+            self._emit(span, settled.trace_id)
             if self._spans >= _SPANS_AT_ONCE or self._bytes >= _BYTES_AT_ONCE:
                 self._spans = self._bytes = 0
                 self._provider.force_flush()
@@ -137,11 +137,11 @@ class Sender:
         made = self._tracer.start_span(
             span.name,
             _within(trace_id, span.parent, sampled=True) if span.parent else Context(),
-            attributes=_given(span.attributes | private | {"error.type": span.error}),
+            attributes=_without_none(span.attributes | private | {"error.type": span.error}),
             start_time=_nanoseconds(span.start),
         )
         for name, at, fields in span.events:
-            made.add_event(name, _given(fields), _nanoseconds(at))
+            made.add_event(name, _without_none(fields), _nanoseconds(at))
         if span.error is None:
             made.set_status(trace.StatusCode.OK)
         else:
@@ -164,8 +164,10 @@ def _publication(tx: Tx, analysis: RunAnalysis) -> list[Span]:
     if analysis.id != min(runs, default=None):
         return []
     message, first = messages.get(tx, event), analysis.history.entries[0]
-    about = {"podwall.event": event, "podwall.correlation": correlation}
-    span = Span(int(parent.span_id, 16), None, f"publish {message.contract}", message.at, about)
+    attributes = {"podwall.event": event, "podwall.correlation": correlation}
+    span = Span(
+        int(parent.span_id, 16), None, f"publish {message.contract}", message.at, attributes
+    )
     span.end, span.inputs = first, (Value(digest=message.digest),)
     return [span]
 
@@ -175,7 +177,7 @@ def _within(trace_id: int, span: int, *, sampled: bool, remote: bool = False) ->
     return trace.set_span_in_context(trace.NonRecordingSpan(parent), Context())
 
 
-def _given(attributes: dict[str, Any]) -> dict[str, Any]:
+def _without_none(attributes: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in attributes.items() if value is not None}
 
 
@@ -195,15 +197,15 @@ class _GivenIds(IdGenerator):
         return self.span
 
 
-class _Watched(SpanExporter):
+class _WatchedExporter(SpanExporter):
     def __init__(self, exporter: SpanExporter) -> None:
         self._exporter = exporter
-        self.last_taken = 0.0
+        self.last_export = 0.0
 
     def export(self, spans: Sequence[ReadableSpan]) -> SpanExportResult:
         result = self._exporter.export(spans)
         if result is SpanExportResult.SUCCESS:
-            self.last_taken = time.monotonic()
+            self.last_export = time.monotonic()
         return result
 
     def shutdown(self) -> None:

@@ -11,7 +11,7 @@ from opentelemetry.sdk.resources import Resource
 from podwall.base.errors import InputError
 from podwall.telemetry.environment import exporters_of
 
-_PATIENCE = 3.0
+_CLOSE_TIMEOUT = 3.0
 _OTLP = {"http/protobuf": "otlp_proto_http", "grpc": "otlp_proto_grpc"}
 
 
@@ -44,12 +44,12 @@ def wants_payloads() -> bool:
     return said.strip().lower() in ("true", "span_only", "span_and_event")
 
 
-def patience() -> float:
-    """Seconds that a worker which is leaving waits for a collector that takes nothing."""
+def close_timeout() -> float:
+    """Seconds that a closing worker waits for a collector that accepts nothing."""
     try:
-        return float(_otlp("TRACES", "TIMEOUT") or _PATIENCE)
+        return float(_otlp("TRACES", "TIMEOUT") or _CLOSE_TIMEOUT)
     except ValueError:  # the exporter warns of it
-        return _PATIENCE
+        return _CLOSE_TIMEOUT
 
 
 def _otlp(signal: str, setting: str) -> str:

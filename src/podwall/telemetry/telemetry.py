@@ -19,7 +19,7 @@ from podwall.ledger.sql import Tx
 from podwall.ledger.store import Ledger
 from podwall.telemetry import settings
 from podwall.telemetry.metrics import Metrics
-from podwall.telemetry.outline import ATTEMPT_ENDS, rests, span_id
+from podwall.telemetry.outline import ATTEMPT_ENDS, is_settling, span_id
 from podwall.telemetry.sender import Sender
 
 _REMEMBERED = 50_000  # attempts; one that another worker ends is never seen to end here
@@ -27,7 +27,7 @@ _REMEMBERED = 50_000  # attempts; one that another worker ends is never seen to 
 _log = logging.getLogger("podwall")
 
 
-class _Begun(NamedTuple):
+class _StartedAttempt(NamedTuple):
     at: float
     task: str
     current: context.Context | None
@@ -35,11 +35,11 @@ class _Begun(NamedTuple):
 
 class Telemetry:
     def __init__(self, ledger: Ledger, worker: str) -> None:
-        resource, self._patience = settings.resource(worker), settings.patience()
+        resource, self._close_timeout = settings.resource(worker), settings.close_timeout()
         traces, metrics = settings.exporters("TRACES"), settings.exporters("METRICS")
         self._sender = Sender(ledger, resource, traces) if traces else None
         self._metrics = Metrics(resource, metrics) if metrics else None
-        self._begun: OrderedDict[str, _Begun] = OrderedDict()
+        self._begun: OrderedDict[str, _StartedAttempt] = OrderedDict()
         ledger.journal.followers.append(self._follow)
 
     @contextmanager
@@ -57,14 +57,14 @@ class Telemetry:
     async def close(self) -> None:
         """Wait for as long as the collector keeps taking spans, and no longer."""
         parts = [part.finish for part in (self._sender, self._metrics) if part]
-        threads = [threading.Thread(target=_quietly, args=[part], daemon=True) for part in parts]
+        threads = [threading.Thread(target=_log_errors, args=[part], daemon=True) for part in parts]
         for thread in threads:
             thread.start()
         began = time.monotonic()
         try:
             while any(thread.is_alive() for thread in threads):
-                last = max(began, self._sender.last_taken) if self._sender else began
-                if time.monotonic() > last + self._patience:
+                last = max(began, self._sender.last_export) if self._sender else began
+                if time.monotonic() > last + self._close_timeout:
                     _log.warning("The collector did not take the last traces or metrics in time.")
                     return
                 await asyncio.sleep(0.005)
@@ -77,14 +77,14 @@ class Telemetry:
         event, task = entry.event, ""
         if isinstance(event, events.AttemptStarted) and (job := run.state.jobs.get(event.step)):
             task = job.task.value
-        tx.on_commit.append(partial(_quietly, partial(self._committed, run, entry, task)))
+        tx.on_commit.append(partial(_log_errors, partial(self._committed, run, entry, task)))
 
     def _committed(self, run: OpenRun, entry: Entry, task: str) -> None:
         event, sender, metrics = entry.event, self._sender, self._metrics
         if isinstance(event, events.AttemptStarted):
             span = span_id(run.id, "attempt", entry.seq)
             current = sender.context_of(run.summary, run.state.links, span) if sender else None
-            self._begun[event.token] = _Begun(entry.at, task, current)
+            self._begun[event.token] = _StartedAttempt(entry.at, task, current)
             if len(self._begun) > _REMEMBERED:
                 self._begun.popitem(last=False)
         elif isinstance(event, ATTEMPT_ENDS):
@@ -94,11 +94,11 @@ class Telemetry:
                 metrics.attempt_ended(run.stored.graph, event, took, begun and begun.task)
         elif metrics:
             metrics.count(run.stored.graph, run.summary, entry)
-        if sender and rests(event):
+        if sender and is_settling(event):
             sender.add(run.summary, run.state.links, entry.seq)
 
 
-def _quietly(work: Callable[[], None]) -> None:
+def _log_errors(work: Callable[[], None]) -> None:
     try:
         work()
     except Exception:

@@ -24,9 +24,9 @@ Targets = dict[str, Any]  # an Apprise object for each of an owner's URLs, by na
 
 ANY_OWNER = "*"
 _POLL = 0.5
-_AT_ONCE = 8
+_BATCH_SIZE = 8
 _MOST_IN_FLIGHT = 64  # to one target; past this it counts as down, and each page is tried later
-_SENDING = 30.0  # seconds for which a page is one worker's to send
+_SEND_LEASE = 30.0  # seconds for which a page is one worker's to send
 _LONGEST_PAUSE = 300.0
 
 _log = logging.getLogger("podwall")
@@ -54,7 +54,7 @@ def targets_of(notify: Notify | None) -> dict[str, Targets]:
 
 
 def _name_of(service: Any) -> str:
-    """The ledger keeps it, so it is too short a hash to give a URL's token away."""
+    """A target's name in the ledger: a hash of its URL, too short to reveal a token in it."""
     return digest_of(service.url().encode())[:8]
 
 
@@ -79,11 +79,11 @@ class Pager:
         self._in_flight: Counter[str] = Counter()  # by target
         self._task = asyncio.create_task(self._serve())
 
-    async def close(self, patience: float) -> None:
+    async def close(self, timeout: float) -> None:
         """Try what is due once more, so that a short-lived process still pages."""
         self._closing.set()
         with suppress(TimeoutError):
-            async with asyncio.timeout(patience):
+            async with asyncio.timeout(timeout):
                 await self._task
                 await asyncio.gather(*self._sending.values())
                 await asyncio.gather(*self._unsettled)
@@ -124,9 +124,9 @@ class Pager:
 
     def _lease(self, tx: Tx, owner: str) -> list[Item]:
         tx.lock("outbox")
-        items = self._unsent(tx, owner, _AT_ONCE)
+        items = self._unsent(tx, owner, _BATCH_SIZE)
         for item in items:
-            inbox.send_again_at(tx, item, tx.now + _SENDING)
+            inbox.send_again_at(tx, item, tx.now + _SEND_LEASE)
         return items
 
     def _try_targets(self, item: Item, targets: Targets) -> list[asyncio.Task[bool]]:
@@ -153,7 +153,7 @@ class Pager:
             return False
         self._in_flight[name] += 1
         sending = Invocation(partial(target.notify, body, title, body_format="text"), ())
-        sent = await sending.wait(_SENDING) and bool(sending.result)
+        sent = await sending.wait(_SEND_LEASE) and bool(sending.result)
         self._in_flight[name] -= 1
         if sent:
             await self._ledger.write(lambda tx: inbox.add_target_reached(tx, item, name))

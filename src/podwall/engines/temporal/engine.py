@@ -89,10 +89,10 @@ class TemporalEngine:
 
     async def idle(self) -> None:
         """Also waits for runs that other workers hold, since those workers may be dead."""
-        offers = workers.Offers(self._worker.name, self._worker.serves)
+        available = workers.AvailableRuns(self._worker.name, self._worker.serves)
         while True:
             await self._poller.idle()
-            moving = partial(offers.moving, most=len(self._ignored) + 1)
+            moving = partial(available.moving, most=len(self._ignored) + 1)
             if self._ignored.issuperset(await self._ledger.read(moving, retry_forever=True)):
                 return
             await asyncio.sleep(POLL)
@@ -111,7 +111,7 @@ class TemporalEngine:
             await _within(drain / 2, self._finish_own_runs())
             self._transactions.may_begin = False
             self._activities.stop_waiting()
-            self._submit(partial(workers.step_back, worker=self._worker.name))
+            self._submit(partial(workers.stop_serving, worker=self._worker.name))
             if self._shared is not None:
                 self._shared.stop()
             await _within(deadline - now(), _until(lambda: not self._activities))
@@ -188,7 +188,7 @@ class TemporalEngine:
             return any(
                 run_id not in self._ignored
                 and (pipeline not in served_by_others or pipeline not in self._worker.serves)
-                for run_id, pipeline in workers.held_and_moving(tx, me)
+                for run_id, pipeline in workers.held_and_active(tx, me)
             )
 
         with suppress(LedgerError):
@@ -216,7 +216,7 @@ class TemporalEngine:
     def _leave(self, tx: Tx, is_busy: bool) -> None:
         me = self._worker.name
         if is_busy:
-            workers.step_back(tx, me)
+            workers.stop_serving(tx, me)
         else:
             workers.remove(tx, me)
             tx.on_commit.append(partial(self._lease.forget, me))

@@ -117,7 +117,7 @@ class Transactions:
         """Hold a run whose call only this worker knows of, so that it is woken if this one dies."""
         run = self._journal.open(tx, run_id)
         if not run.state.ended:
-            workers.hand_to(tx, run_id, self._worker.name)
+            workers.set_holder(tx, run_id, self._worker.name)
             workers.wake_by(tx, run_id, tx.now + RECHECK)
 
     def make_due(self, tx: Tx, run_id: str) -> None:

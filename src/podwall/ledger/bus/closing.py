@@ -1,4 +1,4 @@
-"""What follows once a dead letter has closed a correlation: waiting for it to rest, and undoing."""
+"""Closing a correlation after a dead letter: wait for its deliveries to end, then undo them."""
 
 from dataclasses import replace
 
@@ -16,30 +16,28 @@ from podwall.ledger.sql import Tx
 
 
 def close(
-    tx: Tx, journal: Journal, by: Author, wiring: ChoreographySpec, closing: undo.Closing
+    tx: Tx, journal: Journal, by: Author, spec: ChoreographySpec, closing: undo.Closing
 ) -> None:
-    messages.put_closure(tx, Closure(wiring.name, closing, tx.now))
-    for delivery in _deliveries(tx, wiring.name, closing.correlation):
+    messages.put_closure(tx, Closure(spec.name, closing, tx.now))
+    for delivery in _deliveries(tx, spec.name, closing.correlation):
         if delivery.state is State.PENDING and delivery.run:
-            call_off_if_idle(tx, journal, by, delivery.run)
-    settle(tx, journal, by, wiring, closing.correlation)
+            cancel_if_idle(tx, journal, by, delivery.run)
+    settle(tx, journal, by, spec, closing.correlation)
 
 
-def settle(
-    tx: Tx, journal: Journal, by: Author, wiring: ChoreographySpec, correlation: str
-) -> None:
+def settle(tx: Tx, journal: Journal, by: Author, spec: ChoreographySpec, correlation: str) -> None:
     """Start undoing a closed correlation, if none of its deliveries runs any more."""
-    closure = messages.closures_of(tx, correlation)[wiring.name]
+    closure = messages.closures_of(tx, correlation)[spec.name]
     if not closure.settled and not messages.has_any(tx, closure, State.PENDING):
-        deliveries = _deliveries(tx, wiring.name, correlation)
+        deliveries = _deliveries(tx, spec.name, correlation)
         done = [each.run for each in deliveries if each.state is State.CONSUMED and each.run]
         states = [history.load(tx, run_id).state for run_id in done if runs.find(tx, run_id)]
-        undo = _start_undoing(tx, journal, by, wiring, closure, states)
+        undo = _start_undoing(tx, journal, by, spec, closure, states)
         messages.put_closure(tx, replace(closure, settled=True, undo=undo))
 
 
 def may_reopen(tx: Tx, closure: Closure) -> bool:
-    """Only where closing has changed nothing: no effect was undone, and no delivery refused."""
+    """Whether closing has changed nothing: no effect was undone, and no delivery refused."""
     return closure.settled and not closure.undo and not messages.has_any(tx, closure, State.REFUSED)
 
 
@@ -48,7 +46,7 @@ def _deliveries(tx: Tx, choreography: str, correlation: str) -> list[Delivery]:
     return [each for each in everyone if each.choreography == choreography]
 
 
-def call_off_if_idle(tx: Tx, journal: Journal, by: Author, run_id: str) -> None:
+def cancel_if_idle(tx: Tx, journal: Journal, by: Author, run_id: str) -> None:
     """Cancel a delivery that has not begun, or that waits and so might never end."""
     run = journal.open(tx, run_id)
     state = run.state
@@ -65,11 +63,11 @@ def _start_undoing(
     tx: Tx,
     journal: Journal,
     by: Author,
-    wiring: ChoreographySpec,
+    spec: ChoreographySpec,
     closure: Closure,
     done: list[RunState],
 ) -> str | None:
-    graph, inherited_values = undo.plan(wiring.undo_pipeline, wiring.owner, done)
+    graph, inherited_values = undo.plan(spec.undo_pipeline, spec.owner, done)
     if not inherited_values:
         return None
     closing = closure.closing
@@ -77,7 +75,7 @@ def _start_undoing(
     links = {"correlation": closing.correlation, "closed_by": closing.delivery}
     if dead := messages.find_delivery(tx, closing.delivery):
         links["traceparent"] = messages.get(tx, dead.event).traceparent
-    run_id = f"{closing.correlation}:{wiring.undo_pipeline}"
+    run_id = f"{closing.correlation}:{spec.undo_pipeline}"
     while runs.find(tx, run_id) or runs.was_pruned(tx, run_id):
         run_id += "+"
     stored = StoredGraph(graph)

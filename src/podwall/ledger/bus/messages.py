@@ -50,8 +50,8 @@ class Closure:
     undo: str | None = None  # the run that undoes it, if there was anything to undo
 
 
-_WIRINGS = Query(select(choreographies.c.wiring).order_by(choreographies.c.name))
-_PUT_WIRING = upsert(choreographies)
+_SPECS = Query(select(choreographies.c.wiring).order_by(choreographies.c.name))
+_PUT_SPEC = upsert(choreographies)
 
 _FIELDS = Message.__slots__
 _FLAGS = ("received", "outbound", "is_json")
@@ -101,12 +101,12 @@ _REOPEN = Query(
 
 
 def wirings(tx: Tx) -> dict[str, ChoreographySpec]:
-    return {wiring.name: wiring for wiring in (_wiring_of(row[0]) for row in tx.kept(_WIRINGS))}
+    return {spec.name: spec for spec in (_spec_of(row[0]) for row in tx.cached(_SPECS))}
 
 
-def put_wiring(tx: Tx, wiring: ChoreographySpec) -> None:
-    tx.forget(_WIRINGS)
-    tx.run(_PUT_WIRING, name=wiring.name, wiring=codec.encode(wiring))
+def put_wiring(tx: Tx, spec: ChoreographySpec) -> None:
+    tx.invalidate(_SPECS)
+    tx.run(_PUT_SPEC, name=spec.name, wiring=codec.encode(spec))
 
 
 def find(tx: Tx, event: str) -> Published | None:
@@ -204,12 +204,12 @@ def closures_of(tx: Tx, correlation: str) -> dict[str, Closure]:
     """By the choreography for which the correlation is closed."""
     return {
         name: Closure(name, codec.decode(Closing, closing), at, bool(settled), undo)
-        for name, closing, at, settled, undo in tx.kept(_CLOSURES_OF, correlation=correlation)
+        for name, closing, at, settled, undo in tx.cached(_CLOSURES_OF, correlation=correlation)
     }
 
 
 def put_closure(tx: Tx, closure: Closure) -> None:
-    tx.forget(_CLOSURES_OF)
+    tx.invalidate(_CLOSURES_OF)
     tx.run(
         _PUT_CLOSURE,
         correlation=closure.closing.correlation,
@@ -222,24 +222,26 @@ def put_closure(tx: Tx, closure: Closure) -> None:
 
 
 def reopen(tx: Tx, closure: Closure) -> None:
-    tx.forget(_CLOSURES_OF)
+    tx.invalidate(_CLOSURES_OF)
     tx.run(_REOPEN, correlation=closure.closing.correlation, choreography=closure.choreography)
 
 
 @lru_cache(maxsize=256)
-def _wiring_of(text: str) -> ChoreographySpec:
+def _spec_of(text: str) -> ChoreographySpec:
     return codec.decode(ChoreographySpec, text)
 
 
 def _published_of(row: Row) -> Published:
-    own: dict[str, Any] = dict(zip(_FIELDS, row, strict=False))
-    own |= {name: bool(own[name]) for name in _FLAGS} | {"versions": json.loads(own["versions"])}
-    message, repeats, send = Message(**own), *row[-2:]
-    return Published(message, repeats, send is not None)
+    fields: dict[str, Any] = dict(zip((*_FIELDS, "repeats", "send_at"), row, strict=True))
+    repeats, unsent = fields.pop("repeats"), fields.pop("send_at") is not None
+    fields |= {name: bool(fields[name]) for name in _FLAGS} | {
+        "versions": json.loads(fields["versions"])
+    }
+    return Published(Message(**fields), repeats, unsent)
 
 
 def _delivery_of(row: Row) -> Delivery:
-    own: dict[str, Any] = dict(zip(Delivery.__slots__, row, strict=True))
-    failure = own["failure"] and codec.decode(Failure, own["failure"])
-    own |= {"state": State(own["state"]), "failure": failure}
-    return Delivery(**own)
+    fields: dict[str, Any] = dict(zip(Delivery.__slots__, row, strict=True))
+    failure = fields["failure"] and codec.decode(Failure, fields["failure"])
+    fields |= {"state": State(fields["state"]), "failure": failure}
+    return Delivery(**fields)

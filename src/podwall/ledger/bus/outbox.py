@@ -9,8 +9,8 @@ from podwall.ledger import inbox, payloads
 from podwall.ledger.bus import messages
 from podwall.ledger.sql import Tx
 
-_AT_ONCE = 100
-_BYTES_AT_ONCE = 2**24
+_BATCH_SIZE = 100
+_BATCH_BYTES = 2**24
 _LEASE = 10.0  # seconds for which an event is one worker's to send
 _AFTER_REFUSAL = 300.0
 
@@ -28,8 +28,8 @@ def lease(tx: Tx) -> list[tuple[Message, bytes]]:
     tx.lock("broker")
     leased: list[tuple[Message, bytes]] = []
     size = 0
-    for message in messages.unsent(tx, tx.now, _AT_ONCE):
-        if size < _BYTES_AT_ONCE:
+    for message in messages.unsent(tx, tx.now, _BATCH_SIZE):
+        if size < _BATCH_BYTES:
             leased.append((message, raw := payloads.raw(tx, message.digest)))
             size += len(raw)
             messages.send_at(tx, message, tx.now + _LEASE)
@@ -37,7 +37,11 @@ def lease(tx: Tx) -> list[tuple[Message, bytes]]:
 
 
 def settle(tx: Tx, leased: Sequence[Message], refusals: Mapping[str, str | None]) -> None:
-    """`refusals` has None for each that the broker stored, and lacks those without an answer."""
+    """Record how sending went.
+
+    `refusals` has the broker's reason for each refused event, None for each stored one, and no
+    entry where the broker did not answer.
+    """
     for message in leased:
         if message.id not in refusals:
             messages.send_at(tx, message, tx.now)
@@ -49,7 +53,7 @@ def settle(tx: Tx, leased: Sequence[Message], refusals: Mapping[str, str | None]
 
 
 def _page(tx: Tx, message: Message, refusal: str) -> None:
-    everyone = (each for wiring in messages.wirings(tx).values() for each in wiring.subscribers)
+    everyone = (each for spec in messages.wirings(tx).values() for each in spec.subscribers)
     owners = (each.owner for each in everyone if source_of(each.pipeline) == message.source)
     owner = next(owners, DEFAULT_OWNER)
     text = (

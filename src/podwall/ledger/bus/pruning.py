@@ -10,25 +10,25 @@ from podwall.ledger.schema import closures, deliveries, published, runs
 from podwall.ledger.sql import Query, Tx
 
 
-def spent(tx: Tx, before: float, doomed: Container[str]) -> list[str]:
-    """Those that have been at rest since `before`, and have no run but those in `doomed`."""
+def spent(tx: Tx, before: float, to_remove: Container[str]) -> list[str]:
+    """The correlations that have been idle since `before`, with no run outside `to_remove`."""
     names = {name for (name,) in tx.stream(Query(select(published.c.correlation).distinct()))}
-    holds = tx.stream(Query(_holds(before)))
-    return sorted(names - {name for name, run_id in holds if run_id not in doomed})
+    reasons = tx.stream(Query(_reasons_to_keep(before)))
+    return sorted(names - {name for name, run_id in reasons if run_id not in to_remove})
 
 
 def remove(tx: Tx, names: Sequence[str], before: float) -> int:
     for name in names:
         tx.lock(f"correlation:{name}")
-    holds = _holds(before).subquery()
-    held = {row[0] for row in tx.all(Query(select(holds.c[0]).where(holds.c[0].in_(names))))}
+    reasons = _reasons_to_keep(before).subquery()
+    held = {row[0] for row in tx.all(Query(select(reasons.c[0]).where(reasons.c[0].in_(names))))}
     names = [name for name in names if name not in held]
     for table in (closures, deliveries, published):
         tx.run(Query(table.delete().where(table.c.correlation.in_(names))))
     return len(names)
 
 
-def _holds(before: float) -> CompoundSelect[Any]:
+def _reasons_to_keep(before: float) -> CompoundSelect[Any]:
     """A row for each reason to keep a correlation, with the run, if a run is the reason."""
     is_waiting = published.c.send_at.is_not(None) | published.c.awaits.is_not(None)
     is_open = deliveries.c.state.in_(OPEN_STATES)

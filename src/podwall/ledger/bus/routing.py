@@ -32,7 +32,7 @@ class Reading(NamedTuple):
     versions: dict[str, int]
 
 
-Readings = Mapping[str, Reading | str]  # by subscriber; a text says why it cannot read it
+Readings = Mapping[str, Reading | str]  # by subscriber; a text is the reason that it is unreadable
 
 
 def new_journal() -> Journal:
@@ -52,33 +52,34 @@ class Bus:
 
     def __init__(self, tx: Tx, journal: Journal, by: Author) -> None:
         self._tx, self._journal, self._by = tx, journal, by
-        self._wirings = messages.wirings(tx)
+        self._specs = messages.wirings(tx)
 
-    def subscribe(self, wiring: ChoreographySpec, *, whole: bool, has_broker: bool | None) -> bool:
-        """True if the choreography has a broker. With None, that stays as it was.
+    def subscribe(self, spec: ChoreographySpec, *, whole: bool, has_broker: bool | None) -> bool:
+        """Store a choreography, and return whether it has a broker.
 
-        A mere publisher has not the `whole` truth, since its copy of the code may be old. It
-        removes no subscriber, and changes none while a worker serves the choreography.
+        With `has_broker=None`, that stays as it was. A process that only publishes passes
+        `whole=False`, since its copy of the code may be old. Then no subscriber is removed, and
+        none is changed while a worker serves the choreography.
         """
-        tx = self._lock_wirings()
-        known = self._wirings.get(wiring.name)
+        tx = self._lock_specs()
+        known = self._specs.get(spec.name)
         if known and not whole:
             kept = {each.pipeline: each for each in known.subscribers}
             if not liveness.served(tx).isdisjoint(kept):
                 return known.has_broker
-            kept |= {each.pipeline: each for each in wiring.subscribers}
-            wiring = replace(wiring, subscribers=(*kept.values(),))
+            kept |= {each.pipeline: each for each in spec.subscribers}
+            spec = replace(spec, subscribers=(*kept.values(),))
         if has_broker is None:  # one worker that lacks the URL must not cut the others off
             has_broker = bool(known and known.has_broker)
-        wiring = replace(wiring, has_broker=has_broker and bool(wiring.subscribers))
-        messages.put_wiring(tx, wiring)
-        self._wirings[wiring.name] = wiring
-        return wiring.has_broker
+        spec = replace(spec, has_broker=has_broker and bool(spec.subscribers))
+        messages.put_wiring(tx, spec)
+        self._specs[spec.name] = spec
+        return spec.has_broker
 
     def deliver_early(self, names: Iterable[str]) -> None:
         """Give choreographies, as they subscribe, the events that have awaited a subscriber."""
-        tx, wirings = self._tx, [self._wirings[name] for name in names]
-        takes = {name for wiring in wirings for each in wiring.subscribers for name in each.takes}
+        tx, wirings = self._tx, [self._specs[name] for name in names]
+        takes = {name for spec in wirings for each in spec.subscribers for name in each.takes}
         for contract in sorted(takes):
             for message in messages.awaiting(tx, contract):
                 tx.lock(f"correlation:{message.correlation}")
@@ -88,37 +89,38 @@ class Bus:
     def publish(self, message: Message, raw: bytes) -> bool:
         """An event from outside any delivery. False if it had been published already."""
         tx = self._tx
-        if earlier := self._earlier(message):
+        if earlier := self._lock_and_find(message):
             if other := _difference(earlier, message):
                 raise ConflictError(f"Event '{message.id}' exists {other}. Use another id.")
             messages.count_repeat(tx, message.id)
             return False
-        if not any(wiring.takers(message.contract) for wiring in self._wirings.values()):
-            self._lock_wirings()  # lest the first subscriber come between, and miss it
+        if not any(spec.takers(message.contract) for spec in self._specs.values()):
+            self._lock_specs()  # or a first subscriber could join now, and miss the event
         message = self._add(message, raw)
-        if not self._fan_out(message, raw, self._wirings.values()) and not message.outbound:
+        if not self._fan_out(message, raw, self._specs.values()) and not message.outbound:
             messages.set_awaiting(tx, message, True)
         return True
 
     def receive(self, message: Message, raw: bytes, name: str, readings: Readings) -> None:
         """A broker's copy of an event, for the choreography of that name."""
-        earlier = self._earlier(message)
+        earlier = self._lock_and_find(message)
         if earlier and earlier.source != message.source:  # an id is unique only within a source
             message = _renamed(message, digest_of(message.source.encode()))
-            earlier = self._earlier(message)
+            earlier = self._lock_and_find(message)
         if earlier and _difference(earlier, message):
-            flaw = f"Its source had used the id '{message.id}' before, for another event."
-            readings = dict.fromkeys(readings, flaw)
+            error = f"Its source had used the id '{message.id}' before, for another event."
+            readings = dict.fromkeys(readings, error)
             message = _renamed(message, digest_of(message.contract.encode() + raw))
             message = replace(message, correlation=message.id)
-            earlier = self._earlier(message)
+            earlier = self._lock_and_find(message)
         if earlier is None:
             self._add(message, raw)
-        fresh = self._fan_out(earlier or message, raw, [self._wirings[name]], readings)
+        fresh = self._fan_out(earlier or message, raw, [self._specs[name]], readings)
         if earlier and earlier.received and not fresh:  # not this ledger's own, coming back
             messages.count_repeat(self._tx, message.id)
 
     def follow(self, run: OpenRun, status: Status) -> None:
+        """Record what a change in the status of a delivery's run means for the delivery."""
         tx = self._tx
         if status not in ENDED and status is not Status.WAITING:
             return
@@ -135,18 +137,18 @@ class Bus:
         elif status in ENDED:
             cause = f"Its run was cancelled. See: {command('why', run.id)}"
             cancelled = Failure(delivery.subscriber, ErrorKind.EXCEPTION, cause)
-            self._bury(delivery, run.state.error or cancelled)
+            self._mark_dead(delivery, run.state.error or cancelled)
         elif closure:
-            closing.call_off_if_idle(tx, self._journal, self._by, run.id)
+            closing.cancel_if_idle(tx, self._journal, self._by, run.id)
         if closure:
-            wiring = self._wirings[delivery.choreography]
-            closing.settle(tx, self._journal, self._by, wiring, delivery.correlation)
+            spec = self._specs[delivery.choreography]
+            closing.settle(tx, self._journal, self._by, spec, delivery.correlation)
 
     def redeliver(self, delivery_id: str) -> Delivery:
-        tx, delivery = self._tx, self._dead_letter(delivery_id)
-        wiring = self._wirings[delivery.choreography]
+        tx, delivery = self._tx, self._get_dead_letter(delivery_id)
+        spec = self._specs[delivery.choreography]
         message = messages.get(tx, delivery.event)
-        takers = [s for s in wiring.takers(message.contract) if s.pipeline == delivery.subscriber]
+        takers = [s for s in spec.takers(message.contract) if s.pipeline == delivery.subscriber]
         if not takers:
             raise ConflictError(f"'{delivery.subscriber}' no longer takes {message.contract}.")
         closure = self._closure(delivery)
@@ -156,7 +158,7 @@ class Bus:
                 "or being undone. Publish its first event again, with a new id."
             )
         raw = payloads.raw(tx, message.digest)
-        if failure := rules.objection(message, takers[0], wiring.max_hops):
+        if failure := rules.rejection(message, takers[0], spec.max_hops):
             raise ConflictError(f"'{delivery.id}' would be dead again. {failure.message}")
         if not message.is_json:
             raise ConflictError(
@@ -165,14 +167,14 @@ class Bus:
         if closure:
             messages.reopen(tx, closure)
         reading = self._last_reading(delivery) if message.received else None
-        self._deliver(message, raw, wiring, takers[0], reading, delivery.tries + 1)
-        return self._after_mending(delivery)
+        self._deliver(message, raw, spec, takers[0], reading, delivery.tries + 1)
+        return self._clear_pages(delivery)
 
     def discard(self, delivery_id: str) -> Delivery:
-        delivery = self._dead_letter(delivery_id)
+        delivery = self._get_dead_letter(delivery_id)
         discarded = replace(delivery, state=State.DISCARDED, discarded_by=self._by.actor)
         messages.put_delivery(self._tx, discarded)
-        return self._after_mending(delivery)
+        return self._clear_pages(delivery)
 
     def _last_reading(self, delivery: Delivery) -> Reading | None:
         tx = self._tx
@@ -183,19 +185,19 @@ class Bus:
             value = replace(value, path=("data",))
         return Reading(payloads.raw(tx, value), value.contract_versions)
 
-    def _lock_wirings(self) -> Tx:
+    def _lock_specs(self) -> Tx:
         self._tx.lock("wirings")
-        self._wirings = messages.wirings(self._tx)
+        self._specs = messages.wirings(self._tx)
         return self._tx
 
-    def _earlier(self, message: Message) -> Message | None:
+    def _lock_and_find(self, message: Message) -> Message | None:
         self._tx.lock(f"event:{message.id}")
         found = messages.find(self._tx, message.id)
         self._tx.lock(f"correlation:{(found.message if found else message).correlation}")
         return found.message if found else None
 
     def _add(self, message: Message, raw: bytes) -> Message:
-        if not message.received and any(wiring.has_broker for wiring in self._wirings.values()):
+        if not message.received and any(spec.has_broker for spec in self._specs.values()):
             message = replace(message, outbound=True)
         payloads.put(self._tx, message.digest, raw)
         messages.add(self._tx, message)
@@ -211,10 +213,18 @@ class Bus:
         cause, source = messages.get(tx, delivery.event), rules.source_of(delivery.subscriber)
         for index, envelope in enumerate(envelopes):
             raw = payloads.compact(envelope["data"])
-            what = (envelope["event"], digest_of(raw), output.contract_versions)
-            message = rules.effect_of(cause, run.id, index, source, tx.now, *what)
+            message = rules.effect_of(
+                cause,
+                run.id,
+                index,
+                source=source,
+                at=tx.now,
+                contract=envelope["event"],
+                digest=digest_of(raw),
+                versions=output.contract_versions,
+            )
             self._add(message, raw)
-            self._fan_out(message, raw, self._wirings.values())
+            self._fan_out(message, raw, self._specs.values())
 
     def _fan_out(
         self,
@@ -223,30 +233,42 @@ class Bus:
         wirings: Iterable[ChoreographySpec],
         readings: Readings | None = None,
     ) -> int:
-        """The number of new deliveries. With `readings`, even none, some may exist already."""
+        """Deliver to each subscriber, and return the number of new deliveries.
+
+        If `readings` is not None, the event may have come before, so existing deliveries are
+        skipped.
+        """
         made = 0
-        for wiring in wirings:
-            for subscriber in wiring.takers(message.contract):
+        for spec in wirings:
+            for subscriber in spec.takers(message.contract):
                 first = rules.run_id_of(message.id, subscriber.pipeline, 1)
                 if readings is None or not messages.find_delivery(self._tx, first):
                     made += 1
                     reading = readings.get(subscriber.pipeline) if readings else None
-                    self._deliver(message, raw, wiring, subscriber, reading, 1)
+                    self._deliver(message, raw, spec, subscriber, reading, 1)
         return made
 
     def _deliver(
         self,
         message: Message,
         raw: bytes,
-        wiring: ChoreographySpec,
+        spec: ChoreographySpec,
         subscriber: Subscriber,
         reading: Reading | str | None,
         tries: int,
     ) -> None:
         tx, pipeline = self._tx, subscriber.pipeline
-        about = (message.id, pipeline, wiring.name, message.correlation)
-        delivery = Delivery(*about, tries, None, tx.now, State.PENDING)
-        failure = rules.objection(message, subscriber, wiring.max_hops)
+        delivery = Delivery(
+            event=message.id,
+            subscriber=pipeline,
+            choreography=spec.name,
+            correlation=message.correlation,
+            tries=tries,
+            run=None,
+            at=tx.now,
+            state=State.PENDING,
+        )
+        failure = rules.rejection(message, subscriber, spec.max_hops)
         if isinstance(reading, Reading):
             raw, versions = reading
             message = replace(message, digest=digest_of(raw), versions=versions)
@@ -256,7 +278,7 @@ class Bus:
         if self._closure(delivery):
             messages.put_delivery(tx, replace(delivery, state=State.REFUSED))
         elif failure:
-            self._bury(delivery, failure)
+            self._mark_dead(delivery, failure)
         elif self._start(run_id, delivery, message, raw, subscriber):
             messages.put_delivery(tx, replace(delivery, run=run_id))
         elif runs.was_pruned(tx, run_id):  # it was delivered long ago
@@ -264,7 +286,7 @@ class Bus:
             messages.count_repeat(tx, message.id)
         else:
             cause = f"Another run has the id '{run_id}'."
-            self._bury(delivery, Failure(pipeline, ErrorKind.EXCEPTION, cause))
+            self._mark_dead(delivery, Failure(pipeline, ErrorKind.EXCEPTION, cause))
 
     def _start(
         self, run_id: str, delivery: Delivery, message: Message, raw: bytes, to: Subscriber
@@ -287,11 +309,12 @@ class Bus:
             tx.news[run_id] = replace(run.summary, due=tx.now)
         return run is not None
 
-    def _bury(self, delivery: Delivery, failure: Failure) -> None:
-        tx, wiring = self._tx, self._wirings[delivery.choreography]
+    def _mark_dead(self, delivery: Delivery, failure: Failure) -> None:
+        tx, spec = self._tx, self._specs[delivery.choreography]
         messages.put_delivery(tx, replace(delivery, state=State.DEAD, failure=failure, at=tx.now))
-        own = [each for each in wiring.subscribers if each.pipeline == delivery.subscriber]
-        if delivery.run is None:  # a run pages by itself. A flood of bad messages is one page.
+        own = [each for each in spec.subscribers if each.pipeline == delivery.subscriber]
+        # A failed run pages its owner itself. Other dead letters share one page per subscriber.
+        if delivery.run is None:
             text = (
                 f"'{delivery.subscriber}' has dead letters. The latest is '{delivery.id}' "
                 f"({failure.kind}): {failure.message}\n"
@@ -300,20 +323,20 @@ class Bus:
             inbox.page(tx, None, own[0].owner, f"dead:{delivery.subscriber}", text)
         if own and own[0].in_saga and not self._closure(delivery):
             cause = Closing(delivery.correlation, delivery.id, failure)
-            closing.close(tx, self._journal, self._by, wiring, cause)
+            closing.close(tx, self._journal, self._by, spec, cause)
 
     def _closure(self, delivery: Delivery) -> Closure | None:
         return messages.closures_of(self._tx, delivery.correlation).get(delivery.choreography)
 
-    def _dead_letter(self, delivery_id: str) -> Delivery:
+    def _get_dead_letter(self, delivery_id: str) -> Delivery:
         self._tx.lock(f"correlation:{messages.get_delivery(self._tx, delivery_id).correlation}")
         found = messages.get_delivery(self._tx, delivery_id)
         if found.state is not State.DEAD:
             raise ConflictError(f"'{delivery_id}' is no dead letter: it is {found.state}.")
         return found
 
-    def _after_mending(self, dead: Delivery) -> Delivery:
-        """Close the pages about a dead letter, and give what has become of it."""
+    def _clear_pages(self, dead: Delivery) -> Delivery:
+        """Close the pages about a former dead letter, and return the delivery as it is now."""
         if dead.run is not None:
             inbox.clear(self._tx, dead.run, "failed")
         if not messages.dead(self._tx, subscriber=dead.subscriber, limit=1):

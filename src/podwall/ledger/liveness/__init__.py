@@ -22,7 +22,7 @@ class Lease(Protocol):
         """Take the lease, and keep renewing it on a thread. It blocks."""
 
     def release(self, after: Collection[Future[None]] = ()) -> None:
-        """Give it up once `after` are done. While a stage runs here, nobody may run it again."""
+        """Give the lease up once `after` are done, so that no running stage is started twice."""
 
     def is_stale(self) -> bool:
         """Whether the others may have taken this worker for dead, or are about to."""

@@ -21,7 +21,8 @@ from podwall.ledger.schema import workers as registry
 from podwall.ledger.sql import Query, Tx
 
 LEASE = 8.0  # seconds
-NEWCOMERS_WAIT = LEASE / 2  # a new worker cannot know whether an outage has just ended
+# A new worker waits this long before it declares others dead: an outage may just have ended.
+NEWCOMERS_WAIT = LEASE / 2
 _RENEW_EVERY = 1.5
 
 # Leases go by the server's own clock, even where a test gives the runs another.
@@ -74,18 +75,18 @@ class DatabaseLease:
     def __init__(self, database: Writable, name: str, serves: Collection[str]) -> None:
         self._database, self._name, self._serves = database, name, serves
         self._leaving = threading.Event()
-        self._stay_for: Collection[Future[None]] = ()
-        self._renewed = self._judges_from = 0.0
+        self._running: Collection[Future[None]] = ()
+        self._renewed = self._quiet_until = 0.0
 
     def acquire(self) -> None:
         with self._database.write() as tx:
             renew(tx, self._name, LEASE)
         self._renewed = time.monotonic()
-        self._judges_from = self._renewed + NEWCOMERS_WAIT
+        self._quiet_until = self._renewed + NEWCOMERS_WAIT
         threading.Thread(target=self._keep_renewing, name="podwall-lease", daemon=True).start()
 
     def release(self, after: Collection[Future[None]] = ()) -> None:
-        self._stay_for = after
+        self._running = after
         self._leaving.set()
 
     def is_stale(self) -> bool:
@@ -93,7 +94,7 @@ class DatabaseLease:
 
     def dead_peers(self, tx: Tx) -> list[str]:
         """After an outage, or a pause of its own, a worker gives the others time to come back."""
-        if self.is_stale() or time.monotonic() < self._judges_from:
+        if self.is_stale() or time.monotonic() < self._quiet_until:
             return []
         return [worker for worker in expired(tx) if worker != self._name]
 
@@ -106,10 +107,10 @@ class DatabaseLease:
     def _keep_renewing(self) -> None:
         while not self._leaving.wait(_RENEW_EVERY):
             self._renew(self._serves)
-        while not all(left.done() for left in self._stay_for):
+        while not all(exited.done() for exited in self._running):
             self._renew(())
             time.sleep(_RENEW_EVERY)
-        if self._stay_for:
+        if self._running:
             self._database.close()  # the Runtime has closed it, and renewing opened it again
 
     def _renew(self, serves: Collection[str]) -> None:
@@ -119,5 +120,5 @@ class DatabaseLease:
                 if not self._leaving.is_set() and self._name not in workers.registered(tx):
                     workers.register(tx, self._name, serves)  # it was taken for dead
             if self.is_stale():
-                self._judges_from = time.monotonic() + LEASE / 2
+                self._quiet_until = time.monotonic() + LEASE / 2
             self._renewed = time.monotonic()

@@ -42,7 +42,7 @@ class FileLease:
         self._inode: int | None = None
         self._renewing = threading.Lock()
         self._leaving = threading.Event()
-        self._stay_for: Collection[Future[None]] = ()
+        self._running: Collection[Future[None]] = ()
         self._missing_since: dict[str, float] = {}
 
     def acquire(self) -> None:
@@ -54,7 +54,7 @@ class FileLease:
 
     def release(self, after: Collection[Future[None]] = ()) -> None:
         with self._renewing:
-            self._stay_for = after
+            self._running = after
             self._leaving.set()
             if not after:
                 self._unlock()
@@ -91,7 +91,7 @@ class FileLease:
             self._unlock()
 
     def _is_needed(self) -> bool:
-        return not (self._leaving.is_set() and all(left.done() for left in self._stay_for))
+        return not (self._leaving.is_set() and all(exited.done() for exited in self._running))
 
     def _renew(self) -> None:
         path = self._folder / self._name

@@ -31,7 +31,7 @@ def read_log(
     pipeline: str | None = None,
     advance: Callable[[int], None] = lambda size: None,
 ) -> Log:
-    """Read files, ledgers and standard input as one log. `advance` hears of each batch read."""
+    """Read files, ledgers and standard input as one log. `advance` gets each batch's size."""
     reader = _Reader(fields or Fields(), pipeline, LogBuilder(skip_bad=skip_bad), advance)
     # Overlapping wildcards name a file twice, which would double its messages.
     once = {source if source == STDIN else os.path.realpath(source): source for source in sources}

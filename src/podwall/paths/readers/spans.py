@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import pairwise, product
 from typing import Any
 
-from podwall.paths.log import BadRecord, LogBuilder, moment, name
+from podwall.paths.log import BadRecord, LogBuilder, name, parse_time
 
 CALLER = "user"
 """Whoever started a trace. Spans do not name it."""
@@ -107,11 +107,11 @@ def _call(span: dict[str, Any]) -> _Call | None:
     else:
         return None
     label = name(given or span.get("name"), "the span's name")
-    start = moment(_first(span, _START))
+    start = parse_time(_first(span, _START))
     return _Call(
         label.removeprefix("invoke_agent ").removeprefix("execute_tool "),
         start,
-        max(start, moment(_first(span, _END) or start)),
+        max(start, parse_time(_first(span, _END) or start)),
         is_tool,
         is_named=bool(given),
     )

@@ -15,7 +15,7 @@ from podwall.base.extras import needs_extra
 from podwall.choreography.rules import Message
 from podwall.define.choreography import Choreography
 from podwall.ledger.bus import outbox
-from podwall.ledger.writer import PATIENCE
+from podwall.ledger.writer import OUTAGE_TIMEOUT
 from podwall.work.bus import cloudevents
 from podwall.work.bus.brokers import Broker, Connection, RefusedError
 from podwall.work.bus.publisher import Publisher
@@ -56,7 +56,7 @@ class Relay:
 
     async def is_quiet(self) -> bool:
         """Whether nothing waits to leave or to come in. It raises if the broker stays away."""
-        if self._outage and time.monotonic() - self._outage[0] > PATIENCE:
+        if self._outage and time.monotonic() - self._outage[0] > OUTAGE_TIMEOUT:
             raise PodwallError(f"{self._outage[1]} Events for it wait in the ledger.")
         if (connection := self._connection) is None or await self._ledger.read(outbox.is_busy):
             return False

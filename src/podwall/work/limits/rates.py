@@ -23,7 +23,7 @@ _JITTER = 0.02  # seconds by which workers differ in asking, so that the quickes
 class RateLimiter:
     def __init__(self, ledger: Ledger, clock: Clock) -> None:
         self._ledger, self._clock = ledger, clock
-        self._lines: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._queues: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._given_back: defaultdict[str, asyncio.Event] = defaultdict(asyncio.Event)
 
     @asynccontextmanager
@@ -43,7 +43,7 @@ class RateLimiter:
                 rates.give_back(tx, rate.name, taken)
 
         try:
-            async with self._lines[rate.name]:
+            async with self._queues[rate.name]:
                 while True:
                     given_back.clear()
                     tries += 1

@@ -59,7 +59,14 @@ class Start:
         )
         holder = worker.name if hold else None
         run = journal.begin(
-            tx, self.run_id, stored, *self.payload, author, links=self.links, worker=holder
+            tx,
+            self.run_id,
+            stored,
+            self.payload.raw,
+            self.payload.digest,
+            author,
+            links=self.links,
+            worker=holder,
         )
         is_new = run is not None
         if run is None:
