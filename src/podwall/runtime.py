@@ -42,13 +42,13 @@ Method = Callable[Concatenate["Runtime", P], Coroutine[Any, Any, T]]
 
 _NO_RESULT: Any = object()
 
-# Options that replace those of the next Runtime to open. So the command line's flags reach the
-# one that an app's own function makes, before it has touched a ledger.
-IMPOSED: ContextVar[list[dict[str, Any]]] = ContextVar("podwall_imposed")
+# Options that replace those of the next Runtime to open, which pops them from the list. This is how
+# the command line's flags reach a Runtime that an app's own function has made.
+OPTION_OVERRIDES: ContextVar[list[dict[str, Any]]] = ContextVar("podwall_option_overrides")
 
 
 def _on_own_loop(method: Method[P, T]) -> Method[P, T]:
-    """A Runtime lives on one event loop, and may be called from any."""
+    """Run the method on the Runtime's event loop, whichever loop awaits it."""
 
     @wraps(method)
     async def call(self: "Runtime", /, *args: P.args, **kwargs: P.kwargs) -> T:
@@ -60,7 +60,7 @@ def _on_own_loop(method: Method[P, T]) -> Method[P, T]:
                 return await work
             return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, ledger.loop))
         except (InputError, LedgerError) as error:
-            if CURRENT.get(None) is None:  # a stage's error is stored, and must name no location
+            if CURRENT.get(None) is None:  # a stage's error is stored, so it omits the location
                 error.args = (on_ledger(str(error), ledger.database.location),)
             raise
 
@@ -115,10 +115,10 @@ class Runtime:
     async def __aenter__(self) -> Self:
         if self._opened is not None:
             raise PodwallError("This Runtime is open already.")
-        if imposed := IMPOSED.get(None):
-            steered = Runtime(**self._options | imposed.pop())
-            self._programs, self._open = steered._programs, steered._open
-            self._served = steered._served
+        if pending := OPTION_OVERRIDES.get(None):
+            overridden = Runtime(**self._options | pending.pop())
+            self._programs, self._open = overridden._programs, overridden._open
+            self._served = overridden._served
         self._opened = await self._stack.enter_async_context(self._open())
         return self
 
@@ -207,8 +207,8 @@ class Runtime:
     async def events(self, id: str, *, after: int = -1) -> AsyncIterator[RunEvent]:
         """The run's events past the `seq` in `after`, as they happen, until the run ends."""
         while True:
-            told, status = await self._read(partial(results.events_after, run_id=id, after=after))
-            for event in told:
+            batch, status = await self._read(partial(results.events_after, run_id=id, after=after))
+            for event in batch:
                 after = event.seq
                 yield event
             if status in ENDED:
@@ -283,7 +283,7 @@ class Runtime:
         return self._opened
 
     def _is_inherited(self) -> bool:
-        """A forked child may leave the block too, but only the parent closes the worker."""
+        """Whether this is a forked child, which must leave the parent's worker open."""
         return self._opened is not None and self._opened.ledger.database.is_inherited
 
     def _start_of(self, pipeline: object, value: object, run_id: str | None) -> Start:

@@ -13,7 +13,7 @@ from pydantic import BaseModel, Field, create_model
 
 from podwall import DefinitionError, Retry, Runtime
 from podwall.integrations.unity import function_stage, warehouse
-from podwall.integrations.unity.functions import fits_in
+from podwall.integrations.unity.functions import check_functions
 from tests.cli.shell import Shell, until
 from tests.integrations.calls import no_real_accounts, pipeline_of, run  # noqa: F401
 from tests.integrations.catalog import catalog  # noqa: F401
@@ -128,7 +128,9 @@ async def test_every_type_goes_in_and_comes_back_whole(catalog, language, body):
 )
 async def test_a_parameter_is_checked_against_its_field(catalog, sql, ours, misfit):
     catalog.define("f", {"x": sql}, "DOUBLE", "return 1")
-    [fit] = await fits_in([pipeline_of(governed(create_model("Arguments", x=ours)))._program])
+    [fit] = await check_functions(
+        [pipeline_of(governed(create_model("Arguments", x=ours)))._program]
+    )
     assert misfit in fit.misfit if misfit else fit.misfit is None
 
 

@@ -15,7 +15,7 @@ from pydantic_core import to_json
 
 from podwall.base.errors import ContractError
 from podwall.integrations.unity import child
-from podwall.integrations.unity.signatures import Governed
+from podwall.integrations.unity.signatures import FunctionDefinition
 from podwall.integrations.unity.sqltypes import sql_type
 from podwall.integrations.unity.translation import query_of
 
@@ -34,7 +34,9 @@ LINES = Path(__file__).with_name("spark_answers.jsonl").read_text().splitlines()
 
 def answer(body, returns):
     parameters = {name: sql_type(text) for name, text in PARAMETERS.items()}
-    function = Governed(["f"], "SQL", body, parameters, frozenset(), sql_type(returns), False)
+    function = FunctionDefinition(
+        ["f"], "SQL", body, parameters, frozenset(), sql_type(returns), False
+    )
     text = child._sql(query_of(function), [to_json(function.arguments(ARGUMENTS)).decode()])
     return json.loads(function.result_of(json.loads(text, parse_float=Decimal)["value"]))
 

@@ -41,7 +41,7 @@ class Fatal(PodwallError):
 
 
 class CutShort(Fatal):
-    """Podwall ended the stage midway, so unlike the stage's own `Fatal` it is no "not done"."""
+    """Podwall stopped the stage midway. An irreversible stage is then in doubt, not "not done"."""
 
 
 class BudgetError(CutShort):

@@ -70,11 +70,11 @@ class App:
     @asynccontextmanager
     async def runtime(self, **options: Any) -> AsyncIterator["Runtime"]:
         """The app's own Runtime, open. `options` but None replace those that the app gives it."""
-        from podwall.runtime import IMPOSED, Runtime
+        from podwall.runtime import OPTION_OVERRIDES, Runtime
 
         imposed = [{key: value for key, value in options.items() if value is not None}]
         make = getattr(self.module, "runtime", None)
-        token = IMPOSED.set(imposed)
+        token = OPTION_OVERRIDES.set(imposed)
         async with AsyncExitStack() as stack:
             blame = f"The function `runtime` of {self.place} failed"
             try:
@@ -85,7 +85,7 @@ class App:
                 if made._opened is None:
                     await stack.enter_async_context(made)
             finally:
-                IMPOSED.reset(token)
+                OPTION_OVERRIDES.reset(token)
             if options.get("ledger") is None:
                 output.name_ledger(made._options.get("ledger"))
             yield made

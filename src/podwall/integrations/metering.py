@@ -22,7 +22,7 @@ from podwall.work.calls.breakers import BreakerCall
 _PER_REQUEST = 128  # a chat template's default system prompt and date
 _PER_PIECE = 16  # a role and its markers
 _FOR_TOOLS = 600  # a provider's instructions on how to call tools
-PER_FILE = 4096  # no bound: what an image or a document costs cannot be told from outside
+PER_FILE = 4096  # an estimate, since only the provider knows what an image or a document costs
 DEFAULT_OUTPUT = 4096  # reserved for a model that has no limit of its own
 
 
@@ -42,7 +42,7 @@ def is_free(status: int) -> bool:
 
 
 def refuse_irreversible(who: str, options: StageOptions) -> None:
-    """Any refused request would leave the run in doubt, since a tool may have acted before it."""
+    """A refused request would leave such a stage in doubt, since a tool may have acted already."""
     if options.get("irreversible"):
         raise DefinitionError(
             f"{who} cannot be irreversible, since it can be stopped between two model calls. "
@@ -51,16 +51,21 @@ def refuse_irreversible(who: str, options: StageOptions) -> None:
 
 
 def token_budget() -> TokenBudget | None:
-    """That of the running stage or member. None where no Runtime runs the code."""
+    """The budget of the running stage or member, or None outside a Runtime."""
     current = CURRENT.get(None)
     budget = current and current.budget
     return budget if isinstance(budget, TokenBudget) else None
 
 
-def note_usage(spend: object, model: str, provider: str | None, input: int, output: int) -> None:
-    """Keep with a reservation what its call's span will say."""
-    if isinstance(spend, Reservation) and 0 <= min(input, output) <= max(input, output) < 2**53:
-        spend.usage = Usage(safe(model)[:NAME_LENGTH], provider, input, output)
+def record_usage(
+    reservation: object, model: str, provider: str | None, input: int, output: int
+) -> None:
+    """Attach a call's model and token counts to its reservation, for traces."""
+    if (
+        isinstance(reservation, Reservation)
+        and 0 <= min(input, output) <= max(input, output) < 2**53
+    ):
+        reservation.usage = Usage(safe(model)[:NAME_LENGTH], provider, input, output)
 
 
 def breaker_of(model: str, url: str | None) -> Breaker:
@@ -76,15 +81,15 @@ def breaker_named(name: str) -> Breaker:
 
 
 @asynccontextmanager
-async def guarded(
+async def through_breaker(
     breaker: Breaker | None, is_outage: Callable[[Exception], bool]
 ) -> AsyncIterator[None]:
-    """Pass a breaker, and count how the block ends. Raises a `Fault` if it is open."""
-    paying = token_budget()
-    if breaker is None or paying is None:
+    """Raise a `Fault` if the breaker is open. Otherwise run the block, and count its outcome."""
+    budget = token_budget()
+    if breaker is None or budget is None:
         yield
         return
-    attempt = paying.attempt
+    attempt = budget.attempt
     breaker_call = BreakerCall(attempt, breaker)
     succeeded: bool | None = None
     async with breaker_call.admitted():

@@ -20,7 +20,7 @@ from podwall.define.policies import Duration, seconds
 from podwall.investigate import views
 from podwall.ledger import runs
 from podwall.ledger.sql import Tx
-from podwall.runtime import IMPOSED, Runtime
+from podwall.runtime import OPTION_OVERRIDES, Runtime
 from podwall.work.runs.starts import Start
 
 with needs_extra("mlflow", "Serving a pipeline as an MLflow model"):
@@ -56,10 +56,10 @@ class PipelineModel(PythonModel):
     def __init__(
         self, pipeline: AnyPipeline, *, runtime: MakeRuntime = Runtime, wait: Duration = 50.0
     ) -> None:
-        self._host = _Host(pipeline, runtime, wait)
+        self._shared = _SharedRuntime(pipeline, runtime, wait)
 
     def predict(self, model_input: list[_Row], params: Any = None) -> list[dict[str, Any]]:  # type: ignore[override]
-        return self._host.run(model_input)
+        return self._shared.run(model_input)
 
 
 class PipelineAgent(ResponsesAgent):
@@ -71,7 +71,7 @@ class PipelineAgent(ResponsesAgent):
     def __init__(
         self, pipeline: AnyPipeline, *, runtime: MakeRuntime = Runtime, wait: Duration = 50.0
     ) -> None:
-        self._host = _Host(pipeline, runtime, wait)
+        self._shared = _SharedRuntime(pipeline, runtime, wait)
 
     def predict(self, request: ResponsesAgentRequest) -> ResponsesAgentResponse:  # type: ignore[override]
         item, outcome = self._respond(request)
@@ -83,23 +83,23 @@ class PipelineAgent(ResponsesAgent):
         yield ResponsesAgentStreamEvent.model_validate(event)
 
     def _respond(self, request: ResponsesAgentRequest) -> tuple[Any, dict[str, Any] | None]:
-        custom, said = request.custom_inputs or {}, request.model_dump()["input"]
-        texts = [_text_of(item["content"]) for item in said if item.get("role") == "user"]
-        # MLflow sends this greeting whenever an agent is logged. That must not decide a loan.
+        custom, items = request.custom_inputs or {}, request.model_dump()["input"]
+        texts = [_text_of(item["content"]) for item in items if item.get("role") == "user"]
+        # MLflow sends this greeting whenever an agent is logged. It must not start a run.
         if not custom and texts == [RESPONSES_AGENT_INPUT_EXAMPLE["input"][0]["content"]]:
-            return self.create_text_output_item(self._host.greeting, "greeting"), None
+            return self.create_text_output_item(self._shared.greeting, "greeting"), None
         if "input" not in custom and not texts:
-            raise _refusal('The request has no user message and no custom_inputs["input"].')
-        value = custom["input"] if "input" in custom else self._host.input_in(texts[-1])
-        [outcome] = self._host.run([_Row.model_construct(input=value, id=custom.get("id"))])
-        return self.create_text_output_item(_told(outcome), outcome["id"]), outcome
+            raise _bad_request('The request has no user message and no custom_inputs["input"].')
+        value = custom["input"] if "input" in custom else self._shared.input_in(texts[-1])
+        [outcome] = self._shared.run([_Row.model_construct(input=value, id=custom.get("id"))])
+        return self.create_text_output_item(_reply_text(outcome), outcome["id"]), outcome
 
 
 def _text_of(content: str | list[dict[str, Any]]) -> str:
     return content if isinstance(content, str) else "".join(p.get("text") or "" for p in content)
 
 
-def _told(outcome: dict[str, Any]) -> str:
+def _reply_text(outcome: dict[str, Any]) -> str:
     output, error = outcome["output"], outcome["error"]
     if outcome["status"] == "completed":
         return output if isinstance(output, str) else json.dumps(output, ensure_ascii=False)
@@ -107,11 +107,11 @@ def _told(outcome: dict[str, Any]) -> str:
     return f"Run '{outcome['id']}' has the status {outcome['status']}.{cause}"
 
 
-def _refusal(message: str) -> MlflowException:
+def _bad_request(message: str) -> MlflowException:
     return MlflowException(message, error_code=INVALID_PARAMETER_VALUE)
 
 
-class _Host:
+class _SharedRuntime:
     """One Runtime for the server's threads. It opens at the first request, never at logging."""
 
     def __init__(self, pipeline: AnyPipeline, make: MakeRuntime, wait: Duration) -> None:
@@ -140,7 +140,7 @@ class _Host:
             values = [self._parse(row, number) for number, row in enumerate(rows, 1)]
             return self._await(self._run(self._opened(), values, [row.id for row in rows]))
         except InputError as error:
-            raise _refusal(str(error)) from None
+            raise _bad_request(str(error)) from None
 
     def _parse(self, row: _Row, number: int) -> Any:
         try:
@@ -178,7 +178,7 @@ class _Host:
             return self._runtime
 
     async def _open(self) -> Runtime:
-        token = IMPOSED.set([{"serve": [self._pipeline]}])  # to take up what a restart left
+        token = OPTION_OVERRIDES.set([{"serve": [self._pipeline]}])  # resumes unfinished runs
         try:
             made = self._make()
             if hasattr(made, "__aenter__"):
@@ -186,7 +186,7 @@ class _Host:
                 return runtime
             return self._stack.enter_context(made)  # type: ignore[no-any-return]
         finally:
-            IMPOSED.reset(token)
+            OPTION_OVERRIDES.reset(token)
 
     def _await(self, work: Coroutine[Any, Any, T]) -> T:
         assert self._loop is not None
@@ -194,7 +194,7 @@ class _Host:
 
 
 def _check(starts: list[Start], tx: Tx) -> None:
-    """A request is refused whole, before any of its rows has run."""
+    """Check every row first, so that a bad request is refused before any of its rows has run."""
     first: dict[str, Start] = {}
     for start in starts:
         start.check(tx)

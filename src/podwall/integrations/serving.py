@@ -12,8 +12,8 @@ from podwall.define import decimals
 from podwall.define.context import context
 from podwall.define.policies import count
 from podwall.define.stage import StageOptions
-from podwall.integrations.metering import is_free, note_usage, prompt_bound
-from podwall.integrations.remote.stages import Contracts, Decorator, calling
+from podwall.integrations.metering import is_free, prompt_bound, record_usage
+from podwall.integrations.remote.stages import Contracts, Decorator, remote_stage
 
 with needs_extra("serving", "Calling a serving endpoint"):
     from podwall.integrations.remote.credentials import credential_for, workspace
@@ -64,7 +64,7 @@ def serving_stage(
     if format not in get_args(Format):
         known = ", ".join(get_args(Format))
         raise DefinitionError(f"format= takes one of {known}, not {format!r:.60}.")
-    return calling(_Scoring(endpoint, token_env, params, format), returns, options)
+    return remote_stage(_Scoring(endpoint, token_env, params, format), returns, options)
 
 
 def chat_stage(
@@ -80,7 +80,7 @@ def chat_stage(
     if ours := _SET_BY_US & (params or {}).keys():
         raise DefinitionError(f"params= cannot set {min(ours)!r}: the token budget depends on it.")
     chat = _Chat(endpoint, token_env, params, count(max_tokens, "max_tokens="))
-    return calling(chat, returns, options)
+    return remote_stage(chat, returns, options)
 
 
 class _Endpoint:
@@ -155,7 +155,7 @@ class _Chat(_Endpoint):
         if not is_text:
             wanted = {"name": "result", "schema": contracts.result.spec.schema}
             body["response_format"] = {"type": "json_schema", "json_schema": wanted}
-        reply, allowed = await self._pay_for(body | self._params)
+        reply, allowed = await self._post_within_budget(body | self._params)
         match reply.json():
             case {"choices": [{"finish_reason": "length"}, *_]}:
                 raise reply.unexpected(f"a reply cut off at {allowed:,} tokens")
@@ -167,21 +167,21 @@ class _Chat(_Endpoint):
                 raise reply.unexpected("no message")
         return json.dumps(text) if is_text else text
 
-    async def _pay_for(self, body: dict[str, Any]) -> tuple[Reply, int]:
+    async def _post_within_budget(self, body: dict[str, Any]) -> tuple[Reply, int]:
         prompt = prompt_bound(body.values(), tools="tools" in body)
         most = prompt + self._max_tokens
-        async with context().budget.reserve(most, at_least=prompt + 1) as spend:
-            allowed = spend.tokens - prompt
+        async with context().budget.reserve(most, at_least=prompt + 1) as reservation:
+            allowed = reservation.tokens - prompt
             try:
                 reply = await self._post(body | {"max_tokens": allowed})
             except (UnreachableError, Fatal):
-                spend.used(0)
+                reservation.used(0)
                 raise
             if is_free(reply.status):
-                spend.used(0)
+                reservation.used(0)
             match reply.json():
                 case {"usage": {"total_tokens": int(tokens)} as usage} if tokens > 0:
-                    spend.used(tokens)
+                    reservation.used(tokens)
                     if isinstance(read := usage.get("prompt_tokens"), int):
-                        note_usage(spend, self._name, None, read, tokens - read)
+                        record_usage(reservation, self._name, None, read, tokens - read)
         return reply, allowed

@@ -8,7 +8,7 @@ from email.utils import mktime_tz, parsedate_tz
 
 from podwall.base.errors import RetryAfter
 
-_PASSING = (408, 409, 425, 429)
+_TRANSIENT_STATUSES = (408, 409, 425, 429)
 _SECONDS_IN = {"ms": 0.001, "millisecond": 0.001, "s": 1, "sec": 1, "second": 1, "m": 60, "min": 60}
 _SECONDS_IN |= {"minute": 60, "h": 3600, "hour": 3600}
 _AMOUNT = rf"(\d+(?:\.\d+)?) ?({'|'.join(sorted(_SECONDS_IN, key=len, reverse=True))})s?(?![a-z])"
@@ -20,7 +20,7 @@ _AS_FIELD = re.compile(
 
 
 class Throttled(RetryAfter):
-    """A `RetryAfter` that keeps the other side's words for the ledger."""
+    """A `RetryAfter` that keeps the service's message for the ledger."""
 
     def __init__(self, seconds: float, message: str) -> None:
         super().__init__(seconds)
@@ -30,9 +30,9 @@ class Throttled(RetryAfter):
         return f"{self._message} (It {super().__str__()}.)"
 
 
-def may_pass(status: int) -> bool:
+def is_transient(status: int) -> bool:
     """Whether the service failed, and not the request that it was sent."""
-    return status >= 500 or status in _PASSING
+    return status >= 500 or status in _TRANSIENT_STATUSES
 
 
 def asked_delay(retry_after: str | float | None, body: object) -> float | None:

@@ -3,7 +3,7 @@
 import asyncio
 import time
 
-_GLANCE = 0.25
+_RECHECK_SECONDS = 0.25
 
 
 class Clock:
@@ -15,4 +15,4 @@ class Clock:
 
     async def sleep_until(self, moment: float) -> None:
         while (left := moment - self.now()) > 0:
-            await asyncio.sleep(min(left, _GLANCE))  # a clock may jump
+            await asyncio.sleep(min(left, _RECHECK_SECONDS))  # a clock may jump

@@ -70,38 +70,44 @@ def _blocking(work: Callable[[], Coroutine[Any, Any, U]], instead: str) -> U:
     return asyncio.run_coroutine_threadsafe(work(), ledger.loop).result()
 
 
-# Updates in one worker take turns, or each round of rivals would have a single winner.
-_TURNS: WeakValueDictionary[tuple[str, str, str], asyncio.Lock] = WeakValueDictionary()
+# Updates of one key in one worker wait for each other. Otherwise all but one of them would lose
+# the compare-and-swap, and have to start again.
+_UPDATE_LOCKS: WeakValueDictionary[tuple[str, str, str], asyncio.Lock] = WeakValueDictionary()
 
 
 class Record(Generic[T]):
-    """One key, as an attempt sees it, or else the Runtime's caller."""
+    """Reads and updates one key, for an attempt or, without one, for a caller of the Runtime."""
 
     def __init__(
-        self, family: Records[T], key: str, worker: WorkerContext, attempt: Attempt | None = None
+        self,
+        collection: Records[T],
+        key: str,
+        worker: WorkerContext,
+        attempt: Attempt | None = None,
     ) -> None:
-        self._name, self._contract = family.name, family._contract
+        self._name, self._contract = collection.name, collection._contract
         self._key = check_id(key, "A record's key")
         self._worker, self._attempt = worker, attempt
 
     async def read(self) -> T | None:
         def read(tx: Tx) -> Stored | None:
             stored = records.latest(tx, self._name, self._key)
-            self._note(tx, RecordRead, stored.version if stored else 0)
+            self._append_event(tx, RecordRead, stored.version if stored else 0)
             return stored
 
         stored = await self._write(read)
         return self._value(stored) if stored else None
 
     async def update(self, fn: Callable[[T | None], T]) -> T:
-        call = self._call_id()
-        turn = _TURNS.setdefault((self._worker.name, self._name, self._key), asyncio.Lock())
-        async with turn:
+        call = self._update_id()
+        lock = _UPDATE_LOCKS.setdefault((self._worker.name, self._name, self._key), asyncio.Lock())
+        async with lock:
             while True:
                 if stored := await self._try_update(fn, call):
                     return self._value(stored)
 
     async def _try_update(self, fn: Callable[[T | None], T], call: str) -> Stored | None:
+        """One compare-and-swap. None if another writer came first."""
         name, key, attempt = self._name, self._key, self._attempt
         new, old = await self._worker.ledger.read(
             lambda tx: (records.written_by(tx, call), records.latest(tx, name, key)),
@@ -121,7 +127,7 @@ class Record(Generic[T]):
         def swap(tx: Tx) -> Stored | None:
             run_id = attempt.run_id if attempt else None
             if applied or records.swap(tx, name, key, new, call, self._worker.name, run_id):
-                self._note(tx, RecordWritten, new.version)
+                self._append_event(tx, RecordWritten, new.version)
                 return new
             return None
 
@@ -137,13 +143,13 @@ class Record(Generic[T]):
 
         return await ledger.write(fenced, retry_forever=attempt is not None)
 
-    def _note(self, tx: Tx, kind: type[RecordRead], version: int) -> None:
+    def _append_event(self, tx: Tx, kind: type[RecordRead], version: int) -> None:
         if attempt := self._attempt:
             event = kind(attempt.call.step, attempt.token, self._name, self._key, version)
             self._worker.ledger.journal.open(tx, attempt.run_id).append(tx, event, attempt.author)
 
-    def _call_id(self) -> str:
-        """The same for the nth update of this key in every attempt of a step."""
+    def _update_id(self) -> str:
+        """An id that is the same for a step's nth update of this key, so a retry skips it."""
         if (attempt := self._attempt) is None:
             return secrets.token_hex(16)
         record = (self._name, self._key)

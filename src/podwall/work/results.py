@@ -1,4 +1,4 @@
-"""What a Runtime tells its caller: a run, an entry of the inbox, an event."""
+"""What a Runtime returns to its caller: a run, an entry of the inbox, an event."""
 
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
@@ -65,7 +65,7 @@ def events_after(tx: Tx, run_id: str, after: int) -> tuple[list[RunEvent], Statu
     if not entries:
         return [], summary.status
     graph = graphs.get(tx, summary.graph).graph
-    told = []
+    run_events = []
     for seq, at, event, actor, _ in entries:
         if isinstance(event, events.Progress):
             data = payloads.data(tx, event.digest)
@@ -73,5 +73,5 @@ def events_after(tx: Tx, run_id: str, after: int) -> tuple[list[RunEvent], Statu
             data = codec.plain(event)
         step = getattr(event, "step", None)
         stage = graph.node_of(step).stage if step else None
-        told.append(RunEvent(seq, at, event.kind, stage, actor, data))
-    return told, summary.status
+        run_events.append(RunEvent(seq, at, event.kind, stage, actor, data))
+    return run_events, summary.status

@@ -18,8 +18,8 @@ from podwall.define.pipeline import Pipeline
 from podwall.define.program import Program
 
 if TYPE_CHECKING:
-    from podwall.integrations.unity.functions import Fit
-    from podwall.integrations.unity.registry import Verdict
+    from podwall.integrations.unity.functions import FunctionCheck
+    from podwall.integrations.unity.registry import ContractCheck
 
 Schema = Annotated[str, typer.Argument(metavar="CATALOG.SCHEMA", help="Where they are kept.")]
 
@@ -45,11 +45,11 @@ def push(app: AppName, schema: Schema, as_json: Json = False) -> None:
 @contracts.command()
 def check(app: AppName, schema: Schema, as_json: Json = False) -> None:
     """Compare the app's contracts and governed functions with the catalog. It changes nothing."""
-    from podwall.integrations.unity.functions import fits_in
+    from podwall.integrations.unity.functions import check_functions
     from podwall.integrations.unity.registry import Registry
 
     registry, programs = Registry(schema), _programs(app)
-    verdicts, fits = asyncio.run(registry.check(programs)), asyncio.run(fits_in(programs))
+    verdicts, fits = asyncio.run(registry.check(programs)), asyncio.run(check_functions(programs))
     ok = all(v.status != "incompatible" for v in verdicts) and not any(f.misfit for f in fits)
     if as_json:
         found = {"contracts": [*map(asdict, verdicts)], "functions": [*map(asdict, fits)]}
@@ -97,7 +97,7 @@ def _programs(app: str) -> list[Program]:
     return programs
 
 
-def _tell(verdicts: "list[Verdict]", fits: "list[Fit]") -> None:
+def _tell(verdicts: "list[ContractCheck]", fits: "list[FunctionCheck]") -> None:
     if verdicts:
         rows = [(verdict.contract, verdict.version, verdict.status) for verdict in verdicts]
         output.table(("contract", "version", "status"), rows)

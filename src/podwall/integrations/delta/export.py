@@ -17,7 +17,7 @@ from podwall.base.errors import InputError
 from podwall.core.graph import Graph
 from podwall.core.values import ENDED
 from podwall.integrations.delta.rows import COLUMNS, Row, RunRows, microseconds
-from podwall.integrations.delta.tables import OvertakenError, Tables
+from podwall.integrations.delta.tables import CommitConflictError, Tables
 from podwall.ledger import exports, graphs, history, runs
 from podwall.ledger.database import Database
 from podwall.ledger.runs import RunSummary
@@ -56,7 +56,7 @@ class Exporter:
         self._graphs: dict[str, Graph] = {}
         self._missed: set[str] = set()
         self._counts: Counter[str] = Counter()
-        self._in_step = False
+        self._cache_is_valid = False
 
     def catch_up(self) -> Appended:
         """Afterwards the tables hold all that the ledger held before the call."""
@@ -64,7 +64,7 @@ class Exporter:
             try:
                 self._export()
                 break
-            except OvertakenError:
+            except CommitConflictError:
                 if not tries_left:
                     raise
                 time.sleep(random.random())
@@ -72,18 +72,18 @@ class Exporter:
         return Appended(*(counts[name] for name in Appended._fields))
 
     def _export(self) -> None:
-        was_in_step, self._in_step = self._in_step, False
-        if not (was_in_step and self._find_recent_starts()):
+        was_valid, self._cache_is_valid = self._cache_is_valid, False
+        if not (was_valid and self._find_recent_starts()):
             self._compare_all_runs()
         ids = list(self._pending)
         for start in range(0, len(ids), _RUNS_AT_ONCE):
             with self._database.read() as tx:
                 self._export_runs(tx, ids[start : start + _RUNS_AT_ONCE])
         self._commit()
-        self._in_step = True
+        self._cache_is_valid = True
 
     def _compare_all_runs(self) -> None:
-        # The tables first: they are then never ahead of the ledger, whatever a rival does.
+        # The tables first: they are then never ahead of the ledger, even with another exporter.
         self.tables = tables = Tables(self._folder)
         self._rows: dict[str, list[Row]] = {name: [] for name in COLUMNS}
         self._size = 0
@@ -107,7 +107,7 @@ class Exporter:
         self._remember_recent(starts)
 
     def _find_recent_starts(self) -> bool:
-        """Times say where to look, and the count of all runs says whether that found them all."""
+        """Queue the runs that started recently. False if the count of runs shows a missed one."""
         with self._database.read() as tx:
             started = exports.ever_started(tx)
             if started == self._started:

@@ -24,7 +24,7 @@ _TYPES: dict[str, Any] = {
 _UNFINISHED = "WHERE run_id NOT IN (SELECT run_id FROM runs) GROUP BY run_id"
 
 
-class OvertakenError(PodwallError):
+class CommitConflictError(PodwallError):
     """Somebody else has committed to a table since it was opened. Nothing was appended."""
 
 
@@ -98,7 +98,7 @@ class Tables:
         try:
             yield
         except CommitFailedError as error:
-            raise OvertakenError(f"A commit to {self.folder}/{name} failed: {error}") from None
+            raise CommitConflictError(f"A commit to {self.folder}/{name} failed: {error}") from None
         except (DeltaError, OSError) as error:
             cause = " ".join(str(error).split())
             raise PodwallError(f"{self.folder}/{name} cannot be used: {cause:.400}") from None

@@ -50,12 +50,12 @@ def graph_stage(
     runner = _Runner(graph, options.get("name"), "Stage", input, output)
     who = f"Stage '{runner.name}'"
     refuse_irreversible(who, options)
-    if runner.gives is None:
+    if runner.result_type is None:
         raise DefinitionError(f"{who}: output= needs a return annotation: it is the contract.")
     inputs = inputs_of(input, f"{who}: its input=")
     call = runner.invoke if sync else runner.ainvoke
     function = Function(
-        runner.name, call, inputs, Contract.of(runner.gives), has_tools=runner.has_tools
+        runner.name, call, inputs, Contract.of(runner.result_type), has_tools=runner.has_tools
     )
     return stage_of(function, options)
 
@@ -78,8 +78,10 @@ def graph_member(
     least, most = positional_count(input)
     if not least <= 2 <= most:
         raise DefinitionError(f"Member '{runner.name}': input= must take (case, talk).")
-    speak = runner.invoke if sync else runner.ainvoke
-    return member_of(runner.name, speak, input, runner.gives or Any, retry, runner.has_tools)
+    take_turn = runner.invoke if sync else runner.ainvoke
+    return member_of(
+        runner.name, take_turn, input, runner.result_type or Any, retry, runner.has_tools
+    )
 
 
 class _Runner:
@@ -91,11 +93,11 @@ class _Runner:
         input: Callable[..., object],
         output: Callable[[Any], object],
     ) -> None:
-        maker = f"graph_{role.lower()}"
+        factory = f"graph_{role.lower()}"
         if not isinstance(graph, Pregel):
-            raise DefinitionError(f"{maker} takes what .compile() gives, not {graph!r:.60}.")
+            raise DefinitionError(f"{factory} takes what .compile() gives, not {graph!r:.60}.")
         if name is None and graph.name == "LangGraph":
-            raise DefinitionError(f"{maker} needs name=, as its graph has no name of its own.")
+            raise DefinitionError(f"{factory} needs name=, as its graph has no name of its own.")
         self.name = check_name(graph.name if name is None else name, role)
         who = f"{role} '{self.name}'"
         for option, given in (("input", input), ("output", output)):
@@ -104,7 +106,7 @@ class _Runner:
         for part in (graph, *(sub for _, sub in graph.get_subgraphs(recurse=True))):
             if any(getattr(part, f"interrupt_{when}_nodes", ()) for when in ("before", "after")):
                 raise DefinitionError(f"{who}: its graph is compiled to stop. {_ASK_INSTEAD}")
-        self.gives = hints_of(output, f"{who}: its output=").get("return")
+        self.result_type = hints_of(output, f"{who}: its output=").get("return")
         self._graph, self._input, self._output = graph, input, output
         self._durable = isinstance(graph.checkpointer, BaseCheckpointSaver)
 
@@ -116,23 +118,23 @@ class _Runner:
     def invoke(self, *inputs: object) -> object:
         with self._attempt(inputs) as config:
             begun = self._durable and self._graph.get_state(config).created_at
-            run = partial(self._graph.invoke, version="v2", **self._how())
+            run = partial(self._graph.invoke, version="v2", **self._invoke_options())
             return self._result(run(None if begun else self._input(*inputs), config))
 
     async def ainvoke(self, *inputs: object) -> object:
         with self._attempt(inputs) as config:
             begun = self._durable and (await self._graph.aget_state(config)).created_at
-            run = partial(self._graph.ainvoke, version="v2", **self._how())
+            run = partial(self._graph.ainvoke, version="v2", **self._invoke_options())
             return self._result(await run(None if begun else self._input(*inputs), config))
 
-    def _how(self) -> dict[str, Any]:
+    def _invoke_options(self) -> dict[str, Any]:
         return {"durability": "sync"} if self._durable else {}
 
     @contextmanager
     def _attempt(self, inputs: object) -> Iterator[RunnableConfig]:
         config = RunnableConfig()
         if self._durable:
-            config["configurable"] = {"thread_id": _thread_of(inputs)}
+            config["configurable"] = {"thread_id": _thread_id(inputs)}
         try:
             with outside_any_graph(), metered(token_budget()) as callbacks:
                 config["callbacks"] = callbacks
@@ -149,10 +151,10 @@ class _Runner:
         return self._output(ended.value)
 
 
-def _thread_of(inputs: object) -> str:
-    """A crash uses up no attempt, so the graph goes on from its checkpoint. A retry starts anew.
+def _thread_id(inputs: object) -> str:
+    """The checkpointer's thread: the same after a crash, so the graph resumes; new on a retry.
 
-    The inputs count because a checkpointer can outlive the ledger that gave out the run's id.
+    It includes the inputs, since a checkpointer can outlive the ledger that gave out the run's id.
     """
     current = CURRENT.get(None)
     if current is None:

@@ -18,7 +18,7 @@ from langchain_core.tracers.context import register_configure_hook
 
 from podwall.base.errors import CutShort
 from podwall.integrations import throttling
-from podwall.integrations.metering import DEFAULT_OUTPUT, is_free, note_usage, prompt_bound
+from podwall.integrations.metering import DEFAULT_OUTPUT, is_free, prompt_bound, record_usage
 from podwall.work.budgets import Reservation, TokenBudget
 
 _LIMITS = ("ls_max_tokens", "max_tokens", "max_completion_tokens", "max_output_tokens")
@@ -35,16 +35,16 @@ for _hook in _HOOKS:
 
 @contextmanager
 def metered(token_budget: TokenBudget | None) -> Iterator[list[BaseCallbackHandler]]:
-    """Give a graph's callbacks. Each of the two hears of every call, and the first to hear acts.
+    """Yield a graph's two callbacks. Both get every model call, and the first to get it acts.
 
-    An async call tells inline handlers first, and a sync call runs coroutines last. So a call
-    waits for its tokens in the way in which it was made, and neither blocks the event loop nor
-    has its refusal swallowed, as LangChain does with a coroutine's error in a sync call.
+    For an async call LangChain runs the inline handler first, and for a sync call it runs the
+    coroutine last. So an async call awaits its tokens, which keeps the event loop free, and a sync
+    call blocks for them. That matters, since LangChain swallows a coroutine's error in a sync call.
     """
     handlers: list[BaseCallbackHandler] = []
     if token_budget:
         calls = _Calls(token_budget)
-        handlers = [_OfAsyncCalls(calls), _OfSyncCalls(calls)]
+        handlers = [_AsyncHandler(calls), _SyncHandler(calls)]
     with ExitStack() as stack:
         for hook, handler in zip_longest(_HOOKS, handlers):
             stack.callback(hook.reset, hook.set(handler))
@@ -52,7 +52,7 @@ def metered(token_budget: TokenBudget | None) -> Iterator[list[BaseCallbackHandl
 
 
 def translate(error: Exception) -> Exception:
-    """The exception by which a stage or a member steers its retries."""
+    """Turn a LangChain error into one that says whether and when to retry."""
     if not isinstance(error, ModelError):
         return error
     if not error.is_retryable:
@@ -63,17 +63,21 @@ def translate(error: Exception) -> Exception:
 
 
 class _Calls:
+    """The model calls of one run of a graph, by LangChain's run id. Both handlers share it."""
+
     def __init__(self, token_budget: TokenBudget) -> None:
         self._token_budget = token_budget
-        self._heard: dict[UUID, tuple[str, str | None]] = {}  # each call's model and provider
-        self.paid: dict[UUID, Reservation] = {}
+        self._started: dict[UUID, tuple[str, str | None]] = {}  # each call's model and provider
+        self.reservations: dict[UUID, Reservation] = {}
         self.refused: dict[UUID, Exception] = {}
 
-    def begin(self, messages: list[BaseMessage], run_id: UUID, **told: Any) -> Reservation | None:
-        if run_id in self._heard:
+    def begin(
+        self, messages: list[BaseMessage], run_id: UUID, **details: Any
+    ) -> Reservation | None:
+        if run_id in self._started:
             return None
-        settings = {**(told.get("metadata") or {}), **(told.get("invocation_params") or {})}
-        self._heard[run_id] = (
+        settings = {**(details.get("metadata") or {}), **(details.get("invocation_params") or {})}
+        self._started[run_id] = (
             str(settings.get("ls_model_name", "model")),
             settings.get("ls_provider"),
         )
@@ -85,16 +89,16 @@ class _Calls:
             )
         output = max(limits, default=DEFAULT_OUTPUT) * (settings.get("n") or 1)
         return self._token_budget.reserve(
-            _bound(messages, settings, told.get("options") or {}) + output
+            _bound(messages, settings, details.get("options") or {}) + output
         )
 
     def end(self, run_id: UUID, tokens: tuple[int, int] | None) -> Reservation | None:
-        spend = self.paid.pop(run_id, None)
-        if spend and tokens is not None:
-            spend.used(sum(tokens))
+        reservation = self.reservations.pop(run_id, None)
+        if reservation and tokens is not None:
+            reservation.used(sum(tokens))
             if any(tokens):
-                note_usage(spend, *self._heard[run_id], *tokens)
-        return spend
+                record_usage(reservation, *self._started[run_id], *tokens)
+        return reservation
 
 
 class _Handler(BaseCallbackHandler):
@@ -105,54 +109,54 @@ class _Handler(BaseCallbackHandler):
         self._calls = calls
 
 
-class _OfSyncCalls(_Handler):
+class _SyncHandler(_Handler):
     def on_chat_model_start(
-        self, serialized: Any, messages: list[list[BaseMessage]], *, run_id: UUID, **told: Any
+        self, serialized: Any, messages: list[list[BaseMessage]], *, run_id: UUID, **details: Any
     ) -> None:
         if refusal := self._calls.refused.pop(run_id, None):
             raise refusal
-        if spend := self._calls.begin(messages[0], run_id, **told):
-            self._calls.paid[run_id] = spend.__enter__()
+        if reservation := self._calls.begin(messages[0], run_id, **details):
+            self._calls.reservations[run_id] = reservation.__enter__()
 
-    def on_llm_start(self, serialized: Any, prompts: list[str], **told: Any) -> None:
-        self.on_chat_model_start(serialized, [[HumanMessage(prompts[0])]], **told)
+    def on_llm_start(self, serialized: Any, prompts: list[str], **details: Any) -> None:
+        self.on_chat_model_start(serialized, [[HumanMessage(prompts[0])]], **details)
 
     def on_llm_end(self, response: LLMResult, *, run_id: UUID, **_: Any) -> None:
-        if spend := self._calls.end(run_id, _tokens_of(response)):
-            spend.__exit__()
+        if reservation := self._calls.end(run_id, _tokens_of(response)):
+            reservation.__exit__()
 
     def on_llm_error(self, error: BaseException, *, run_id: UUID, **_: Any) -> None:
-        if spend := self._calls.end(run_id, _cost_of(error)):
-            spend.__exit__()
+        if reservation := self._calls.end(run_id, _cost_of(error)):
+            reservation.__exit__()
 
 
-class _OfAsyncCalls(_Handler):
+class _AsyncHandler(_Handler):
     run_inline = True
 
     async def on_chat_model_start(
-        self, serialized: Any, messages: list[list[BaseMessage]], *, run_id: UUID, **told: Any
+        self, serialized: Any, messages: list[list[BaseMessage]], *, run_id: UUID, **details: Any
     ) -> None:
         try:
-            await self._reserve(messages[0], run_id, **told)
+            await self._reserve(messages[0], run_id, **details)
         except Exception as refusal:
             # The other handler raises it, since LangChain has made that one's coroutine already.
             self._calls.refused[run_id] = refusal
 
-    async def on_llm_start(self, serialized: Any, prompts: list[str], **told: Any) -> None:
-        # Here LangChain tells only the inline handlers, so a refusal cannot be left to the other.
-        await self._reserve([HumanMessage(prompts[0])], **told)
+    async def on_llm_start(self, serialized: Any, prompts: list[str], **details: Any) -> None:
+        # Here LangChain calls only inline handlers, so this one must raise the refusal itself.
+        await self._reserve([HumanMessage(prompts[0])], **details)
 
     async def on_llm_end(self, response: LLMResult, *, run_id: UUID, **_: Any) -> None:
-        if spend := self._calls.end(run_id, _tokens_of(response)):
-            await spend.__aexit__()
+        if reservation := self._calls.end(run_id, _tokens_of(response)):
+            await reservation.__aexit__()
 
     async def on_llm_error(self, error: BaseException, *, run_id: UUID, **_: Any) -> None:
-        if spend := self._calls.end(run_id, _cost_of(error)):
-            await spend.__aexit__()
+        if reservation := self._calls.end(run_id, _cost_of(error)):
+            await reservation.__aexit__()
 
-    async def _reserve(self, messages: list[BaseMessage], run_id: UUID, **told: Any) -> None:
-        if spend := self._calls.begin(messages, run_id, **told):
-            self._calls.paid[run_id] = await spend.__aenter__()
+    async def _reserve(self, messages: list[BaseMessage], run_id: UUID, **details: Any) -> None:
+        if reservation := self._calls.begin(messages, run_id, **details):
+            self._calls.reservations[run_id] = await reservation.__aenter__()
 
 
 def _bound(
@@ -171,7 +175,7 @@ def _bound(
 
 
 def _tokens_of(response: LLMResult) -> tuple[int, int] | None:
-    """None unless the provider gave a count. Each of several choices repeats that of all."""
+    """Input and output tokens, if reported. Every choice carries the whole call's count."""
     first = next((choice for choices in response.generations for choice in choices), None)
     usage = getattr(getattr(first, "message", None), "usage_metadata", None)
     if not usage or usage["input_tokens"] <= 0 or usage["output_tokens"] <= 0:

@@ -49,7 +49,7 @@ def pipeline_node(
     def joining(state: Any, config: RunnableConfig) -> Iterator[str]:
         try:
             with outside_any_graph():
-                yield id(state) if id else f"{pipeline.name[:60]}-{_place_of(config)}"
+                yield id(state) if id else f"{pipeline.name[:60]}-{_task_key(config)}"
         except ConflictError as error:
             if id:
                 raise
@@ -73,7 +73,7 @@ def pipeline_node(
 
 @contextmanager
 def outside_any_graph() -> Iterator[None]:
-    """Else a stage would inherit the calling graph's callbacks, and pass for its subgraph."""
+    """Hide the calling graph, so that a stage neither gets its callbacks nor is its subgraph."""
     token = var_child_runnable_config.set(None)
     try:
         with metered(None):
@@ -82,8 +82,8 @@ def outside_any_graph() -> Iterator[None]:
         var_child_runnable_config.reset(token)
 
 
-def _place_of(config: RunnableConfig) -> str:
-    """A task's own id will not do in a thread: it changes if a kill loses the last checkpoint."""
+def _task_key(config: RunnableConfig) -> str:
+    """A stable hash for this task. LangGraph's task id changes if a kill loses a checkpoint."""
     settings, task = config.get("configurable", {}), config.get("metadata", {})
     if "langgraph_checkpoint_ns" not in task:
         raise PodwallError("A pipeline_node without id= runs only as a node of a graph.")
@@ -95,7 +95,7 @@ def _place_of(config: RunnableConfig) -> str:
 
 
 def _output_of(run: Run[R]) -> R:
-    while run.status not in ENDED:  # each earlier resume lets one call through
+    while run.status not in ENDED:  # `interrupt` returns at once for each earlier resume
         interrupt({"run": run.id, "status": run.status.value})
     if run.status is not Status.COMPLETED:
         cause = f" at '{run.error.stage}': {run.error.message}" if run.error else ""

@@ -53,7 +53,9 @@ def agent_stage(
     refuse_irreversible(who, options)
 
     async def call(*inputs: *Ts) -> Any:
-        return await runner.run(await _given(prompt, inputs), await _given(deps, inputs))
+        return await runner.run(
+            await _call_optional(prompt, inputs), await _call_optional(deps, inputs)
+        )
 
     call.__doc__ = prompt.__doc__
     inputs = inputs_of(prompt, f"{who}: its prompt=")
@@ -87,18 +89,18 @@ def agent_member(
         raise DefinitionError(f"{who}: prompt= must take (case) or (case, talk).")
     unset = agent.output_type is str
 
-    async def speak(case: Any, talk: Transcript[Any]) -> Any:
-        asked = await _given(prompt, (case, talk)[:most])
+    async def take_turn(case: Any, talk: Transcript[Any]) -> Any:
+        asked = await _call_optional(prompt, (case, talk)[:most])
         if most == 1 and talk.turns:
             earlier = "\n".join([_EARLIER, *(turn.model_dump_json() for turn in talk.turns)])
             asked = f"{asked}\n\n{earlier}" if isinstance(asked, str) else [*asked, earlier]
         verdict = talk.__pydantic_generic_metadata__["args"]
         output = Position.__class_getitem__(verdict) if unset else None
-        needs = await _given(deps, (case,))
-        return await runner.run(asked, needs, breaker, instructions=_RULES, output_type=output)
+        agent_deps = await _call_optional(deps, (case,))
+        return await runner.run(asked, agent_deps, breaker, instructions=_RULES, output_type=output)
 
     return member_of(
-        runner.name, speak, prompt, Any if unset else runner.output, retry, runner.has_tools
+        runner.name, take_turn, prompt, Any if unset else runner.output, retry, runner.has_tools
     )
 
 
@@ -127,6 +129,6 @@ def _check_functions(who: str, prompt: object, deps: object) -> None:
             )
 
 
-async def _given(fn: Callable[..., Any] | None, inputs: Sequence[object]) -> Any:
+async def _call_optional(fn: Callable[..., Any] | None, inputs: Sequence[object]) -> Any:
     result = fn and fn(*inputs)
     return await result if inspect.isawaitable(result) else result

@@ -1,4 +1,4 @@
-"""What a provider's error means: for the budget, and for the one retry layer."""
+"""What a provider's error means: for the budget, the breaker and the stage's retries."""
 
 from pydantic_ai.exceptions import (
     FallbackExceptionGroup,
@@ -21,7 +21,7 @@ from podwall.work.calls.faults import Fault, fault_of
 
 
 class BreakerOpen(ModelUnavailableError):
-    """In pydantic-ai's terms, so that a FallbackModel goes on to its next model."""
+    """An open breaker as a pydantic-ai error, so that a FallbackModel tries its next model."""
 
 
 def cost_nothing(error: BaseException) -> bool:
@@ -36,26 +36,26 @@ def is_outage(error: BaseException) -> bool:
     if isinstance(error, FallbackExceptionGroup):
         return all(map(is_outage, error.exceptions))
     throttled = isinstance(error, ModelHTTPError) and error.status_code == 429
-    return _may_pass(error) and not (throttled and _asked_delay(error))
+    return _is_transient(error) and not (throttled and _asked_delay(error))
 
 
-def _may_pass(error: BaseException) -> bool:
+def _is_transient(error: BaseException) -> bool:
     if isinstance(error, ModelQuotaExceededError):
         return _asked_delay(error) is not None
     if isinstance(error, ModelHTTPError):
-        return throttling.may_pass(error.status_code)
+        return throttling.is_transient(error.status_code)
     refused = UserError | ModelRequestRejectedError | BreakerOpen
     return isinstance(error, ModelAPIError) and not isinstance(error, refused)
 
 
 def translate(error: Exception) -> Exception:
-    """The exception by which a stage or a member steers its retries."""
+    """Turn a pydantic-ai error into one that says whether and when to retry."""
     if isinstance(error, FallbackExceptionGroup):
         return _of_all(error)
     if isinstance(error, BreakerOpen):
         return Fault(ErrorKind.BREAKER_OPEN, error.message, fatal=True)
     if isinstance(error, ModelAPIError):
-        if not _may_pass(error):
+        if not _is_transient(error):
             return CutShort(f"The provider refused the request: {error}")
         delay = _asked_delay(error)
         return error if delay is None else _throttled(delay, error)

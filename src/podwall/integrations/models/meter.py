@@ -1,6 +1,6 @@
-"""What stands between an agent and its model: every request is reserved, clamped and sent once.
+"""Wraps an agent's model: each request reserves tokens, gets an output limit, and is sent once.
 
-pydantic-ai's own `UsageLimits` are checked after the tokens are spent, so they cannot be a wall.
+pydantic-ai's own `UsageLimits` are checked after the tokens are spent, so they enforce no cap.
 """
 
 from collections.abc import AsyncGenerator
@@ -12,7 +12,7 @@ from typing import Any, cast
 from pydantic_ai import ModelRetry, RunContext
 from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering
 from pydantic_ai.exceptions import ModelConnectionError
-from pydantic_ai.messages import ModelMessage, ModelResponse
+from pydantic_ai.messages import ModelMessage, ModelRequest, ModelResponse, is_multi_modal_content
 from pydantic_ai.models import Model, ModelRequestContext, ModelRequestParameters, StreamedResponse
 from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.wrapper import WrapperModel
@@ -21,25 +21,26 @@ from pydantic_ai.settings import ModelSettings
 from podwall.integrations.metering import (
     DEFAULT_OUTPUT,
     breaker_of,
-    guarded,
-    note_usage,
+    prompt_bound,
+    record_usage,
+    through_breaker,
     token_budget,
 )
-from podwall.integrations.models.bounds import request_bound
 from podwall.integrations.models.faults import BreakerOpen, cost_nothing, is_outage
 from podwall.work.calls.faults import Fault
 
 _LEAST_OUTPUT = 16  # providers refuse or ignore a smaller limit
 _RAW_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")  # in `extra_body`
+_CONTENT = ("content", "args", "tool_name", "tool_call_id", "signature")  # of a message's part
 _COUNT_THE_TOTAL = "openai_chat_completion_tokens_omit_reasoning"
 
 
 @dataclass
 class Metering(AbstractCapability[Any]):
-    """For one run of an agent, whose requests come one after another."""
+    """Adds the wrapper to one run of an agent. It relies on that run's requests being serial."""
 
     by_endpoint: bool = True
-    own_limit: int | None = None  # the user's, if the last request went out with all of it
+    own_limit: int | None = None  # the user's output limit, unless the budget lowered it
 
     def get_ordering(self) -> CapabilityOrdering:
         return CapabilityOrdering(position="innermost")
@@ -71,8 +72,8 @@ class _Metered(WrapperModel):
         self._chain = _metered_chain(wrapped, metering)
         self._metering = metering
         if self._chain is None:
-            # The reply drops `total_tokens`, where alone some endpoints count their reasoning.
-            # This adds any excess to the output, and changes nothing where the counts add up.
+            # Some endpoints count reasoning only in `total_tokens`, which pydantic-ai drops.
+            # This setting adds any such excess to the output tokens.
             cast(dict[str, Any], wrapped.profile)[_COUNT_THE_TOTAL] = True
 
     async def request(
@@ -84,7 +85,7 @@ class _Metered(WrapperModel):
         parameters = model_request_parameters
         if self._chain is not None:
             return await self._chain.request(messages, model_settings, parameters)
-        async with self._paid(messages, model_settings, parameters) as request:
+        async with self._reserved(messages, model_settings, parameters) as request:
             request.response = await self.wrapped.request(messages, request.settings, parameters)
             return request.response
 
@@ -102,7 +103,7 @@ class _Metered(WrapperModel):
             async with opening as stream:
                 yield stream
             return
-        async with self._paid(messages, model_settings, parameters) as request:
+        async with self._reserved(messages, model_settings, parameters) as request:
             settings = request.settings
             opening = self.wrapped.request_stream(messages, settings, parameters, run_context)
             async with opening as stream:
@@ -115,40 +116,61 @@ class _Metered(WrapperModel):
                 )
 
     @asynccontextmanager
-    async def _paid(
+    async def _reserved(
         self,
         messages: list[ModelMessage],
         settings: ModelSettings | None,
         parameters: ModelRequestParameters,
     ) -> AsyncGenerator[_Request]:
-        request, paying = _Request({**(settings or {}), "max_retries": 0}), token_budget()
+        request, budget = _Request({**(settings or {}), "max_retries": 0}), token_budget()
         limit = self._metering.own_limit = _limit_of(self.wrapped, settings)
-        if paying is None:
+        if budget is None:
             yield request
             return
-        prompt = request_bound(messages, self.wrapped.prepare_request(settings, parameters)[1])
+        prompt = _request_bound(messages, self.wrapped.prepare_request(settings, parameters)[1])
         output = limit or DEFAULT_OUTPUT
         breaker = breaker_of(self.model_name, self.base_url) if self._metering.by_endpoint else None
-        async with paying.reserve(prompt + output, at_least=prompt + _LEAST_OUTPUT) as spend:
-            if paying.is_capped:
-                room = spend.tokens - prompt
+        async with budget.reserve(prompt + output, at_least=prompt + _LEAST_OUTPUT) as reservation:
+            if budget.is_capped:
+                room = reservation.tokens - prompt
                 _clamp(self.wrapped, request.settings, room)
                 self._metering.own_limit = limit if room == limit else None
             sent = False
             try:
-                async with guarded(breaker, is_outage):
+                async with through_breaker(breaker, is_outage):
                     sent = True
                     yield request
             except BaseException as error:
                 if not sent or cost_nothing(error):
-                    spend.used(0)
+                    reservation.used(0)
                 if not sent and isinstance(error, Fault):
                     raise BreakerOpen(self.model_name, error.message) from None
                 raise
             if request.response and (tokens := _tokens_of(request.response)) is not None:
-                spend.used(tokens)
+                reservation.used(tokens)
                 sent_in = request.response.usage.input_tokens
-                note_usage(spend, self.model_name, self.system, sent_in, tokens - sent_in)
+                record_usage(reservation, self.model_name, self.system, sent_in, tokens - sent_in)
+
+
+def _request_bound(messages: list[ModelMessage], parameters: ModelRequestParameters) -> int:
+    """The most tokens that the provider can count as this request's prompt."""
+    pieces: list[object] = []
+    files = 0
+    for part in (part for message in messages for part in message.parts):
+        values = [value for name in _CONTENT if (value := getattr(part, name, None)) is not None]
+        items = [i for value in values for i in (value if isinstance(value, list) else [value])]
+        texts = [item for item in items if not is_multi_modal_content(item)]
+        files += len(items) - len(texts)
+        pieces.append(texts)
+    if parameters.instruction_parts is not None:
+        pieces += [part.content for part in parameters.instruction_parts]
+    else:
+        pieces += [m.instructions for m in messages[-1:] if isinstance(m, ModelRequest)]
+    tools = [*parameters.function_tools, *parameters.output_tools]
+    pieces += [(tool.name, tool.description, tool.parameters_json_schema) for tool in tools]
+    if parameters.output_object is not None:
+        pieces.append(parameters.output_object)
+    return prompt_bound(pieces, tools=bool(tools), files=files)
 
 
 def _limit_of(model: Model, settings: ModelSettings | None) -> int | None:
@@ -165,13 +187,13 @@ def _clamp(model: Model, settings: ModelSettings, limit: int) -> None:
 
 
 def _extra_body(model: Model, settings: ModelSettings | None) -> dict[str, Any]:
-    """What the client lays over the request that it has built."""
+    """The raw fields that the client merges into its request, which may hold an output limit."""
     body = {**(model.settings or {}), **(settings or {})}.get("extra_body")
     return body if isinstance(body, dict) else {}
 
 
 def _tokens_of(response: ModelResponse) -> int | None:
-    """None unless the provider gave the final count. No text is free, so 0 is no count."""
+    """The tokens used, or None without a final count. A count of 0 is treated as missing."""
     if response.state not in ("complete", "suspended"):
         return None
     usage = response.usage

@@ -24,7 +24,7 @@ from podwall.define.annotations import NoneType, union
 from podwall.define.context import CURRENT
 from podwall.define.functions import hints_of
 from podwall.define.policies import Breaker
-from podwall.integrations.metering import guarded, token_budget
+from podwall.integrations.metering import through_breaker, token_budget
 from podwall.integrations.models.faults import is_outage, translate
 from podwall.integrations.models.meter import Metering
 
@@ -46,25 +46,27 @@ class Runner:
             not isinstance(one, FunctionToolset) or one.tools for one in self._agent.toolsets
         )
 
-    async def run(self, prompt: Any, deps: Any, breaker: Breaker | None = None, **how: Any) -> Any:
+    async def run(
+        self, prompt: Any, deps: Any, breaker: Breaker | None = None, **options: Any
+    ) -> Any:
         if not isinstance(prompt, Sequence) or isinstance(prompt, bytes):
             raise CutShort(f"The prompt of '{self.name}' is {prompt!r:.60}, not text or a list.")
-        work, paying = self._run(prompt, deps, breaker, how), token_budget()
-        if paying is None or paying.attempt.worker.ledger.is_on_loop():
+        work, budget = self._run(prompt, deps, breaker, options), token_budget()
+        if budget is None or budget.attempt.worker.ledger.is_on_loop():
             return await work
-        loop = paying.attempt.worker.ledger.loop  # a sync stage or tool runs a loop of its own
+        loop = budget.attempt.worker.ledger.loop  # a sync stage or tool runs a loop of its own
         return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, loop))
 
-    async def _run(self, prompt: Any, deps: Any, breaker: Breaker | None, how: Any) -> Any:
+    async def _run(self, prompt: Any, deps: Any, breaker: Breaker | None, options: Any) -> Any:
         try:
-            async with guarded(breaker, is_outage):
+            async with through_breaker(breaker, is_outage):
                 result = await self._agent.run(
                     prompt,
                     deps=deps,
                     capabilities=[Metering(by_endpoint=self._by_endpoint)],
                     event_stream_handler=self._relay if self._stream else None,
                     infer_name=False,
-                    **how,
+                    **options,
                 )
         except Exception as error:
             if (ours := translate(error)) is error:
@@ -73,7 +75,7 @@ class Runner:
         return result.output
 
     async def _relay(self, _: RunContext[Any], events: AsyncIterable[AgentStreamEvent]) -> None:
-        text, told = "", 0.0
+        text, sent_at = "", 0.0
         async for event in events:
             match event:
                 case PartStartEvent(part=TextPart(content=piece)):
@@ -81,14 +83,14 @@ class Runner:
                 case PartDeltaEvent(delta=TextPartDelta(content_delta=piece)):
                     text += piece
                 case FunctionToolCallEvent():
-                    self._tell(tool=event.part.tool_name)
-            if text and time.monotonic() >= told + _PAUSE:
-                self._tell(text=text)
-                text, told = "", time.monotonic()
+                    self._send_progress(tool=event.part.tool_name)
+            if text and time.monotonic() >= sent_at + _PAUSE:
+                self._send_progress(text=text)
+                text, sent_at = "", time.monotonic()
         if text:
-            self._tell(text=text)
+            self._send_progress(text=text)
 
-    def _tell(self, **data: str) -> None:
+    def _send_progress(self, **data: str) -> None:
         if current := CURRENT.get(None):
             current.progress({"agent": self.name, "attempt": current.attempt, **data})
 

@@ -70,7 +70,9 @@ async def _service_principal(url: httpx.URL) -> Credential:
     if time.time() < renew_at:
         return issued
     form = {"grant_type": "client_credentials", "scope": "all-apis"}
-    reply = await send("The workspace's sign-in", "POST", issuer, client, data=form, patience=30)
+    reply = await send(
+        "The workspace's sign-in", "POST", issuer, client, data=form, read_timeout=30
+    )
     if 200 <= reply.status < 300 and not reply.field("access_token"):
         raise ServiceError(_NO_TOKEN)  # without the body, which may hold one in another form
     match reply.json():

@@ -11,11 +11,12 @@ import httpx
 
 from podwall.base.errors import CutShort, Fatal, PodwallError
 from podwall.core.limits import PAYLOAD_BYTES
-from podwall.integrations.throttling import Throttled, asked_delay, may_pass
+from podwall.integrations.throttling import Throttled, asked_delay, is_transient
 
 _SHOWN = 600
-# Only these say "not done". A 400 can come from a model that ran, and a redirect after a success.
-_TURNED_AWAY = (401, 403, 404, 405, 413, 415)
+# Only these prove that nothing happened. A 400 can come from a model that ran, and a redirect
+# can follow a success.
+_NOT_DONE_STATUSES = (401, 403, 404, 405, 413, 415)
 _CONNECT_TIMEOUT = 10.0
 _POOLS: dict[asyncio.AbstractEventLoop, tuple[httpx.AsyncClient, object]] = {}
 
@@ -51,7 +52,7 @@ class Reply:
     credential: Credential
 
     def json(self, loads: Callable[[bytes], Any] = json.loads) -> Any:
-        """The data of a success. Anything else raises what steers the stage's retries."""
+        """The data of a success. Anything else raises an error that says whether to retry."""
         if not 200 <= self.status < 300:
             raise self._error()
         try:
@@ -60,7 +61,7 @@ class Reply:
             raise self.unexpected("no JSON") from None
 
     def unexpected(self, what: str) -> ServiceError:
-        return ServiceError(f"{self.who} answered with {what}: {self._words()}")
+        return ServiceError(f"{self.who} answered with {what}: {self._excerpt()}")
 
     def field(self, name: str) -> str:
         """A field of an error's body."""
@@ -69,19 +70,19 @@ class Reply:
         return ""
 
     def _error(self) -> PodwallError:
-        message = f"{self.who} answered {self.status}: {self._words()}"
+        message = f"{self.who} answered {self.status}: {self._excerpt()}"
         # MLflow's scoring server answers 400 for a model that raised, and then adds its traceback.
         if self.status == 400 and (trace := self.field("stack_trace").strip()):
             cause = self.credential.hide(trace).splitlines()[-1]
             return ServiceError(f"{self.who} failed in its model: {cause:.{_SHOWN}}")
-        if not may_pass(self.status):
+        if not is_transient(self.status):
             advice = self.credential.advice if self.status in (401, 403) else ""
-            kind = Fatal if self.status in _TURNED_AWAY else CutShort
+            kind = Fatal if self.status in _NOT_DONE_STATUSES else CutShort
             return kind(f"{message} {advice}".strip())
         delay = asked_delay(self.retry_after, self.body.decode(errors="replace"))
         return ServiceError(message) if delay is None else Throttled(delay, message)
 
-    def _words(self) -> str:
+    def _excerpt(self) -> str:
         text = self.body.decode(errors="replace")
         if (code := self.field("error_code")) and (message := self.field("message")):
             text = f"{code}: {message}"
@@ -106,13 +107,13 @@ async def send(
     credential: Credential,
     *,
     headers: Mapping[str, str] | None = None,
-    patience: float | None = None,  # a stage has a timeout of its own
+    read_timeout: float | None = None,  # a stage has a timeout of its own
     **content: Any,
 ) -> Reply:
     headers = dict(headers or {})
     if credential.header:
         headers["Authorization"] = credential.header
-    timeout = httpx.Timeout(patience, connect=_CONNECT_TIMEOUT)
+    timeout = httpx.Timeout(read_timeout, connect=_CONNECT_TIMEOUT)
     client, body = await _client(), bytearray()
     try:
         async with client.stream(method, url, headers=headers, timeout=timeout, **content) as got:
@@ -132,8 +133,8 @@ async def send(
 async def _client() -> httpx.AsyncClient:
     loop = asyncio.get_running_loop()
     if loop not in _POOLS:
-        keeper = _pool(loop)
-        _POOLS[loop] = await anext(keeper), keeper
+        owner = _pool(loop)
+        _POOLS[loop] = await anext(owner), owner
     return _POOLS[loop][0]
 
 

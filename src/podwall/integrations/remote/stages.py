@@ -29,6 +29,8 @@ class Contracts:
 
 
 class Callee(Protocol):
+    """The remote side. `who` names it in errors, and `breaker` is its default breaker's name."""
+
     @property
     def who(self) -> str: ...
 
@@ -39,11 +41,12 @@ class Callee(Protocol):
         """From the request as JSON data to the result as JSON text."""
 
 
-def calling(callee: Callee, returns: object, options: StageOptions) -> Decorator[Any]:
+def remote_stage(callee: Callee, returns: object, options: StageOptions) -> Decorator[Any]:
+    """A decorator that makes a stage which sends its function's result to `callee`."""
     if unknown := options.keys() - StageOptions.__annotations__.keys():
         raise DefinitionError(f"{callee.who}: a stage has no option {min(unknown)!r}.")
-    guarded = options.copy()
-    guarded.setdefault("breaker", breaker_named(callee.breaker))
+    with_breaker = options.copy()
+    with_breaker.setdefault("breaker", breaker_named(callee.breaker))
 
     def decorate(make_request: Callable[..., Any], /) -> Stage[Any, *tuple[Any, ...]]:
         function = function_of(make_request, options.get("name"))
@@ -55,7 +58,7 @@ def calling(callee: Callee, returns: object, options: StageOptions) -> Decorator
                 request = await make_request(*inputs)
             else:
                 request = await asyncio.to_thread(make_request, *inputs)
-            with _refusals(irreversible=bool(options.get("irreversible"))):
+            with _classifying_errors(irreversible=bool(options.get("irreversible"))):
                 answer = await callee(_as_data(request, contracts.request), contracts)
             try:
                 return contracts.result.parse(answer)
@@ -63,16 +66,16 @@ def calling(callee: Callee, returns: object, options: StageOptions) -> Decorator
                 raise breach(f"{callee.who} gave no valid {contracts.result.name}", error) from None
 
         call.remote = (callee, contracts)  # type: ignore[attr-defined]
-        return stage_of(replace(function, fn=call, output=contracts.result), guarded)
+        return stage_of(replace(function, fn=call, output=contracts.result), with_breaker)
 
     return decorate
 
 
 @contextmanager
-def _refusals(*, irreversible: bool) -> Iterator[None]:
-    """A request that was not sent, or was turned away, is "not done" only for its own stage.
+def _classifying_errors(*, irreversible: bool) -> Iterator[None]:
+    """Report an unsent or refused request as "not done" only if this stage is irreversible.
 
-    Another stage may have called this one's `fn`, after an effect of its own.
+    Otherwise an irreversible stage may have called this one's `fn` after an effect of its own.
     """
     try:
         yield
@@ -87,12 +90,12 @@ def _refusals(*, irreversible: bool) -> Iterator[None]:
 
 
 def callee_of(fn: object) -> tuple[Callee, Contracts] | None:
-    """What a stage's function calls, if `calling` made it."""
+    """What a stage's function calls, if `remote_stage` made it."""
     return getattr(fn, "remote", None)
 
 
 def _as_data(request: object, contract: Contract) -> Any:
-    """With aliases, since the other side's names need not be Python's."""
+    """The checked request as JSON data, with aliases, since the service may use other names."""
     try:
         checked = contract.read(contract.seal(request).raw, contract.versions)
     except ContractError as error:

@@ -13,10 +13,10 @@ from podwall.base.errors import Fatal, InputError, RetryAfter
 from podwall.integrations.remote.credentials import bearer, credential_for, workspace
 from podwall.integrations.remote.http import Credential, Reply, ServiceError, address, send
 
-Record = dict[str, Any]
+JsonObject = dict[str, Any]
 
 _WHO, _API = "Unity Catalog", "/api/2.1/unity-catalog"
-_PATIENCE, _LONGEST_PAUSE = 60.0, 60.0
+_READ_TIMEOUT, _LONGEST_PAUSE = 60.0, 60.0
 _PAUSES = (0.25, 1.0, 4.0)
 
 
@@ -29,7 +29,7 @@ def parts_of(name: object, form: str) -> list[str]:
 
 
 class Catalog:
-    """A command tries again by itself. A stage does not, since it has `retry=`."""
+    """The client. A stage passes `retrying=False`, since it has its own `retry=`."""
 
     def __init__(self, *, retrying: bool = True) -> None:
         self._pauses = _PAUSES if retrying else ()
@@ -41,23 +41,23 @@ class Catalog:
             raise Fatal(f"To say where {_WHO} is, set UNITY_CATALOG_URL or DATABRICKS_HOST.")
         self._is_named = bool(given)
 
-    async def get(self, kind: str, full_name: str) -> Record:
-        return _record(await self._send("GET", f"{kind}/{quote(full_name)}"))
+    async def get(self, kind: str, full_name: str) -> JsonObject:
+        return _json_object(await self._send("GET", f"{kind}/{quote(full_name)}"))
 
-    async def create(self, kind: str, body: Record) -> bool:
-        """Whether it was made. It is not if the name is taken, so of two rivals only one wins."""
+    async def create(self, kind: str, body: JsonObject) -> bool:
+        """Create an object. False if the name is taken, so only one of two racing callers wins."""
         reply = await self._send("POST", kind, json=body)
         if _is_taken(reply):
             return False
-        _record(reply)
+        _json_object(reply)
         return True
 
-    async def functions(self, catalog: str, schema: str) -> AsyncIterator[Record]:
-        query: Record = {"catalog_name": catalog, "schema_name": schema}
+    async def functions(self, catalog: str, schema: str) -> AsyncIterator[JsonObject]:
+        query: JsonObject = {"catalog_name": catalog, "schema_name": schema}
         tokens = set()
         while True:  # a page may be empty and still not be the last
             reply = await self._send("GET", "functions", params=query)
-            page = _record(reply)
+            page = _json_object(reply)
             for function in page.get("functions") or ():
                 yield function
             if not (token := page.get("next_page_token")):
@@ -73,7 +73,7 @@ class Catalog:
 
         async def once() -> Reply:
             credential = await self._credential(url)
-            reply = await send(_WHO, method, url, credential, patience=_PATIENCE, **content)
+            reply = await send(_WHO, method, url, credential, read_timeout=_READ_TIMEOUT, **content)
             if not _is_taken(reply):
                 reply.json()
             return reply
@@ -100,7 +100,7 @@ def _is_taken(reply: Reply) -> bool:
     return reply.status in (400, 409) and reply.field("error_code").endswith("ALREADY_EXISTS")
 
 
-def _record(reply: Reply) -> Record:
+def _json_object(reply: Reply) -> JsonObject:
     if not isinstance(data := reply.json(), dict):
         raise reply.unexpected("no JSON object")
     return data

@@ -55,10 +55,10 @@ def _python(body: str, arguments: dict[str, Any]) -> str:
     definition.body, definition.args.args = statements, [ast.arg(name) for name in arguments]
     names: dict[str, Any] = {}
     exec(compile(ast.fix_missing_locations(module), _FILE, "exec"), names)
-    return json.dumps({"value": names["function"](*arguments.values())}, default=_spelled)
+    return json.dumps({"value": names["function"](*arguments.values())}, default=_json_default)
 
 
-def _spelled(value: Any) -> Any:
+def _json_default(value: Any) -> Any:
     if isinstance(value, date | Decimal):
         return str(value)
     if hasattr(value, "tolist"):  # NumPy's numbers and arrays

@@ -10,10 +10,10 @@ from podwall.base.errors import ContractError, DefinitionError, Fatal, InputErro
 from podwall.define.context import context
 from podwall.define.program import Program
 from podwall.define.stage import StageOptions
-from podwall.integrations.remote.stages import Contracts, Decorator, callee_of, calling
+from podwall.integrations.remote.stages import Contracts, Decorator, callee_of, remote_stage
 from podwall.integrations.unity import source, warehouse
 from podwall.integrations.unity.catalog import Catalog, parts_of
-from podwall.integrations.unity.signatures import Governed
+from podwall.integrations.unity.signatures import FunctionDefinition
 from podwall.work.calls.faults import breach
 
 R = TypeVar("R")
@@ -61,60 +61,64 @@ def function_stage(
         )
     if warehouse is not None and not re.fullmatch(r"\w+", str(warehouse)):
         raise DefinitionError(f"warehouse= takes a warehouse's id, not {warehouse!r:.60}.")
-    return calling(_Call(name, warehouse), returns, options)
+    return remote_stage(_FunctionCallee(name, warehouse), returns, options)
 
 
-class _Call:
+class _FunctionCallee:
     def __init__(self, name: list[str], warehouse: str | None) -> None:
         self._name, self._warehouse, self.function = name, warehouse, ".".join(name)
         self.who, self.breaker = f"The function '{self.function}'", f"unity:{self.function}"
 
-    async def fetch(self, catalog: Catalog, contracts: Contracts) -> Governed:
+    async def fetch(self, catalog: Catalog, contracts: Contracts) -> FunctionDefinition:
         """Today's definition. A ContractError says why the stage cannot call it."""
-        governed = Governed.of(self._name, await catalog.get("functions", self.function))
+        definition = FunctionDefinition.of(
+            self._name, await catalog.get("functions", self.function)
+        )
         problems: list[str] = []
         if not self._warehouse:
-            governed = replace(governed, optional=frozenset())  # defaults are the warehouse's SQL
-            problems += source.obstacles(governed)
-        if problems := [*problems, *governed.misfits(contracts)]:
+            definition = replace(
+                definition, optional=frozenset()
+            )  # defaults are the warehouse's SQL
+            problems += source.obstacles(definition)
+        if problems := [*problems, *definition.mismatches(contracts)]:
             raise ContractError("; ".join(dict.fromkeys(problems)))
-        return governed
+        return definition
 
     async def __call__(self, request: Any, contracts: Contracts) -> str:
         try:
             # Anew for each attempt, so that a change or a revoked grant counts at once.
-            governed = await self.fetch(Catalog(retrying=False), contracts)
-            arguments = governed.arguments(request)
+            definition = await self.fetch(Catalog(retrying=False), contracts)
+            arguments = definition.arguments(request)
         except ContractError as error:
             raise breach(f"{self.who} does not fit the stage", error, fatal=True) from None
-        digest = hashlib.sha256(governed.body.encode()).hexdigest() if governed.body else None
+        digest = hashlib.sha256(definition.body.encode()).hexdigest() if definition.body else None
         context().progress({"function": self.function, "sha256": digest})
         if self._warehouse:
-            data = await warehouse.run(self.who, self._warehouse, governed, arguments)
+            data = await warehouse.run(self.who, self._warehouse, definition, arguments)
         else:
-            data = await source.run(self.who, governed, arguments)
+            data = await source.run(self.who, definition, arguments)
         try:
-            return governed.result_of(data)
+            return definition.result_of(data)
         except ContractError as error:
-            raise breach(f"{self.who} gave no valid {governed.result.text}", error) from None
+            raise breach(f"{self.who} gave no valid {definition.result.text}", error) from None
 
 
 @dataclass(frozen=True)
-class Fit:
+class FunctionCheck:
     stage: str
     function: str
     misfit: str | None
 
 
-async def fits_in(programs: Sequence[Program]) -> list[Fit]:
+async def check_functions(programs: Sequence[Program]) -> list[FunctionCheck]:
     """Whether each governed function can be called by its stage. None of them is run."""
-    fits = []
+    checks = []
     for name, fn in dict.fromkeys((f.name, f.fn) for p in programs for f in p.functions.values()):
         match callee_of(fn):
-            case (_Call() as call, contracts):
+            case (_FunctionCallee() as call, contracts):
                 try:
                     await call.fetch(Catalog(), contracts)
-                    fits.append(Fit(name, call.function, None))
+                    checks.append(FunctionCheck(name, call.function, None))
                 except (ContractError, Fatal) as error:
-                    fits.append(Fit(name, call.function, str(error).removesuffix(".")))
-    return fits
+                    checks.append(FunctionCheck(name, call.function, str(error).removesuffix(".")))
+    return checks

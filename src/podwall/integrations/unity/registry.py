@@ -2,7 +2,7 @@
 
 A function cannot be updated, so each schema is a function of its own that returns it:
 `contract_credit_score_v2_r1` is the first revision of CreditScore@v2. A compatible change adds a
-revision. Taking the next name is a compare-and-swap, so no push lands unjudged.
+revision. Taking the next name is a compare-and-swap, so no push skips the check.
 """
 
 import ast
@@ -21,11 +21,11 @@ from podwall.define.compatibility import Schema, breaks
 from podwall.define.contracts import Contract
 from podwall.define.naming import Identity
 from podwall.define.program import Program
-from podwall.integrations.unity.catalog import Catalog, Record, parts_of
+from podwall.integrations.unity.catalog import Catalog, JsonObject, parts_of
 from podwall.investigate.deploys import is_checked_separately, schemas_in
 
 _FUNCTION = re.compile(r"contract_(\w+)_v(\d+)_r(\d+)", re.ASCII)
-_RIVALS = 10
+_MAX_PUSH_TRIES = 10
 
 
 class Revision(BaseModel):
@@ -37,7 +37,7 @@ class Revision(BaseModel):
 
     @property
     def stem(self) -> str:
-        """A name that suits a catalog and a file system, neither of which may tell case."""
+        """A name that suits a catalog and a file system, either of which may ignore case."""
         if re.fullmatch(r"([A-Z][a-z0-9]*)+", self.contract):
             return re.sub(r"(?<=.)(?=[A-Z])", "_", self.contract).lower()
         plain = "_".join(re.findall(r"[a-z0-9]+", self.contract.lower()))[:100]
@@ -49,7 +49,7 @@ class Revision(BaseModel):
 
 
 @dataclass(frozen=True)
-class Verdict:
+class ContractCheck:
     contract: str
     version: int
     status: Literal["new", "unchanged", "compatible", "incompatible"]
@@ -65,37 +65,37 @@ class Registry:
         """The latest revision of each version."""
         return [revisions[-1] for revisions in (await self._read()).values()]
 
-    async def check(self, programs: Sequence[Program]) -> list[Verdict]:
-        return [verdict for verdict, _ in await self._judge(programs)]
+    async def check(self, programs: Sequence[Program]) -> list[ContractCheck]:
+        return [result for result, _ in await self._compare(programs)]
 
-    async def push(self, programs: Sequence[Program]) -> list[Verdict]:
+    async def push(self, programs: Sequence[Program]) -> list[ContractCheck]:
         """Nothing is written while any contract is incompatible."""
-        written: dict[str, Verdict] = {}
-        for _ in range(_RIVALS):
-            judged = await self._judge(programs)
-            if all(verdict.status != "incompatible" for verdict, _ in judged):
-                due = [pair for pair in judged if pair[0].status != "unchanged"]
+        written: dict[str, ContractCheck] = {}
+        for _ in range(_MAX_PUSH_TRIES):
+            compared = await self._compare(programs)
+            if all(result.status != "incompatible" for result, _ in compared):
+                due = [pair for pair in compared if pair[0].status != "unchanged"]
                 if not await self._write(due, written):
                     continue
-            return [written.get(_label(verdict), verdict) for verdict, _ in judged]
+            return [written.get(_label(result), result) for result, _ in compared]
         raise ConflictError(
             "The names that this push needs are taken, by other pushes or by functions that you "
             "may not list. Check your grants on the schema, and push again."
         )
 
     async def _write(
-        self, due: list[tuple[Verdict, Revision]], written: dict[str, Verdict]
+        self, due: list[tuple[ContractCheck, Revision]], written: dict[str, ContractCheck]
     ) -> bool:
-        for verdict, revision in due:
+        for result, revision in due:
             if not await self._catalog.create("functions", self._function_of(revision)):
                 return False
-            written[_label(verdict)] = verdict
+            written[_label(result)] = result
         return True
 
-    async def _judge(self, programs: Sequence[Program]) -> list[tuple[Verdict, Revision]]:
+    async def _compare(self, programs: Sequence[Program]) -> list[tuple[ContractCheck, Revision]]:
         classes = _classes_in(programs)
         titles = {cls.__name__: identity for identity, cls in classes.items()}
-        stored, judged = await self._read(), []
+        stored, compared = await self._read(), []
         for identity, cls in classes.items():
             name, version, contract = identity.name, identity.version, Contract.of(cls)
             earlier = stored.get((name, version), [])
@@ -106,8 +106,8 @@ class Registry:
                 versions=contract.versions,
                 schema=json.loads(json.dumps(contract.spec.schema)),  # as it will come back
             )
-            judged.append((_verdict(ours, earlier, titles), ours))
-        return judged
+            compared.append((_check_revision(ours, earlier, titles), ours))
+        return compared
 
     async def _read(self) -> dict[tuple[str, int], list[Revision]]:
         found = []
@@ -119,7 +119,7 @@ class Registry:
             stored.setdefault((one.contract, one.version), []).append(one)
         return stored
 
-    def _function_of(self, revision: Revision) -> Record:
+    def _function_of(self, revision: Revision) -> JsonObject:
         catalog, schema = self._place
         text = json.dumps(revision.model_dump(by_alias=True))
         function: dict[str, Any] = {
@@ -143,7 +143,7 @@ class Registry:
         return {"function_info": function}
 
 
-def _label(of: Verdict | Revision) -> str:
+def _label(of: ContractCheck | Revision) -> str:
     return str(Identity(of.contract, of.version))
 
 
@@ -165,8 +165,10 @@ def _classes_in(programs: Sequence[Program]) -> dict[Identity, type]:
     return {key: found[key][0] for key in sorted(found, key=lambda key: (key.name, key.version))}
 
 
-def _verdict(ours: Revision, earlier: list[Revision], titles: dict[str, Identity]) -> Verdict:
-    """Against every revision, since values of each may still be stored."""
+def _check_revision(
+    ours: Revision, earlier: list[Revision], titles: dict[str, Identity]
+) -> ContractCheck:
+    """Compare with every earlier revision, since values of each may still be stored."""
     changes = [
         change
         for old in earlier
@@ -175,13 +177,15 @@ def _verdict(ours: Revision, earlier: list[Revision], titles: dict[str, Identity
         )
     ]
     if changes:
-        return Verdict(ours.contract, ours.version, "incompatible", list(dict.fromkeys(changes)))
+        return ContractCheck(
+            ours.contract, ours.version, "incompatible", list(dict.fromkeys(changes))
+        )
     if any((old.json_schema, old.versions) == (ours.json_schema, ours.versions) for old in earlier):
-        return Verdict(ours.contract, ours.version, "unchanged")
-    return Verdict(ours.contract, ours.version, "compatible" if earlier else "new")
+        return ContractCheck(ours.contract, ours.version, "unchanged")
+    return ContractCheck(ours.contract, ours.version, "compatible" if earlier else "new")
 
 
-def _revision_in(function: Record) -> Revision:
+def _revision_in(function: JsonObject) -> Revision:
     """The body is read as a literal, and never run."""
     body = (function.get("routine_definition") or "").strip()
     try:

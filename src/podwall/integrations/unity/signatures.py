@@ -11,12 +11,12 @@ from podwall.base.errors import ContractError
 from podwall.define.annotations import is_open, union_members
 from podwall.define.contracts import Contract
 from podwall.integrations.remote.stages import Contracts
-from podwall.integrations.unity.catalog import Record
+from podwall.integrations.unity.catalog import JsonObject
 from podwall.integrations.unity.sqltypes import (
     DIALECT,
     SqlType,
     fields_on_the_wire,
-    misfits,
+    mismatches,
     record_of,
     sql_type,
 )
@@ -26,7 +26,7 @@ _ANYTHING: TypeAdapter[Any] = TypeAdapter(Any, config={"ser_json_inf_nan": "cons
 
 
 @dataclass(frozen=True)
-class Governed:
+class FunctionDefinition:
     name: list[str]  # catalog, schema, function
     language: str
     body: str
@@ -36,7 +36,7 @@ class Governed:
     is_table: bool
 
     @classmethod
-    def of(cls, name: list[str], record: Record) -> "Governed":
+    def of(cls, name: list[str], record: JsonObject) -> "FunctionDefinition":
         parameters = _in_order(record, "input_params")
         result = record.get("full_data_type") or record.get("data_type") or ""
         if is_table := record.get("data_type") == "TABLE_TYPE":
@@ -54,16 +54,18 @@ class Governed:
             is_table,
         )
 
-    def misfits(self, contracts: Contracts) -> Iterator[str]:
+    def mismatches(self, contracts: Contracts) -> Iterator[str]:
         for request in union_members(contracts.request.annotation):
             if fields := fields_on_the_wire(request, sending=True):
                 yield from self._misnamed(fields)
                 for name in filter(fields.__contains__, self.parameters):
                     place = f"the parameter {name}"
-                    yield from misfits(fields[name][0], self.parameters[name], place, sending=True)
+                    yield from mismatches(
+                        fields[name][0], self.parameters[name], place, sending=True
+                    )
             elif not (is_open(request) or getattr(request, "__origin__", request) is dict):
                 yield f"{_BY_NAME}, not in {contracts.request.name}"
-        yield from misfits(contracts.result.annotation, self.result, "the result", sending=False)
+        yield from mismatches(contracts.result.annotation, self.result, "the result", sending=False)
 
     def arguments(self, request: Any) -> dict[str, Any]:
         """JSON data as the parameters' values, in their order."""
@@ -90,6 +92,6 @@ def quoted(name: str, dialect: str = DIALECT) -> str:
     return exp.to_identifier(name, quoted=True).sql(dialect)
 
 
-def _in_order(record: Record, key: str) -> list[Record]:
+def _in_order(record: JsonObject, key: str) -> list[JsonObject]:
     parameters = (record.get(key) or {}).get("parameters") or []
     return sorted(parameters, key=lambda parameter: parameter["position"])

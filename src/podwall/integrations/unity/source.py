@@ -18,31 +18,31 @@ from pydantic_core import to_json
 from podwall.base.errors import ContractError, CutShort
 from podwall.core.limits import PAYLOAD_BYTES
 from podwall.integrations.remote.http import ServiceError
-from podwall.integrations.unity.signatures import Governed
+from podwall.integrations.unity.signatures import FunctionDefinition
 from podwall.integrations.unity.translation import query_of
 
 _CHILD = Path(__file__).with_name("child.py")
-_INHERITED = ("PATH", "LANG", "LC_ALL", "LD_LIBRARY_PATH", "SYSTEMROOT")  # so no token is
+_INHERITED = ("PATH", "LANG", "LC_ALL", "LD_LIBRARY_PATH", "SYSTEMROOT")  # and so no secrets
 
 
-def obstacles(governed: Governed) -> Iterator[str]:
-    if governed.language not in ("PYTHON", "SQL"):
-        yield f"it is written in {governed.language}, which needs warehouse="
-    elif governed.is_table:
+def obstacles(definition: FunctionDefinition) -> Iterator[str]:
+    if definition.language not in ("PYTHON", "SQL"):
+        yield f"it is written in {definition.language}, which needs warehouse="
+    elif definition.is_table:
         yield "it returns a table, which needs warehouse="
-    elif not governed.body.strip():
+    elif not definition.body.strip():
         yield "the catalog does not show you its source"
-    elif governed.language == "SQL":
+    elif definition.language == "SQL":
         try:
-            query_of(governed)
+            query_of(definition)
         except ContractError as error:
             yield str(error)
 
 
-async def run(who: str, governed: Governed, arguments: dict[str, Any]) -> Any:
-    job: tuple[str, str, object] = ("PYTHON", governed.body, arguments)
-    if governed.language == "SQL":
-        job = ("SQL", query_of(governed), [to_json(arguments).decode()] if arguments else [])
+async def run(who: str, definition: FunctionDefinition, arguments: dict[str, Any]) -> Any:
+    job: tuple[str, str, object] = ("PYTHON", definition.body, arguments)
+    if definition.language == "SQL":
+        job = ("SQL", query_of(definition), [to_json(arguments).decode()] if arguments else [])
     with TemporaryDirectory(prefix="podwall-") as folder:
         answer, code = await _in_a_child(pickle.dumps(job), folder)
     if len(answer) > PAYLOAD_BYTES:
@@ -70,7 +70,7 @@ async def _in_a_child(job: bytes, folder: str) -> tuple[bytes, int]:
     assert child.stdin and child.stdout
     answer = bytearray()
     try:
-        child.stdin.write(job)  # it stays open: the child ends when it closes, as at our death
+        child.stdin.write(job)  # left open: the child exits at its close, as when we are killed
         while len(answer) <= PAYLOAD_BYTES and not answer.endswith(b"\n"):
             if not (part := await child.stdout.read(1 << 16)):
                 await child.wait()

@@ -115,34 +115,34 @@ def fields_on_the_wire(annotation: Any, *, sending: bool) -> dict[str, tuple[Any
     return found
 
 
-def misfits(annotation: Any, sql: SqlType, place: str, *, sending: bool) -> Iterator[str]:
+def mismatches(annotation: Any, sql: SqlType, place: str, *, sending: bool) -> Iterator[str]:
     """Why its values cannot all be sent as `sql`, or why none of `sql` can be read as it."""
     options = [member for member in union_members(annotation) if member is not NoneType]
-    verdicts = [list(_misfits_of(option, sql, place, sending)) for option in options]
-    if sending or all(verdicts):
-        yield from next(filter(None, verdicts), [])
+    per_option = [list(_mismatches_of(option, sql, place, sending)) for option in options]
+    if sending or all(per_option):
+        yield from next(filter(None, per_option), [])
 
 
-def _misfits_of(member: Any, sql: SqlType, place: str, sending: bool) -> Iterator[str]:
+def _mismatches_of(member: Any, sql: SqlType, place: str, sending: bool) -> Iterator[str]:
     if is_open(member):
         return
     origin, arguments = get_origin(member) or member, get_args(member)
     ours = fields_on_the_wire(member, sending=sending)
     if list(ours) == ["root"] and getattr(member, "__pydantic_root_model__", False):
-        yield from misfits(ours["root"][0], sql, place, sending=sending)
+        yield from mismatches(ours["root"][0], sql, place, sending=sending)
     elif sql.kind is list and sql.item and (item := item_of(member)) is not None:
-        yield from misfits(item, sql.item, f"{place}[]", sending=sending)
+        yield from mismatches(item, sql.item, f"{place}[]", sending=sending)
     elif sql.kind is dict and ours:
         for name, (inner, required) in ours.items():
             if theirs := sql.item or sql.fields.get(name):
-                yield from misfits(inner, theirs, f"{place}.{name}", sending=sending)
+                yield from mismatches(inner, theirs, f"{place}.{name}", sending=sending)
             elif sending or required:
                 yield f"{place} has no field '{name}' in the catalog"
     elif sql.kind is dict and isinstance(origin, type) and issubclass(origin, Mapping):
         for name, theirs in ({"*": sql.item} if sql.item else sql.fields).items():
             if not sending or sql.item:  # which keys a dict has shows only at the call
                 value = arguments[1] if len(arguments) == 2 else Any
-                yield from misfits(value, theirs, f"{place}.{name}", sending=sending)
+                yield from mismatches(value, theirs, f"{place}.{name}", sending=sending)
     elif not all(_suits(kind, sql.kind, sending) for kind in _kinds_of(member)):
         yield f"{place} is {sql.text} in the catalog and {describe(member)} here"
 

@@ -3,7 +3,7 @@
 from podwall.base.errors import ConflictError
 from podwall.integrations.delta.rows import COLUMNS, Column
 from podwall.integrations.delta.tables import PROPERTIES, Tables, field_of
-from podwall.integrations.unity.catalog import Catalog, Record, parts_of
+from podwall.integrations.unity.catalog import Catalog, JsonObject, parts_of
 
 _TYPE_NAMES = {
     "string": "STRING",
@@ -47,7 +47,7 @@ class Registrar:
         return added
 
 
-def _described(column: Column, position: int) -> Record:
+def _described(column: Column, position: int) -> JsonObject:
     return {
         "name": column.name,
         "position": position,

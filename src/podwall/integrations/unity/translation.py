@@ -9,11 +9,11 @@ from sqlglot import exp
 from sqlglot.errors import ErrorLevel, SqlglotError
 
 from podwall.base.errors import ContractError
-from podwall.integrations.unity.signatures import Governed, quoted
+from podwall.integrations.unity.signatures import FunctionDefinition, quoted
 from podwall.integrations.unity.sqltypes import DIALECT
 
 _ENGINE = "duckdb"
-_COMPARED = frozenset((
+_VERIFIED = frozenset((
     exp.Alias, exp.Boolean, exp.Column, exp.DataType, exp.DataTypeParam, exp.Dot, exp.Identifier,
     exp.Literal, exp.Null, exp.Paren, exp.Var, exp.Cast, exp.TryCast,
     exp.CTE, exp.From, exp.Select, exp.Subquery, exp.Table, exp.TableAlias, exp.Tuple, exp.Values,
@@ -41,28 +41,28 @@ _TRUNCATED = """
 """
 
 
-def query_of(governed: Governed) -> str:
+def query_of(definition: FunctionDefinition) -> str:
     """It takes the arguments as one JSON object, and gives the JSON `{"value": ...}`."""
-    result = governed.result.parsed
+    result = definition.result.parsed
     try:
-        body = sqlglot.parse_one(governed.body, dialect=DIALECT)
+        body = sqlglot.parse_one(definition.body, dialect=DIALECT)
         _refuse_the_unknown(body)
         typed = exp.Cast(this=exp.Paren(this=body), to=result.copy())
-        _mend(typed)
+        _match_databricks(typed)
         value = exp.Cast(this=typed, to=result.transform(_decimal_as_text))
         text = value.sql(_ENGINE, unsupported_level=ErrorLevel.RAISE)
     except (SqlglotError, RecursionError) as error:
         cause = str(error).splitlines()[0]
         raise ContractError(f"its SQL cannot be run on this host ({cause:.200})") from None
     query = f"SELECT to_json({{'value': {text}}})"
-    if not governed.parameters:
+    if not definition.parameters:
         return query
     fields = ", ".join(
         f"{quoted(name, _ENGINE)} {sql.parsed.sql(_ENGINE)}"
-        for name, sql in governed.parameters.items()
+        for name, sql in definition.parameters.items()
     )
     arguments = f"SELECT unnest(CAST(CAST($1 AS JSON) AS STRUCT({fields})))"
-    return f"{query} FROM ({arguments}) AS {quoted(governed.name[-1], _ENGINE)}"
+    return f"{query} FROM ({arguments}) AS {quoted(definition.name[-1], _ENGINE)}"
 
 
 def _refuse_the_unknown(body: exp.Expr) -> None:
@@ -71,11 +71,12 @@ def _refuse_the_unknown(body: exp.Expr) -> None:
         if table.name and (table.db or table.name.lower() not in own):
             raise ContractError(f"it reads {table.sql(DIALECT)}, which needs warehouse=")
     for node in body.walk():
-        if type(node) not in _COMPARED:
+        if type(node) not in _VERIFIED:
             raise ContractError(f"it uses {node.sql(DIALECT):.80}, which needs warehouse=")
 
 
-def _mend(tree: exp.Expr) -> None:
+def _match_databricks(tree: exp.Expr) -> None:
+    """Rewrite the expressions for which DuckDB would give another answer than Databricks."""
     for node in reversed(list(tree.walk())):  # the innermost first, since they are copied
         if isinstance(node, exp.Div | exp.IntDiv | exp.Mod):
             node.set("expression", _filled(_NOT_ZERO, node.expression))
