@@ -68,11 +68,27 @@ def _on_own_loop(method: Method[P, T]) -> Method[P, T]:
 
 
 class Runtime:
-    """A worker on a ledger. Use it in `async with`, or in `with` together with `run_sync`.
+    """A worker on a ledger. Open it with `async with`, or with `with` to use `run_sync`.
 
-    It works on the runs that it starts, and on every unfinished run of the pipelines and
-    choreographies in `serve`. `broker` is the URL by which events reach other services.
-    Leaving the block goes on for at most `drain` seconds, and hands the rest back.
+    Its methods may be awaited from any event loop. It does not survive a fork, so open it in the
+    process that uses it.
+
+    Args:
+        ledger: A SQLite file's path, a PostgreSQL URL, or ":memory:" for one that is thrown away.
+            Default: `PODWALL_LEDGER`, or else ".podwall/ledger.db". SQLite needs a local disk.
+        engine: "local", or "temporal://host:port/namespace" for several hosts. Default:
+            `PODWALL_ENGINE`, or else "local". All workers on a ledger need the same one.
+        resources: The value of each `Resource` that the stages use.
+        overrides: `{stage: function}`, to call in the stage's place. A key may also be a name.
+        serve: The pipelines and choreographies whose unfinished runs it takes up. By default it
+            works only on the runs that it starts, so after a restart it resumes none by itself.
+        broker: The URL of NATS or Kafka, by which events reach other services. Default:
+            `PODWALL_BROKER`, or else the ledger alone carries them.
+        clock: A `Clock`, for tests. Default: the host's, or on PostgreSQL the server's.
+        notify: Apprise URLs for pages, by owner, with "*" for all others. Default:
+            `PODWALL_NOTIFY`, or else pages only stay in the inbox.
+        drain: How long it goes on working when its block is left, in seconds or a `timedelta`.
+            Default: 10 seconds. What is unfinished then is left for another worker.
     """
 
     _registry_type = ProgramRegistry
@@ -150,13 +166,27 @@ class Runtime:
 
     @_on_own_loop
     async def run(self, pipeline: Pipeline[R, T], value: T, *, id: str | None = None) -> Run[R]:
-        """Start a run, or join the one with this id, and wait until it ends, waits or is stuck."""
+        """Start a run, and return it once it has ended, waits or is stuck.
+
+        A failed run raises nothing, so check its `status`. Cancelling this call does not cancel the
+        run.
+
+        Args:
+            pipeline: A pipeline with exactly one input.
+            value: The input. A dict will do for a model. An invalid one raises `ContractError`.
+            id: The run's id. Default: a new one. The same id again joins or resumes that run, and
+                raises `ConflictError` if the pipeline or the input differs.
+        """
         start, worker = self._start_of(pipeline, value, id), self._worker
         summary = await worker.watcher.settled(start.run_id, partial(worker.engine.start, start))
         return await self._run_of(summary)
 
     def run_sync(self, pipeline: Pipeline[R, T], value: T, *, id: str | None = None) -> Run[R]:
-        """`run`, for code without an event loop."""
+        """Run `pipeline` on `value`, and block until the run has ended, waits or is stuck.
+
+        This is `run`, for a Runtime that was opened by a plain `with`. A failed run raises nothing.
+        `id` is by default a new one, and the same id again joins or resumes that run.
+        """
         ledger = self._worker.ledger
         if ledger.is_on_loop():
             raise PodwallError("run_sync would block the Runtime's own loop. Use `await run(...)`.")
@@ -165,7 +195,11 @@ class Runtime:
 
     @_on_own_loop
     async def start(self, pipeline: Pipeline[R, T], value: T, *, id: str | None = None) -> Run[R]:
-        """Like `run`, but it returns as soon as the run is durable."""
+        """Start a run of `pipeline` on `value`, and return it as soon as it is in the ledger.
+
+        `id` is by default a new one, and the same id again joins that run. The run goes on only
+        while a worker is open, so use `wait` before you leave the block.
+        """
         start = self._start_of(pipeline, value, id)
         return await self._run_of(await self._worker.engine.start(start))
 
@@ -178,21 +212,34 @@ class Runtime:
         correlation: str | None = None,
         contract: Any = None,
     ) -> str:
-        """Give an event to its subscribers, and return its id once it is durable.
+        """Give an event to its subscribers, and return its id as soon as it is in the ledger.
 
-        The same id again changes nothing. It begins a correlation of that id, unless it joins
-        `correlation`. `contract` is its type, where `event` is no instance of it.
+        Inside a subscriber, return events instead: only those are published in the commit that ends
+        the delivery.
+
+        Args:
+            event: The value. It goes to the subscribers that take its contract's name.
+            id: Default: a new one. The same id again changes nothing, and is refused if the data
+                differs.
+            correlation: The id of a correlation to join. By default the event begins one, under its
+                own id.
+            contract: The event's type, if `event` is no instance of it, as with a dict.
         """
         event_id, _ = await self._worker.publisher.publish(event, id, correlation, contract)
         return event_id
 
     @_on_own_loop
     async def get(self, id: str) -> Run[Any]:
+        """The run with this `id` as it is now. Raises `NotFoundError` if there is none."""
         return await self._run_of(await self._read(partial(runs.get, run_id=id)))
 
     @_on_own_loop
     async def wait(self, id: str, *, ended: bool = False) -> Run[Any]:
-        """Wait until the run ends, waits or is stuck. With `ended`, only its end will do."""
+        """Return the run with this `id` once it has ended, waits or is stuck.
+
+        With `ended`, it also waits through questions, signals and being stuck. It has no timeout,
+        and does not itself resume a run that no worker serves.
+        """
         first = partial(self._read, partial(runs.get, run_id=id))
         return await self._run_of(await self._worker.watcher.settled(id, first, ended=ended))
 
@@ -205,7 +252,11 @@ class Runtime:
         await self._worker.idle()
 
     async def events(self, id: str, *, after: int = -1) -> AsyncIterator[RunEvent]:
-        """The run's events past the `seq` in `after`, as they happen, until the run ends."""
+        """Yield the events of the run with this `id` as they happen, until the run ends.
+
+        It begins past the `seq` given as `after`, and by default at the first event. A run that
+        waits or is stuck has not ended, so the stream stays open.
+        """
         while True:
             batch, status = await self._read(partial(results.events_after, run_id=id, after=after))
             for event in batch:
@@ -216,34 +267,61 @@ class Runtime:
             await asyncio.sleep(POLL)
 
     async def inbox(self, owner: str | None = None) -> list[InboxItem]:
-        """The open questions and pages, the oldest first."""
+        """The open questions and pages of `owner`, or by default of everyone, the oldest first."""
         return await self._read(partial(results.inbox_items, owner=owner))
 
     @_on_own_loop
     async def dismiss(self, id: str, *, by: str | None = None) -> None:
-        """Take a page out of the inbox. The ledger keeps `by`, which is by default your login."""
+        """Take the page with this `id` out of the inbox. That does not change its run.
+
+        The ledger records `by` as who did it. Default: your login name.
+        """
         await self._worker.ledger.write(partial(inbox.dismiss, item_id=id, by=author_of(by).actor))
 
     @_on_own_loop
     async def answer(self, id: str, value: object, *, by: str | None = None) -> Run[Any]:
-        """Answer a question of the inbox. The first valid answer wins."""
+        """Answer a question, and return its run once the answer is stored. `wait` gives the rest.
+
+        Args:
+            id: The id of the `InboxItem`, and not of the run.
+            value: The answer. An invalid one raises `ContractError`, and the question stays open.
+                The first valid one wins, and a later one raises `ConflictError`.
+            by: Who answers, for the ledger. Default: your login name.
+        """
         return await self._woken(await self._worker.requests.answer(id, value, by))
 
     @_on_own_loop
     async def signal(
         self, id: str, name: str, value: object = None, *, by: str | None = None
     ) -> Run[Any]:
-        """Give a run the value for its `wait_for(name, ...)`, now or ahead of time."""
+        """Send a run a signal, and return the run once that is stored. `wait` gives the rest.
+
+        Args:
+            id: The run's id.
+            name: That of a `wait_for` in its pipeline. A signal that comes early is kept, and the
+                first one wins.
+            value: It must fit the type of that `wait_for`. Default: None.
+            by: Who sends it, for the ledger. Default: your login name.
+        """
         return await self._woken(await self._worker.requests.signal(id, name, value, by))
 
     @_on_own_loop
     async def cancel(self, id: str, *, by: str | None = None) -> Run[Any]:
-        """Stop a run and have its effects undone. It returns once the request is durable."""
+        """Ask for the run with this `id` to be stopped, and for its effects to be undone.
+
+        It returns once the request is stored, so use `wait` to see the end. A run whose
+        irreversible stage has had its effect gets stuck instead. The ledger records `by` as who
+        asked. Default: your login name.
+        """
         return await self._woken(await self._worker.requests.cancel(id, by))
 
     @_on_own_loop
     async def retry(self, id: str, *, by: str | None = None) -> Run[Any]:
-        """Send a stuck run on, once its cause is mended."""
+        """Have the stuck run with this `id` try again, after you have fixed the cause.
+
+        It returns once the request is stored. A failed run has ended, and cannot be retried. The
+        ledger records `by` as who asked. Default: your login name.
+        """
         return await self._woken(await self._worker.requests.retry(id, by))
 
     @_on_own_loop
@@ -257,7 +335,18 @@ class Runtime:
         undone: bool = False,
         by: str | None = None,
     ) -> Run[Any]:
-        """Record what a person found out about the stage at which a run is stuck."""
+        """Record what a person found out about the stage at which a run is stuck.
+
+        Give exactly one of `result`, `not_done` and `undone`. It returns once that is stored.
+
+        Args:
+            id: The run's id.
+            stage: The stage's name, or the step's id if several steps of it are stuck.
+            result: The stage in doubt did have its effect, and this is its result.
+            not_done: The stage in doubt had no effect, so it counts as failed.
+            undone: The effect has been undone by hand.
+            by: Who found it out, for the ledger. Default: your login name.
+        """
         given = (result is not _NO_RESULT, not_done, undone)
         findings = [finding for finding, found in zip(Finding, given, strict=True) if found]
         if len(findings) != 1:
@@ -267,12 +356,16 @@ class Runtime:
 
     @_on_own_loop
     async def read_record(self, records: Records[T], key: str) -> T | None:
-        """`Records.read`, from outside a run."""
+        """The last committed value of `key` in `records`, or None. For use outside a run."""
         return await Record(records, key, self._worker.context).read()
 
     @_on_own_loop
     async def update_record(self, records: Records[T], key: str, fn: Callable[[T | None], T]) -> T:
-        """`Records.update`, from outside a run."""
+        """Store `fn(current)` under `key` in `records`, and return it. For use outside a run.
+
+        `fn` gets None if the key has no value. It is called again if another writer comes first, so
+        keep it quick and free of effects.
+        """
         return await Record(records, key, self._worker.context).update(fn)
 
     @property

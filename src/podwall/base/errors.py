@@ -5,7 +5,7 @@ from datetime import timedelta
 
 
 class PodwallError(Exception):
-    """The root of every exception of podwall's."""
+    """The base class of all of podwall's exceptions. A failed run raises none: see `Run.error`."""
 
 
 class DefinitionError(PodwallError):
@@ -21,7 +21,7 @@ class NotFoundError(InputError):
 
 
 class ConflictError(InputError):
-    """A rival came first, or the run is in no state to take this request."""
+    """Another caller came first, or the run is in no state to take this request."""
 
 
 class ContractError(InputError):
@@ -37,7 +37,11 @@ class LedgerError(PodwallError):
 
 
 class Fatal(PodwallError):
-    """Raise it in a stage to fail without a retry. From an irreversible stage: "not done"."""
+    """Raise it in a stage to fail without a retry. Fallbacks and compensations still run.
+
+    It does not count against a breaker. From an irreversible stage it means "not done", so raise it
+    there only if the effect certainly did not happen.
+    """
 
 
 class CutShort(Fatal):
@@ -45,11 +49,14 @@ class CutShort(Fatal):
 
 
 class BudgetError(CutShort):
-    """A call was not made, because the tokens that are left do not cover it."""
+    """A call was not made, because the tokens that are left do not cover it. It is not retried."""
 
 
 class RetryAfter(PodwallError):
-    """Raise it in a stage to set the delay before its next attempt, if it has one left."""
+    """Raise it in a stage to wait `seconds`, a number or a `timedelta`, before the next attempt.
+
+    It uses an attempt like any other exception, so a stage without `retry=` simply fails.
+    """
 
     def __init__(self, seconds: float | timedelta) -> None:
         self.seconds = seconds.total_seconds() if isinstance(seconds, timedelta) else float(seconds)

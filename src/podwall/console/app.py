@@ -24,10 +24,16 @@ from podwall.runtime import Runtime
 def create_app(
     runtime: Runtime, *, token: str | None = None, identify: Identify | None = None
 ) -> FastAPI:
-    """The console, and under /api the JSON API for what `runtime` serves.
+    """A FastAPI app with the console, and under /api the JSON API.
 
-    The caller opens and closes the Runtime. The app answers only on loopback, unless it has a
-    `token`, or `identify` to give the name of a request's user, or None for a stranger.
+    Without `token` or `identify`, it answers only requests on loopback.
+
+    Args:
+        runtime: The API starts runs of what it serves. The app neither opens nor closes it.
+        token: A secret that each caller must give, of at least 16 characters. It cannot be combined
+            with `identify`. Default: none.
+        identify: A function of the request that returns its user's name, or None to refuse it. It
+            may be async. The ledger records that name for what the user does. Default: none.
     """
     app = console_app(runtime, Access(token, identify))
     app.include_router(api.router)

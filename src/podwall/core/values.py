@@ -8,7 +8,28 @@ from typing import Any, ClassVar
 from podwall.core.graph import Path
 
 
-class Status(StrEnum):
+class _PublicEnum(StrEnum):
+    @classmethod
+    def __get_pydantic_json_schema__(cls, core_schema: Any, handler: Any) -> Any:
+        """Leave the docstring out, since a contract's schema is stored with every graph."""
+        schema = handler(core_schema)
+        handler.resolve_ref_schema(schema).pop("description", None)
+        return schema
+
+
+class Status(_PublicEnum):
+    """Where a run stands. Each member equals its text, so `run.status == "completed"` works.
+
+    Attributes:
+        RUNNING: Work remains.
+        COMPENSATING: It has failed or was cancelled, and its effects are being undone.
+        WAITING: Only an answer, a signal or a timer is missing.
+        STUCK: It has not ended, and needs a person's `retry` or `resolve`.
+        COMPLETED: It has ended with an output.
+        FAILED: It has ended with an error, and every compensation ran.
+        CANCELLED: It has ended on request, and every compensation ran.
+    """
+
     RUNNING = "running"
     COMPENSATING = "compensating"
     WAITING = "waiting"
@@ -22,7 +43,21 @@ ENDED = frozenset({Status.COMPLETED, Status.FAILED, Status.CANCELLED})
 ACTIVE = frozenset({Status.RUNNING, Status.COMPENSATING})
 
 
-class ErrorKind(StrEnum):
+class ErrorKind(_PublicEnum):
+    """The cause of a `Failure`. Each member equals its text, such as "timeout".
+
+    Attributes:
+        EXCEPTION: The stage raised.
+        TIMEOUT: The stage, or a question, ran out of time.
+        CONTRACT: The stage gave a bad result, or refused an input.
+        BREAKER_OPEN: The stage was not called, since its breaker is open.
+        LIMIT: A size limit, a loop's bound or a token budget was reached.
+        CRASH: Its worker died five times in this stage.
+        COMPENSATION: The run is stuck, since a compensation ran out of attempts.
+        IN_DOUBT: The run is stuck, since an irreversible stage had its effect, or may have.
+        INCOMPATIBLE: The run is stuck, since no live worker has code that fits it.
+    """
+
     EXCEPTION = "exception"
     TIMEOUT = "timeout"
     CONTRACT = "contract"
@@ -34,13 +69,17 @@ class ErrorKind(StrEnum):
     INCOMPATIBLE = "incompatible"
 
 
+# The class's docstring is part of its stored schema, so the details are on the fields.
 @dataclass(frozen=True, slots=True)
 class Failure:
     """What went wrong, and at which stage."""
 
     stage: str
+    """The name of the stage that failed."""
     kind: ErrorKind
+    """The cause, for code to test."""
     message: str
+    """The cause in words, which may change between releases."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -36,10 +36,22 @@ class Subscription:
 
 
 class Choreography:
-    """Each of `stages` takes the events of its parameter's contract, and publishes its result.
+    """Stages that subscribe to events. Give it to `Runtime(serve=[...])`, and `publish` an event.
 
-    A dead letter of one of `saga` closes its correlation, and has what was done in it undone.
-    An event that has passed through `max_hops` subscribers is a dead letter for the next.
+    Each subscriber takes the events of its parameter's contract, and publishes its result: one
+    event, a list of them, or None. Each delivery is a run of its own. Deliveries run concurrently,
+    in no order but that an effect follows its cause.
+
+    Args:
+        name: The ledger keeps one choreography for each name. The worker that started last decides
+            who subscribes.
+        stages: The subscribers: stages or pipelines with one input. If one fails, its event is a
+            dead letter, and nothing that came before is undone.
+        saga: Subscribers whose dead letter closes its correlation, and has every completed delivery
+            in that compensated. They need not be in `stages` too. Default: none.
+        owner: Who is paged for a dead letter. Default: "operator".
+        max_hops: An event that has passed through this many subscribers is a dead letter for the
+            next, which ends a cycle. Default: 25.
     """
 
     def __init__(

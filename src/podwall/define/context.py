@@ -16,10 +16,10 @@ class Reservation(Protocol):
 
     @property
     def tokens(self) -> int:
-        """How many were granted."""
+        """How many tokens were granted. It is 0 until the block is entered."""
 
     def used(self, tokens: int) -> None:
-        """Add to what the call really cost. Without it, the whole reservation is charged."""
+        """Add `tokens` to what the call really cost. Without this, all that was held is charged."""
 
     def __enter__(self) -> Self: ...
     def __exit__(self, *_: object) -> None: ...
@@ -28,10 +28,18 @@ class Reservation(Protocol):
 
 
 class Allowance(Protocol):
-    def reserve(self, tokens: int, *, at_least: int | None = None) -> Reservation:
-        """Hold the most that a call can cost, or with `at_least` what is left of that.
+    """The token budgets around a step. They count only the calls that reserve."""
 
-        Entering the block raises `BudgetError` if what is left does not cover it.
+    def reserve(self, tokens: int, *, at_least: int | None = None) -> Reservation:
+        """Hold tokens for one model call. Use the result in `with` or `async with`, around it.
+
+        Entering the block raises `BudgetError` if the tokens that are left do not cover the call.
+        In an async function use `async with`, which can wait while other calls hold the tokens.
+
+        Args:
+            tokens: The most that the call can cost.
+            at_least: Accept fewer than `tokens`, down to this many. The reservation's own `tokens`
+                then says how many. Default: all or nothing.
         """
 
 
@@ -49,34 +57,51 @@ class Host(Protocol):
 
 @dataclass(slots=True)
 class Context:
+    """What `context()` returns.
+
+    Attributes:
+        run_id: The run's id.
+        stage: The stage's name.
+        attempt: The attempt's number, from 1. It stays the same when a stage runs again after a
+            crash.
+        iteration: That of the innermost `repeat`, from 0.
+    """
+
     run_id: str
     stage: str
-    attempt: int  # from 1
-    iteration: int  # of the innermost repeat, from 0
+    attempt: int
+    iteration: int
     _step: str = field(repr=False)
     _host: Host = field(repr=False)
 
     @property
     def key(self) -> str:
-        """The idempotency key: the same in every attempt of this step, and in its compensation."""
+        """The idempotency key: the same in every attempt of this step, and in its compensation.
+
+        It differs by run id, item, iteration and fallback. Two ledgers that use one run id get the
+        same keys.
+        """
         return self._derive("do")
 
     @property
     def undo_key(self) -> str:
-        """A key for the compensation's own effect, such as a refund."""
+        """An idempotency key for the compensation's own effect, such as a refund."""
         return self._derive("undo")
 
     @property
     def budget(self) -> Allowance:
-        """The tokens of the pod and of the pipelines around this step."""
+        """The token budgets of the pod and the pipelines around this step. See its `reserve`."""
         return self._host.budget
 
     def key_for(self, label: str) -> str:
-        """A key for a further effect of this step."""
+        """An idempotency key for a further effect of this step, which differs by `label`."""
         return self._derive(f"for:{label}")
 
     def progress(self, data: object) -> None:
-        """Add JSON data to the run's events, for whoever follows them. It does not wait."""
+        """Add `data`, which must fit JSON, to the run's events. `Runtime.events` yields it.
+
+        This does not wait for the write. Each call is stored for good, so do not call it per token.
+        """
         self._host.progress(data)
 
     def _derive(self, purpose: str) -> str:
@@ -87,7 +112,11 @@ CURRENT: ContextVar[Context] = ContextVar("podwall_context")
 
 
 def context() -> Context:
-    """The context of the stage or compensation that is running."""
+    """The `Context` of the stage, compensation or member that is running.
+
+    Anywhere else it raises `PodwallError`. That includes a direct call of `stage.fn` in a test, for
+    which there is `Sandbox.call`, and a thread that has not copied its context variables.
+    """
     current = CURRENT.get(None)
     if current is None:
         raise PodwallError(
@@ -98,7 +127,11 @@ def context() -> Context:
 
 
 class Resource(Generic[T]):
-    """A pool or a client that the Runtime provides, so that tests can swap it."""
+    """A pool, a client or a secret that the Runtime provides: `DB = Resource[Pool]("db")`.
+
+    Give its value as `Runtime(resources={DB: pool})`. That is never stored, and a test can swap it.
+    `name` is only for messages: two Resources with one name are still two.
+    """
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -107,6 +140,10 @@ class Resource(Generic[T]):
         return f"Resource({self.name!r})"
 
     def get(self) -> T:
+        """The value, inside a stage, a compensation or a member.
+
+        If the Runtime was not given one, the stage fails without a retry.
+        """
         resources = context()._host.resources
         if self not in resources:
             raise CutShort(

@@ -28,7 +28,16 @@ _log = logging.getLogger("podwall")
 
 @dataclass(frozen=True)
 class Require:
-    """A condition on a value, for use in `Annotated`. A stage that refuses is never called."""
+    """A condition on a value, as in `Annotated[int, Require(lambda n: n > 0, "not positive")]`.
+
+    A stage whose input fails it is not called or retried, and goes to its fallbacks. A result that
+    fails it is a failed attempt. It is not tested for a compensation's arguments, nor when you
+    construct a model yourself.
+
+    Args:
+        test: Takes the value, and returns whether it is acceptable. An exception counts as False.
+        message: What is wrong if it is not, for the error.
+    """
 
     test: Callable[[Any], object]
     message: str

@@ -33,7 +33,16 @@ def branch(test: Test[T], ref: Ref[T], *, then: Arm[U]) -> Ref[U | None]: ...
 def branch(
     test: Test[T], ref: Ref[T], *, then: Arm[Any], otherwise: Arm[Any] | None = None
 ) -> Ref[Any]:
-    """Run one of two arms, and give its result. The other is recorded as skipped."""
+    """Run one of two arms, and give its result. The other is recorded as skipped.
+
+    Args:
+        test: A function that returns bool, sync or async. Workers find it by name, so it needs a
+            `def` with annotations, and cannot be a lambda.
+        ref: The value that `test` gets.
+        then: The arm for True, such as `lambda: approve(order)`. Without the `lambda`, the stage
+            would be outside the branch. Only the arm's result can be used outside it.
+        otherwise: The arm for False. Default: one that gives None.
+    """
     arms = {"true": then, "false": (lambda: Ref.of(None)) if otherwise is None else otherwise}
     return _choose("branch", _test(test, "The test of a branch"), ref, arms)
 
@@ -45,7 +54,16 @@ def switch(
     *,
     otherwise: Arm[U] | None = None,
 ) -> Ref[U]:
-    """Run the arm that `key` names. Every member of an enum needs a case, or `otherwise`."""
+    """Run the arm for the value that `key` returns, and give its result.
+
+    Args:
+        key: A function, sync or async. Workers find it by name, so it needs a `def` with
+            annotations, and cannot be a lambda.
+        ref: The value that `key` gets.
+        cases: An arm for each value, such as `{Tier.GOLD: lambda: upgrade(order)}`.
+        otherwise: The arm for all other values. Default: none. Every value of an enum, a `Literal`
+            or a bool then needs a case, and any other value without a case fails the step.
+    """
     function = _selector(key, "The key of a switch")
     arms: dict[str, Arm[Any]] = {_label(function, case): arm for case, arm in cases.items()}
     missing = [case for case in _cases(function.output) if _label(function, case) not in arms]
@@ -70,7 +88,16 @@ def each(
 def each(
     items: Ref[Any], body: Callable[[Ref[Any]], Ref[Any]], *, concurrency: int = 16
 ) -> Ref[Any]:
-    """Run `body` on every item, `concurrency` at a time. The results are in the items' order."""
+    """Run `body` on every item, and give the list of its results in the items' order.
+
+    One item's failure stops and undoes the others, unless `body` has a `recover` or a fallback.
+
+    Args:
+        items: The Ref of a list, a tuple or a set, of at most 10,000 items.
+        body: A stage, a pipeline or a function, which takes an item's Ref and returns a Ref.
+        concurrency: The most items in progress at once. Default: 16. An item that waits for a
+            person keeps its place among them.
+    """
     builder = Builder.current("each")
     source = builder.source(items, "each")
     kinds = [item_of(option) for option in union_members(items._annotation)]
@@ -103,7 +130,17 @@ def repeat(
     at_most: int,
     on_limit: Literal["fail", "last"] = "fail",
 ) -> Ref[T]:
-    """Run `body` on its own last result until `until` holds, and at most `at_most` times."""
+    """Run `body` on its own last result until `until` holds, and give that result.
+
+    Args:
+        ref: The input of the first iteration.
+        body: A stage, a pipeline or a function, from a Ref to a Ref of the same type.
+        until: A function that returns bool. It is tested after each iteration, so `body` runs at
+            least once. It needs a `def` with annotations, and cannot be a lambda.
+        at_most: The most iterations.
+        on_limit: What happens if `until` is still false then: "fail", the default, or "last" to go
+            on with the last result.
+    """
     builder = Builder.current("repeat")
     if on_limit not in ("fail", "last"):
         raise DefinitionError(f"repeat(on_limit=) takes 'fail' or 'last', not {on_limit!r}.")
@@ -129,7 +166,16 @@ def repeat(
 
 
 def recover(body: Arm[U], *, otherwise: Callable[[Ref[Failure]], Ref[V]]) -> Ref[U | V]:
-    """Run `body` as a saga of its own. If it fails and is undone, `otherwise` gives the value."""
+    """Run `body` as a saga of its own, so that its failure does not fail the run.
+
+    A body that is stuck, as at an irreversible stage in doubt, is not recovered: the run is stuck.
+    If the run fails after the body has completed, the body's stages are undone with the rest.
+
+    Args:
+        body: A function without arguments that returns a Ref, such as `lambda: book(trip)`.
+        otherwise: Gives the value if `body` fails, once its stages have been compensated. It takes
+            the Ref of the `Failure`.
+    """
     builder = Builder.current("recover")
     node_id = builder.new_id("recover")
     tried, result = builder.block(body, "the body of recover", node_id, "body")

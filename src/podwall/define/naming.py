@@ -32,10 +32,17 @@ class Identity:
 def contract(
     name: str, *, version: int = 1, upgrade: Callable[..., Any] | None = None
 ) -> Callable[[C], C]:
-    """Name and version a type. An unnamed type is version 1 under its class name.
+    """A class decorator that gives a type the name and version under which its values are stored.
 
-    `upgrade(data)` or `upgrade(data, version)` gets the JSON data that an older version stored,
-    and returns data or an instance of this version.
+    A type without it is version 1 under its class name. A subclass does not inherit it.
+
+    Args:
+        name: The contract's name. Events are routed by it.
+        version: Default: 1. Raise it for a change that stored values would not fit, which `podwall
+            check` finds.
+        upgrade: `upgrade(data)` or `upgrade(data, version)` gets the JSON data that any older
+            version stored, and returns data or an instance of this version. Default: none, so that
+            older values cannot be read.
     """
     check_name(name, "A contract")
     if not isinstance(version, int) or version < 1:

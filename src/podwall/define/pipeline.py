@@ -25,7 +25,15 @@ _MUST_BE_AWAITED = {NodeKind.ASK, NodeKind.POD}
 
 
 class Pipeline(Wireable[R, *Ts]):
-    """Give it to a Runtime, or call it with Refs inside another pipeline."""
+    """What `pipeline` makes. Give it to a Runtime, or call it with Refs in another pipeline.
+
+    One that is run directly has exactly one input. One that is called is copied into its caller's
+    graph, under its name as a prefix, and is undone together with its caller.
+
+    Attributes:
+        name: What the ledger and workers know it by.
+        owner: Who is paged when a run of it fails or is stuck.
+    """
 
     def __init__(self, program: Program) -> None:
         self.name = program.outline.name
@@ -123,8 +131,22 @@ class _Inliner:
         )
 
 
+# `pipeline` is an instance of this class, so that one set of overloads serves both its forms. Some
+# editors show the class's docstring for it and others that of `__call__`, so both have it.
 class _PipelineDecorator:
-    """The type of `pipeline`. It is a class so that one set of overloads serves both its forms."""
+    """Make a pipeline of a function of Refs: `@pipeline` or `@pipeline(...)`.
+
+    The function runs once, now, to build a graph. Its Refs have no values, so in place of `if`,
+    `for` and attributes, use `branch`, `each` and `pick`. Steps are ordered by their inputs, and
+    not by their lines.
+
+    Args:
+        fn: A sync function whose parameters are annotated as `Ref[T]`. It returns the output's Ref.
+        owner: Who is paged when a run fails or is stuck. Default: "operator".
+        name: What the ledger and workers know it by. Default: the function's name.
+        tokens: The most tokens that a run's model calls may use. Default: no limit. Only calls that
+            reserve their tokens are counted, as those of `agent_stage` do.
+    """
 
     def __init__(
         self, *, owner: str = DEFAULT_OWNER, name: str | None = None, tokens: int | None = None
@@ -168,9 +190,19 @@ class _PipelineDecorator:
         self, /, *, owner: str = ..., name: str = ..., tokens: int = ...
     ) -> "_PipelineDecorator": ...
     def __call__(self, fn: Callable[..., Any] | None = None, /, **options: Any) -> Any:
-        """Run a function of Refs once, now, and keep the graph that it draws.
+        """Make a pipeline of a function of Refs: `@pipeline` or `@pipeline(...)`.
 
-        `owner` is paged when a run fails or is stuck. `tokens` caps a run's model calls.
+        The function runs once, now, to build a graph. Its Refs have no values, so in place of `if`,
+        `for` and attributes, use `branch`, `each` and `pick`. Steps are ordered by their inputs,
+        and not by their lines.
+
+        Args:
+            fn: A sync function whose parameters are annotated as `Ref[T]`. It returns the output's
+                Ref.
+            owner: Who is paged when a run fails or is stuck. Default: "operator".
+            name: What the ledger and workers know it by. Default: the function's name.
+            tokens: The most tokens that a run's model calls may use. Default: no limit. Only calls
+                that reserve their tokens are counted, as those of `agent_stage` do.
         """
         if fn is None or options:
             decorator = _PipelineDecorator(**options)

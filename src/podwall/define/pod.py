@@ -24,7 +24,16 @@ Agreement = Literal["unanimous", "majority"]
 
 @dataclass(frozen=True)
 class Budget:
-    """The most that one debate may use. The runtime counts, and a restart resets nothing."""
+    """The most that one debate may use. At a limit, the pod gives its default verdict.
+
+    A restart resets none of them.
+
+    Args:
+        tokens: For all members together. Only calls that reserve their tokens are counted, as those
+            of `agent_member` do. A call reserves its worst case, so leave room.
+        seconds: A number or a `timedelta`. The time during which no worker ran counts too.
+        rounds: How many times each member may give a position.
+    """
 
     _: KW_ONLY
     tokens: int
@@ -38,10 +47,27 @@ class Budget:
 
 
 class Pod(Wireable[Outcome[V], C], Generic[V, C]):
-    """Call it with the Ref of a case inside a pipeline. It gives an Outcome, whatever is said.
+    """Members who debate a case in rounds, and the checks that their verdict must pass.
 
-    `verdict` is an enum, or a model with `agree_on`: the name of a field, several, or a function
-    that gives the part of a verdict on which members must agree.
+    Call it with the Ref of a case inside a pipeline, to get the Ref of an `Outcome`. A rejection
+    does not fail the run, which goes on with `default`. Each position must have claims that cite
+    `Artifact`s in the case, and real dissent, or the whole debate is rejected.
+
+    Args:
+        name: What errors, the ledger and workers know it by.
+        owner: Who is paged at a rejection.
+        members: Functions of `(case, talk)`, sync or async, that return a `Position`, or what
+            `agent_member` makes. `talk` is a `Transcript`. Their names must differ.
+        verdict: The verdict's type: an enum, bool or a `Literal`, or else a model with `agree_on`.
+        budget: The `Budget` of each debate. A pod has no other timeout.
+        checkpoint: A sync function of `(proposal, case)`, called once the members agree. It returns
+            None to accept, or a reason as text to reject. It must depend on its arguments alone, so
+            that it can be replayed.
+        default: The verdict at a rejection. Make it one that is safe to act on.
+        agree_on: The part of a verdict on which members must agree: a field's name, several, or a
+            function of the verdict. Default: all of it. The other fields come from the first member
+            who agrees, so have the checkpoint test them.
+        agreement: "unanimous", the default, or "majority" for more than half of the members.
     """
 
     def __init__(
@@ -86,7 +112,17 @@ class Pod(Wireable[Outcome[V], C], Generic[V, C]):
         agree_on: AgreeOn | None = None,
         agreement: Agreement = "unanimous",
     ) -> "Pod[V, C]":
-        """The pod of an exit contract. Its `validator` is imported, unless it is `checkpoint`."""
+        """Make a pod whose name, owner, budget and checkpoint come from an exit contract in YAML.
+
+        Args:
+            path: The file. Its `validator` is imported, so trust it as you trust code.
+            members: As for `Pod`.
+            verdict: As for `Pod`. Its contract must be the file's `output_schema`.
+            default: The verdict at a rejection.
+            checkpoint: Used in place of importing `validator`, whose last part must be its name.
+            agree_on: As for `Pod`. Default: the whole verdict.
+            agreement: "unanimous", the default, or "majority".
+        """
         from podwall.define.exit_contract import read_exit_contract
 
         written = read_exit_contract(path, verdict, checkpoint)

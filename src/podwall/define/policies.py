@@ -40,7 +40,17 @@ def count(amount: int, option: str) -> int:
 
 @dataclass(frozen=True)
 class Retry:
-    """Up to `attempts` in all. The wait grows from `delay` by `factor`, plus up to 25% jitter."""
+    """How often a stage is tried, and how long it waits in between. A crash uses no attempt.
+
+    Each wait gets up to 25% of jitter added. Durations are seconds or a `timedelta`.
+
+    Args:
+        attempts: How many in all, the first included. Default: 3.
+        delay: The wait after the first failure. Default: 0.2 seconds.
+        factor: What each wait is multiplied by for the next. Default: 2.
+        max_delay: The longest wait, before jitter. Default: 60 seconds. It never shortens `delay`,
+            or a wait that `RetryAfter` asks for.
+    """
 
     attempts: int = 3
     _: KW_ONLY
@@ -62,7 +72,15 @@ def backoff_of(retry: Retry) -> Backoff:
 
 @dataclass(frozen=True)
 class Breaker:
-    """Opens after `failures` in a row, for every worker on the ledger that uses this name."""
+    """A circuit breaker. While it is open, its stages fail at once and go to their fallbacks.
+
+    Args:
+        name: All stages and workers on a ledger that use this name share one breaker.
+        failures: How many failed attempts in a row open it. Default: 5. `Fatal` and refused inputs
+            do not count.
+        cooldown: How long it stays open, in seconds or a `timedelta`. Default: 60 seconds. Then one
+            call is let through, and its success closes the breaker.
+    """
 
     name: str
     _: KW_ONLY
@@ -77,7 +95,13 @@ class Breaker:
 
 @dataclass(frozen=True)
 class Rate:
-    """Spaces calls evenly, over every worker on the ledger that uses this name."""
+    """A rate limit. A call waits for its slot, and that wait is not part of its timeout.
+
+    Args:
+        name: All stages and workers on a ledger that use this name share one limit.
+        per_second: How many calls may start each second, such as 50 or 0.5. They are spaced evenly,
+            so a quiet time allows no burst afterwards.
+    """
 
     name: str
     _: KW_ONLY

@@ -60,7 +60,11 @@ def _refuse_use_as_value(cls: type[T]) -> type[T]:
 
 @_refuse_use_as_value
 class Ref(Generic[T_co]):
-    """A value that a run will have. Hand it to a stage or a construct; it has no value here."""
+    """A value that a run will have. Pass it to a stage, or to a construct such as `branch`.
+
+    It has no value while the pipeline function runs, so using it in `if`, `for`, arithmetic or an
+    f-string raises `DefinitionError`. For a field or an item, use `pick`.
+    """
 
     __slots__ = ("_annotation", "_block", "_may_be_missing", "_producer", "_source")
 
@@ -79,7 +83,10 @@ class Ref(Generic[T_co]):
 
     @staticmethod
     def of(value: T) -> "Ref[T]":
-        """A constant."""
+        """The Ref of a constant. `value` is stored in the graph, so it must survive JSON.
+
+        It is evaluated once, at definition: `Ref.of(date.today())` is the same in every run.
+        """
         annotation = type_of(value)
         try:
             raw = Contract.of(annotation).seal(value, require=False).raw
@@ -180,7 +187,12 @@ def type_at(annotation: Any, path: Path) -> Any:
 
 
 def pick(ref: Ref[T], field: Callable[[T], U]) -> Ref[U]:
-    """A field or an item of a value to come. `field` runs once, now, on a recorder."""
+    """The Ref of a field or an item of `ref`, as in `pick(order, lambda o: o.lines[0].price)`.
+
+    `field` runs once, now, on a stand-in that records the path. So it can only use attributes and
+    indexes: no properties, calls or arithmetic. An item that turns out to be missing fails the
+    stage that takes it.
+    """
     ref = as_ref(ref, "pick")
     start: Any = _Recorder(ref._annotation, (), ref._may_be_missing)
     end = field(start)

@@ -39,7 +39,17 @@ _POLICIES = {"retry": Retry, "compensate_retry": Retry, "breaker": Breaker, "rat
 
 
 class Stage(Wireable[R, *Ts]):
-    """Call it with Refs inside a pipeline. `fn` is the plain function."""
+    """What `stage` makes. Call it with Refs inside a pipeline, to get the Ref of its result.
+
+    It starts as soon as its inputs exist, even if nothing uses its result. The `or_` methods return
+    a copy with one more fallback. Fallbacks are tried in the order written, once the stage is out
+    of attempts, its breaker is open or it has refused an input. A stage with a compensation is
+    undone before its fallback runs.
+
+    Attributes:
+        name: What errors, the ledger and workers know it by.
+        fn: The plain function. Calling it skips contracts, retries and the ledger.
+    """
 
     def __init__(self, function: Function, node: Node) -> None:
         self.name = function.name
@@ -53,13 +63,21 @@ class Stage(Wireable[R, *Ts]):
         return f"<stage '{self.name}'>"
 
     def or_skip(self) -> "Stage[R | None, *Ts]":
-        """If it fails, go on with None."""
+        """If the stage fails, go on with None, which its readers must accept.
+
+        This never fails, so it must be the last fallback.
+        """
         node = Node("", self.name, NodeKind.SKIP, default="null")
         skipping: Any = self._or((node, Contract.of(NoneType)))
         return skipping  # type: ignore[no-any-return]
 
     def or_cached(self, *, max_age: Duration) -> Self:
-        """If it fails, use what it gave for the same inputs at most `max_age` ago."""
+        """If the stage fails, use what it gave for the same inputs at most `max_age` ago.
+
+        `max_age` is seconds or a `timedelta`. The result may come from any pipeline of the ledger
+        with a stage of this name. This is no cache for speed: the stage is always tried first. A
+        stage that is compensable or irreversible cannot have it.
+        """
         own, _ = self._alternatives[0]
         if own.compensation or own.irreversible:
             raise DefinitionError(
@@ -70,7 +88,11 @@ class Stage(Wireable[R, *Ts]):
         return self._or((Node("", self.name, NodeKind.CACHED, max_age=age), self._function))
 
     def or_use(self, other: "Stage[R, *Ts]") -> Self:
-        """If it fails, call another stage on the same inputs."""
+        """If the stage fails, call the stage `other` on the same inputs.
+
+        The result of `other` must fit this stage's. It keeps its own options and fallbacks, and has
+        an idempotency key of its own.
+        """
         if not isinstance(other, Stage):
             raise DefinitionError(f"or_use on '{self.name}' takes a stage, not {other!r:.60}.")
         ours, theirs = self._function.output, other._function.output
@@ -82,7 +104,11 @@ class Stage(Wireable[R, *Ts]):
         return self._or(*other._alternatives).after(*other._after)
 
     def or_ask(self, owner: str, *, timeout: Duration | None = None) -> Self:
-        """If it fails, ask a person for the result."""
+        """If the stage fails, ask for its result in the inbox of `owner`.
+
+        The question shows the inputs and the failure. At `timeout`, in seconds or a `timedelta`,
+        this fallback fails too. By default it waits for ever.
+        """
         node = Node(
             "",
             self.name,
@@ -171,10 +197,30 @@ def stage(fn: Callable[..., R], /, **options: Unpack[StageOptions]) -> _OfAnyInp
 @overload
 def stage(**options: Unpack[StageOptions]) -> _StageDecorator: ...
 def stage(fn: Callable[..., Any] | None = None, /, **options: Unpack[StageOptions]) -> Any:
-    """Make a stage of any callable, sync or async. Its annotations are its contracts.
+    """Make a stage of any callable, sync or async: `@stage`, `@stage(...)` or `stage(fn, ...)`.
 
-    By default it gets one attempt and 300 seconds. `compensate` takes the result, or None if
-    that is unknown, and then the inputs.
+    A stage runs at least once: after a crash it may run again, so give its effects `context().key`
+    as their idempotency key. Durations are seconds or a `timedelta`.
+
+    Args:
+        fn: The function. Its positional parameters are the inputs. They and the result need
+            annotations, which are the contracts that every value is checked against.
+        name: What errors, the ledger and workers know it by. Default: the function's name. Renaming
+            a stage strands the open runs that use it.
+        timeout: For each attempt. Default: 300 seconds. A sync function cannot be stopped, so it
+            runs on, and its result is dropped.
+        retry: A `Retry`. Default: one attempt. Raise `Fatal` to fail without a retry.
+        breaker: A `Breaker`, which fails calls at once while a service is down. Default: none.
+        rate: A `Rate`, which spaces calls over all workers. Default: none.
+        concurrency: The most calls at once, in each worker and not in all. Default: no limit.
+        compensate: A plain function that undoes the effect if the run fails or is cancelled. It
+            gets the result, and then as many of the inputs as it takes. It also runs for a stage
+            that started and gave no result: it then gets None, and may find nothing to undo.
+        compensate_retry: The compensation's `Retry`. Default: five attempts, and then the run is
+            stuck.
+        irreversible: Never start it twice, and never cancel it. Default: False. `Fatal` from it
+            means "not done". Any other exception, a timeout or a crash leaves the run stuck until a
+            person resolves it. It cannot have retries or a compensation.
     """
     _check_known(options)
     if fn is None:

@@ -25,9 +25,19 @@ def ask(
     timeout: Duration | None = None,
     default: T = _NO_DEFAULT,
 ) -> Ref[T]:
-    """Put a question in `owner`'s inbox, with the values of `refs`, and wait for the answer.
+    """Put a question in a person's inbox, and wait for the answer.
 
-    Without a timeout it waits for ever. At a timeout it gives `default`, or fails if it has none.
+    Something must depend on the Ref that this returns, since later lines do not wait by themselves.
+    A run that waits holds no thread.
+
+    Args:
+        owner: Whose inbox gets the question.
+        question: Its text, which is fixed. To show values, pass them as `refs`.
+        refs: The values to show with it. It is asked once they all exist.
+        answer: The answer's type. An invalid answer is refused, and the question stays open.
+        timeout: Seconds or a `timedelta`. Default: wait for ever. It fires only while a worker
+            serves the pipeline.
+        default: The answer at the timeout. Without one, the step fails then.
     """
     builder = Builder.current("ask")
     contract = Contract.of(answer)
@@ -60,9 +70,17 @@ def wait_for(
     timeout: Duration | None = None,
     after: Sequence[Ref[Any]] | Ref[Any] = (),
 ) -> Ref[T | None]:
-    """Wait for the signal `name`. It gives None at the timeout, so it is also a timer.
+    """Wait for a signal, as `Runtime.signal` sends, and give its value.
 
     An early signal is kept, and the first wins. Inside `repeat`, each iteration takes a new one.
+
+    Args:
+        name: The signal's name.
+        type: The type of its value.
+        timeout: Seconds or a `timedelta`, after which it gives None, so it is also a timer.
+            Default: wait for ever. It fires only while a worker serves the pipeline.
+        after: A Ref, or several, whose steps must end first. By default the wait and its timeout
+            begin as soon as the pipeline, arm or body around it does.
     """
     builder = Builder.current("wait_for")
     node = Node(

@@ -23,7 +23,10 @@ class Wireable(ABC, Generic[R, *Ts]):
     _after: tuple[Ref[Any], ...] = ()
 
     def after(self, *refs: Ref[Any]) -> Self:
-        """The same, but starting only when those have ended: order without data."""
+        """A copy that starts only when the steps behind `refs` have ended, without their values.
+
+        Write `send.after(paid)(order)`. A step in an arm that was not taken counts as ended.
+        """
         ordered = copy(self)
         ordered._after = self._after + refs
         return ordered
@@ -48,6 +51,10 @@ class Wireable(ABC, Generic[R, *Ts]):
     @overload
     def __call__(self: "Wireable[R, A, B, C, D, E, F, G, H]", a: Ref[A], b: Ref[B], c: Ref[C], d: Ref[D], e: Ref[E], f: Ref[F], g: Ref[G], h: Ref[H], /) -> Ref[R]: ...
     def __call__(self, /, *refs: Ref[Any]) -> Ref[Any]:
+        """Add it to the pipeline that is being defined, and return the Ref of its result.
+
+        It takes one Ref for each input. For a constant, use `Ref.of(value)`.
+        """
         return self._wire(refs)
 
     @abstractmethod

@@ -48,9 +48,16 @@ class _Row(BaseModel):
 
 
 class PipelineModel(PythonModel):
-    """Takes rows of `input` and an optional `id`, and gives what `podwall run --json` prints.
+    """A pipeline as an MLflow model. Pass it to `mlflow.models.set_model`, and log that file.
 
-    A run that has not settled after `wait` goes on, and the same row sent again joins it.
+    It cannot be pickled. Its ledger must outlive the server, so set `PODWALL_LEDGER` there.
+
+    Args:
+        pipeline: A pipeline with exactly one input.
+        runtime: A function that returns a `Runtime` as a context manager, sync or async. It is
+            called at the first request. Default: `Runtime`, which has no resources.
+        wait: How long a request waits for its runs, in seconds or a `timedelta`. Default: 50
+            seconds. A run that takes longer is reported as "running", and goes on.
     """
 
     def __init__(
@@ -59,13 +66,27 @@ class PipelineModel(PythonModel):
         self._shared = _SharedRuntime(pipeline, runtime, wait)
 
     def predict(self, model_input: list[_Row], params: Any = None) -> list[dict[str, Any]]:  # type: ignore[override]
+        """Run each row, and return its `id`, `status`, `output` and `error`.
+
+        Args:
+            model_input: Rows of `input` and an optional `id`. A row that is sent again joins its
+                run only if it has an id. If any row is invalid, none runs.
+            params: Ignored.
+        """
         return self._shared.run(model_input)
 
 
 class PipelineAgent(ResponsesAgent):
-    """A pipeline behind the Responses API, which Databricks' agent framework deploys.
+    """A pipeline as an MLflow `ResponsesAgent`, which Databricks' agent framework deploys.
 
-    Its input is `custom_inputs["input"]`, or else the user's last message.
+    Pass it to `mlflow.models.set_model`, and log that file, since it cannot be pickled.
+
+    Args:
+        pipeline: A pipeline with exactly one input.
+        runtime: A function that returns a `Runtime` as a context manager, sync or async. It is
+            called at the first request. Default: `Runtime`, which has no resources.
+        wait: How long a request waits for its run, in seconds or a `timedelta`. Default: 50
+            seconds. A run that takes longer is reported as "running", and goes on.
     """
 
     def __init__(
@@ -74,10 +95,17 @@ class PipelineAgent(ResponsesAgent):
         self._shared = _SharedRuntime(pipeline, runtime, wait)
 
     def predict(self, request: ResponsesAgentRequest) -> ResponsesAgentResponse:  # type: ignore[override]
+        """Run the pipeline for `request`. The reply's `custom_outputs` has the whole outcome.
+
+        The input is `custom_inputs["input"]`, or else the user's last message, which is read as
+        JSON unless the pipeline takes text. `custom_inputs["id"]` names the run. "Hello!" alone
+        starts no run, since MLflow sends that to every agent that it logs.
+        """
         item, outcome = self._respond(request)
         return ResponsesAgentResponse(output=[item], custom_outputs=outcome)
 
     def predict_stream(self, request: ResponsesAgentRequest) -> Iterator[ResponsesAgentStreamEvent]:  # type: ignore[override]
+        """Yield what `predict` gives for `request`, as one event. No partial output is streamed."""
         item, outcome = self._respond(request)
         event = {"type": "response.output_item.done", "item": item, "custom_outputs": outcome}
         yield ResponsesAgentStreamEvent.model_validate(event)

@@ -57,9 +57,21 @@ def serving_stage(
     token_env: str | None = None,
     **options: Unpack[StageOptions],
 ) -> Decorator[Any]:
-    """Send the row, or the list of rows, that a function returns to a served model or function.
+    """A decorator for a stage that sends its function's result to a served model or function.
 
-    `endpoint` is a name in the Databricks workspace, or a URL.
+    The function returns one row to get one prediction, or a list of rows to get a list.
+
+    Args:
+        endpoint: A name in the workspace at `DATABRICKS_HOST`, or a URL.
+        returns: The type of the prediction, or of the list of them: the stage's contract.
+        format: "dataframe_records", the default, "dataframe_split" or "instances". With "inputs",
+            the request and the predictions pass as they are.
+        params: Sent as the request's `params`. Default: none.
+        token_env: The name of the environment variable that holds a bearer token, and not the
+            token. By default only the Databricks and MLflow hosts get credentials, from their usual
+            variables.
+        options: Those of `stage`. Without `retry` there is one attempt. By default the stages of
+            one endpoint share a breaker.
     """
     if format not in get_args(Format):
         known = ", ".join(get_args(Format))
@@ -76,7 +88,23 @@ def chat_stage(
     token_env: str | None = None,
     **options: Unpack[StageOptions],
 ) -> Decorator[R]:
-    """Send the prompt, or the list of messages, that a function returns to a chat endpoint."""
+    """A decorator for a stage that sends its function's result to a chat endpoint.
+
+    The function returns a prompt, or a list of messages. The call draws on the run's tokens.
+
+    Args:
+        endpoint: A name in the workspace at `DATABRICKS_HOST`, or a URL.
+        returns: The stage's contract. Unless it is `str`, its schema is sent as `response_format`.
+        max_tokens: The longest reply. Default: 1,024, or less if the budget has less left. A reply
+            that is cut off fails the attempt.
+        params: More fields for the request, such as `temperature`. They cannot set the messages, a
+            token limit, `n` or `stream`.
+        token_env: The name of the environment variable that holds a bearer token, and not the
+            token. By default only the Databricks and MLflow hosts get credentials, from their usual
+            variables.
+        options: Those of `stage`. Without `retry` there is one attempt. By default the stages of
+            one endpoint share a breaker.
+    """
     if ours := _SET_BY_US & (params or {}).keys():
         raise DefinitionError(f"params= cannot set {min(ours)!r}: the token budget depends on it.")
     chat = _Chat(endpoint, token_env, params, count(max_tokens, "max_tokens="))

@@ -26,10 +26,18 @@ from podwall.work.programs import Overrides, ProgramRegistry
 
 @dataclass(frozen=True)
 class Call:
-    """One attempt at a stage, a test or a member's turn, or at a stage's compensation."""
+    """One attempt at a stage, a test, a member's turn or a compensation, from `Sandbox.calls`.
+
+    Attributes:
+        run: The run's id.
+        stage: The function's name. A member's is "pod.member".
+        step: This use of the stage, such as "check[2]" for an item of an `each`.
+        attempt: Its number, from 1. It stays the same when a stage runs again after a crash.
+        undoing: Whether the stage's compensation was called, and not the stage.
+    """
 
     run: str
-    stage: str  # a member's name is "pod.member"
+    stage: str
     step: str
     attempt: int
     undoing: bool

@@ -29,7 +29,15 @@ _SHOWN = 10
 
 @dataclass(frozen=True)
 class Trial:
-    faults: tuple[str, ...]  # in words, in the order in which they strike
+    """One run of a `drill`.
+
+    Attributes:
+        faults: What was injected, in words and in order. The first trial has none.
+        run: The run as it ended, or stayed stuck.
+        problem: Why the trial went wrong, or None if the invariant held.
+    """
+
+    faults: tuple[str, ...]
     run: Run[Any]
     problem: str | None
 
@@ -40,11 +48,20 @@ class Trial:
 
 @dataclass(frozen=True)
 class Report:
+    """What a `drill` found.
+
+    Attributes:
+        trials: Every `Trial`, in the order in which they ran.
+        unreached: The stages that no trial called. They are untested: drill again with another
+            input or reply.
+    """
+
     trials: list[Trial]
-    unreached: list[str]  # the stages that no trial called: they need another input or reply
+    unreached: list[str]
 
     @property
     def broken(self) -> list[Trial]:
+        """The trials that broke the invariant, or stayed stuck."""
         return [trial for trial in self.trials if trial.problem]
 
 
@@ -67,10 +84,18 @@ def drill(
     arrange: Callable[[Sandbox], Any],
     invariant: Callable[[Any, Run[R]], bool | None],
 ) -> Report:
-    """Raise `DrillError` unless `invariant` holds after a failure and a crash at every point.
+    """Run a pipeline once for each failure and crash that it can meet, and test an invariant.
 
-    For each trial, `arrange` gets a new Sandbox, gives it new fakes and replies, and returns or
-    yields what `invariant` gets beside the ended run. That asserts, or returns False.
+    Returns a `Report`, or raises `DrillError` if a trial breaks the invariant or stays stuck.
+    Faults come just before or just after a function, and never between two of its lines.
+
+    Args:
+        pipeline: It must complete when nothing goes wrong.
+        value: Its input. Only the arms that this input leads to are tried.
+        arrange: A sync function that gets each trial's new `Sandbox`, and gives it fakes and
+            replies. Any stage that it does not fake really runs, in every trial. It returns or
+            yields what `invariant` needs.
+        invariant: A sync function of that value and the ended `Run`. It asserts, or returns False.
     """
     __tracebackhide__ = True
     if inspect.iscoroutinefunction(arrange) or inspect.iscoroutinefunction(invariant):

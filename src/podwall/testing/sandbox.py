@@ -38,13 +38,19 @@ Variables = dict[ContextVar[Any], Any]
 
 
 class Sandbox(Runtime):
-    """The real engine on a throwaway ledger. It sends no page, and waits for no backoff or rate.
+    """A `Runtime` for tests: the real engine on a throwaway ledger, with faults and scripts.
 
-    A `stage` is given as itself or by name. A name can also be a step's, such as "check[2]", or
-    that of a test, a member or a checkpoint. `times=None` means every time.
+    It sends no page, and waits for no backoff or rate. A run's stages see the context variables of
+    the code that started it, so `agent.override(...)` around `run` holds inside them.
 
-    A run's stages see the context variables of the code that started it, so `agent.override(...)`
-    around `run` holds inside them.
+    Its methods take a stage as itself or by name. A test, a member or a checkpoint will do too, and
+    for a fault one step, such as "check[2]". A name that no pipeline has raises `InputError` when
+    the Sandbox closes.
+
+    Args:
+        resources: The value of each `Resource`. `provide` adds more.
+        overrides: `{stage: function}`, to call in the stage's place. `override` adds more.
+        serve: The choreographies that take published events, and pipelines, as for a `Runtime`.
     """
 
     _registry_type = FaultyRegistry
@@ -87,15 +93,20 @@ class Sandbox(Runtime):
 
     @property
     def calls(self) -> list[Call]:
-        """Every attempt so far, in the order of their starts, those that a fault met included."""
+        """Every attempt so far, in the order of their starts, also those that a fault failed."""
         return list(self._programs.calls)
 
     def provide(self, resource: Resource[T], value: T) -> T:
+        """Have the stages get `value` for `resource`, and return `value`."""
         self._resources[resource] = value
         return value
 
     def override(self, stage: object, fake: Callable[..., Any]) -> None:
-        """For runs that start from now on."""
+        """Call `fake` in the place of `stage`, in the runs that start from now on.
+
+        The stage keeps its contracts and options. That includes its real compensation, unless
+        `fake` is a stage with one of its own.
+        """
         self._programs.override(name_of_key(stage), fake)
 
     def fail(
@@ -107,9 +118,15 @@ class Sandbox(Runtime):
         after: bool = False,
         undoing: bool = False,
     ) -> None:
-        """Raise `error` in place of the stage, or with `after` once it has had its effect.
+        """Make a stage raise.
 
-        With `undoing`, the fault is its compensation's.
+        Args:
+            stage: The stage or its name, or one step's id, such as "check[2]".
+            error: An exception, and not its class. Default: a `ConnectionError`.
+            times: How many attempts fail. Default: all of them.
+            after: Call the function first, so that its effect lands and its result is lost. By
+                default it is not called.
+            undoing: Fail the stage's compensation instead.
         """
         if not isinstance(error, BaseException | None):
             raise InputError(f"fail takes an exception such as OSError('down'), not {error!r:.60}.")
@@ -118,46 +135,72 @@ class Sandbox(Runtime):
     def time_out(
         self, stage: object, *, times: int | None = None, after: bool = False, undoing: bool = False
     ) -> None:
-        """Like `fail`, with a timeout that takes no time."""
+        """Make the attempts of `stage` end as timeouts, without taking the time.
+
+        `times` is how many do, and by default all. With `after`, the function runs first, so its
+        effect lands. With `undoing`, the stage's compensation times out instead.
+        """
         late = Fault(ErrorKind.TIMEOUT, "It did not end within its timeout (injected).")
         self._inject(stage, late, times, after, undoing)
 
     def crash(
         self, stage: object, *, times: int | None = 1, after: bool = False, undoing: bool = False
     ) -> None:
-        """Like `fail`, but the attempt ends as it does when its worker is killed."""
+        """Make an attempt of `stage` end as it does when its worker is killed.
+
+        `times` is how many do: by default one, and with None all. With `after`, the function runs
+        first, so its effect lands. With `undoing`, the stage's compensation crashes instead. The
+        process lives on, and so does whatever the stage keeps in memory.
+        """
         self._inject(stage, None, times, after, undoing)
 
     def script(self, member: object, *said: object) -> None:
-        """What a pod's member says, by round: verdicts or whole Positions. The last one stays."""
+        """Replace a pod's `member` with one that gives the items of `said`, one in each round.
+
+        The last item repeats. Each is a `Position`, or a bare verdict. A bare verdict cites the
+        case's first `Artifact`, so the case needs one.
+        """
         if not said:
             raise InputError("script takes a verdict or a Position for at least one round.")
         self.override(member, _scripted_member(said))
 
     def reply(self, to: str, *values: object) -> None:
-        """The answers of an owner, or the values of a signal, in order. The last one stays."""
+        """Script the answers of the owner `to`, or the values of the signal of that name.
+
+        `values` are given in order, and the last one repeats. `run` and `wait` give them when the
+        run waits, and `start` does not.
+        """
         if not values:
             raise InputError("reply takes at least one value.")
         self._replies[to] = list(values)
 
     def skip(self, duration: Duration) -> None:
-        """Move the clock on. `wait` then sees a run through the timeouts that have passed."""
+        """Move the clock on by `duration`, in seconds or a `timedelta`.
+
+        `wait` then takes a run through the timeouts of its questions and signals that have passed.
+        Cooldowns and cached results age too. A stage's own timeout does not: use `time_out`.
+        """
         self._clock.skip_to(self._clock.now() + seconds(duration, "skip", zero=True))
         self._worker.ledger.loop.call_soon_threadsafe(self._worker.engine.wake, "")
 
     async def run(self, pipeline: Pipeline[R, T], value: T, *, id: str | None = None) -> Run[R]:
+        """Run `pipeline` on `value` until it ends, is stuck, or waits with no `reply` scripted.
+
+        A failed run raises nothing. `id` is by default a new one, and the same id joins that run.
+        """
         return await self._replied(await super().run(pipeline, value, id=id))
 
     def call(self, stage: Stage[R, *Ts], *arguments: *Ts) -> R:
-        """Run one stage as a run of its own, and give its result or raise what it last raised.
+        """Run `stage` on `arguments` as a run of its own. Return its result, or raise its error.
 
-        Unlike `stage.fn`, it has `context()`, resources, contracts, retries and fallbacks.
+        Unlike `stage.fn`, this has `context()`, resources, contracts, retries and fallbacks. It
+        blocks, so for a Sandbox in `async with` use `acall`.
         """
         __tracebackhide__ = True
         return self._blocking(self.acall(stage, *arguments), "acall")
 
     async def acall(self, stage: Stage[R, *Ts], *arguments: *Ts) -> R:
-        """`call`, for a Sandbox in `async with`."""
+        """Run `stage` on `arguments`, and return its result or raise its error: `call`, awaited."""
         __tracebackhide__ = True
         run_id, raised = new_id(), self._programs.raised
         raised[run_id] = None
@@ -181,15 +224,24 @@ class Sandbox(Runtime):
         correlation: str | None = None,
         contract: Any = None,
     ) -> str:
+        """Publish `event` and return its id, as `Runtime.publish` does. `idle` awaits its effects.
+
+        `id` is by default a new one. `correlation` is one to join, and `contract` the event's type
+        if it is no instance of that. Subscribers see the context variables of the latest call.
+        """
         self._publishers_variables = dict(copy_context())
         return await super().publish(event, id=id, correlation=correlation, contract=contract)
 
     async def wait(self, id: str, *, ended: bool = False) -> Run[Any]:
+        """Return the run with this `id` once it ends, is stuck, or waits with no `reply` scripted.
+
+        With `ended` it waits for the end alone, and so for ever if nobody answers the run.
+        """
         run = await self._replied(await super().wait(id))
         return await super().wait(id, ended=True) if ended else run
 
     def wait_sync(self, id: str) -> Run[Any]:
-        """`wait`, for a test without an event loop."""
+        """`wait` for the run with this `id`, in a Sandbox that was opened by a plain `with`."""
         return self._blocking(self.wait(id))
 
     def _blocking(self, work: Coroutine[Any, Any, T], instead: str = "wait") -> T:

@@ -7,7 +7,11 @@ _RECHECK_SECONDS = 0.25
 
 
 class Clock:
-    """The wall clock. Override `now` to give a Runtime another."""
+    """The wall clock. Subclass it and override `now`, to give `Runtime(clock=)` another.
+
+    It times backoffs, the timeouts of waits, cooldowns and ages. A stage's own timeout is always in
+    real time.
+    """
 
     def now(self) -> float:
         """Seconds since the Unix epoch. It is called from several threads."""

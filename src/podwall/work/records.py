@@ -26,30 +26,45 @@ U = TypeVar("U")
 
 
 class Records(Generic[T]):
-    """Values of one type that runs share. In an async stage, use `aread` and `aupdate`."""
+    """Values by key that runs share through the ledger, with no lost update and no stale read.
+
+    A sync stage uses `read` and `update`, and an async one `aread` and `aupdate`. Outside a run,
+    use `Runtime.read_record` and `Runtime.update_record`. A pod's members cannot use them.
+
+    Args:
+        name: All `Records` on a ledger with this name share their values.
+        type: The values' contract. `podwall check` does not notice a change to it.
+    """
 
     def __init__(self, name: str, type: type[T]) -> None:
         self.name = check_name(name, "Records")
         self._contract = Contract.of(type)
 
     def read(self, key: str) -> T | None:
-        """The last committed value, or None if there is none."""
+        """The last committed value of `key`, or None if it has none. For a sync stage."""
         return _blocking(lambda: self.aread(key), "aread")
 
     def update(self, key: str, fn: Callable[[T | None], T]) -> T:
-        """Store `fn(current)`, once, however often the stage is retried.
+        """Store `fn(current)` under `key`, and return it. For a sync stage.
 
-        If a rival writes first, `fn` is called again, so keep it quick and free of effects.
+        `fn` gets None if the key has no value. If another writer comes first, `fn` is called again,
+        so keep it quick and free of effects. The update applies once, however often the stage is
+        retried. A failed run does not roll it back: undo it in a compensation.
         """
         return _blocking(lambda: self.aupdate(key, fn), "aupdate")
 
     async def aread(self, key: str) -> T | None:
+        """The last committed value of `key`, or None if it has none. For an async stage."""
         attempt = _attempt()
         if attempt.other_records:
             return cast("T | None", attempt.other_records.read(self, key))
         return await Record(self, key, attempt.worker, attempt).read()
 
     async def aupdate(self, key: str, fn: Callable[[T | None], T]) -> T:
+        """Store `fn(current)` under `key`, and return it: `update`, for an async stage.
+
+        `fn` is still a sync function. It may be called again, so keep it quick and free of effects.
+        """
         attempt = _attempt()
         if attempt.other_records:
             return cast("T", attempt.other_records.update(self, key, fn))

@@ -13,7 +13,16 @@ R_co = TypeVar("R_co", covariant=True)
 
 @dataclass(frozen=True)
 class Run(Generic[R_co]):
-    """A run at one moment. Without its pipeline's code, `output` is plain JSON data."""
+    """A snapshot of a run. It does not change: call `Runtime.get` for a newer one.
+
+    Attributes:
+        id: The run's id.
+        pipeline: Its pipeline's name.
+        status: Check it before using `output`, since a failed run raises nothing.
+        output: The result once it has completed, and None until then. If the Runtime lacks the
+            pipeline's code, this is plain JSON data.
+        error: The `Failure` of a run that has failed or is stuck.
+    """
 
     id: str
     pipeline: str
@@ -24,23 +33,46 @@ class Run(Generic[R_co]):
 
 @dataclass(frozen=True)
 class InboxItem:
+    """An open question or page, from `Runtime.inbox`.
+
+    Attributes:
+        id: What `Runtime.answer` takes for a question, and `Runtime.dismiss` for a page.
+        run: The id of its run, or None for a page that is about an event and no run.
+        owner: Whose inbox it is in.
+        kind: "question" or "page".
+        text: What it says.
+        about: The values that a question shows, as plain JSON data.
+        schema: The JSON Schema of a question's answer, or None for a page.
+    """
+
     id: str
-    run: str | None  # None for a page about the bus
+    run: str | None
     owner: str
     kind: inbox.Kind
     text: str
-    about: list[Any]  # the values that a question shows
-    schema: dict[str, Any] | None  # of a question's answer
+    about: list[Any]
+    schema: dict[str, Any] | None
 
 
 @dataclass(frozen=True)
 class RunEvent:
+    """One event of a run's history, from `Runtime.events`.
+
+    Attributes:
+        seq: Its place in the run, from 0. Pass it as `after=` to go on from here.
+        at: When it was recorded, in seconds since the Unix epoch.
+        kind: Such as "attempt_started", "sealed" or "progress".
+        stage: The name of the stage that it is about, if any.
+        actor: The worker or the person who caused it.
+        data: The event's fields, or for "progress" what the stage gave to `context().progress`.
+    """
+
     seq: int
     at: float
     kind: str
     stage: str | None
     actor: str
-    data: Any  # the event's fields, or for `progress` what the stage gave
+    data: Any
 
 
 def inbox_items(tx: Tx, owner: str | None) -> list[InboxItem]:

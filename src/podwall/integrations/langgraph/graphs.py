@@ -42,10 +42,21 @@ def graph_stage(
     sync: bool = False,
     **options: Unpack[StageOptions],
 ) -> Stage[R, *Ts]:
-    """Make a stage of a graph. Its model calls draw on the run's tokens.
+    """Make a stage of a LangGraph graph. Its LangChain model calls draw on the run's tokens.
 
-    `input` makes the graph's input from the stage's, and `output` the result from its last state:
-    their annotations are the contracts. With `sync` it is run by `invoke`, and not by `ainvoke`.
+    Under a token limit, each model needs `max_tokens`. After a crash, a graph with a checkpointer
+    resumes, and any other starts again. A retry always starts again.
+
+    Args:
+        graph: A compiled graph. `interrupt()` in it fails the stage: use `ask` in the pipeline.
+        input: A sync function that makes the graph's input. Its annotated parameters are the
+            stage's inputs.
+        output: A sync function that makes the result from the graph's last state. Its return
+            annotation is the contract.
+        sync: Run the graph with `invoke` in a thread, as a sync checkpointer needs. Default: False,
+            for `ainvoke`, under which a sync node can outlive a timeout.
+        options: Those of `stage`, except `irreversible`. `name` is required unless the graph was
+            compiled with one.
     """
     runner = _Runner(graph, options.get("name"), "Stage", input, output)
     who = f"Stage '{runner.name}'"
@@ -70,9 +81,16 @@ def graph_member(
     sync: bool = False,
     retry: Retry | None = None,
 ) -> Member:
-    """Make a pod's member of a graph. Its model calls draw on the pod's budget.
+    """Make a pod's member of a LangGraph graph. Its model calls draw on the pod's budget.
 
-    `input` makes the graph's input from `(case, talk)`, and `output` a position from its state.
+    Args:
+        graph: A compiled graph, whose models each have `max_tokens`. Its prompts must state the
+            pod's rules on evidence and dissent, since nothing is added to them.
+        input: A sync function that makes the graph's input from `(case, talk)`.
+        output: A sync function that makes a `Position` from the graph's last state.
+        name: Default: the name that the graph was compiled with. One of the two is required.
+        sync: Run the graph with `invoke` in a thread, as a sync checkpointer needs. Default: False.
+        retry: The `Retry` of each turn. Default: one attempt, whose failure rejects the debate.
     """
     runner = _Runner(graph, name, "Member", input, output)
     least, most = positional_count(input)

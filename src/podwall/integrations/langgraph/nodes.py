@@ -32,11 +32,18 @@ def pipeline_node(
     output: Callable[[R], object],
     id: Callable[[Any], str] | None = None,
 ) -> Runnable[Any, Any]:
-    """Make a node that runs a pipeline once, however often its graph is resumed or retries it.
+    """Make a LangGraph node that runs a pipeline once, however often it is resumed or retried.
 
-    `input` takes the graph's state, and `output` makes the node's update from the run's output.
-    The run's id comes from the node's place in its thread, unless `id` makes it from the state.
-    A run that waits or is stuck interrupts the graph.
+    A run that waits or is stuck interrupts the graph: deal with it in podwall, and then resume the
+    graph. A run that fails or is cancelled raises `PodwallError`.
+
+    Args:
+        pipeline: A pipeline with exactly one input.
+        runtime: It must be open while the graph runs.
+        input: Makes the run's input from the graph's state.
+        output: Makes the node's update from the run's output.
+        id: Makes the run's id from the state. By default the id comes from the node's step in its
+            thread, so `update_state` while the run waits would start a second run.
     """
     program_of(pipeline)
     if not isinstance(runtime, Runtime):

@@ -42,10 +42,21 @@ def agent_stage(
     stream: bool = False,
     **options: Unpack[StageOptions],
 ) -> Stage[R, *Ts]:
-    """Make a stage of an agent. It takes what `prompt` takes, and gives the agent's output.
+    """Make a stage of a pydantic-ai agent. It takes what `prompt` takes, and gives the output.
 
-    Each request is reserved from the run's tokens first, and passes its endpoint's breaker
-    unless the stage has a `breaker=` of its own. The other options are those of `stage`.
+    Each request first reserves its worst case from the run's tokens. A retry or a crash runs the
+    agent again from its prompt, tools included, so give a tool with an effect
+    `context().key_for(label)` as its idempotency key.
+
+    Args:
+        agent: Its `output_type` is the contract of the stage's result.
+        prompt: A function, sync or async, that returns text or a list of content. Its annotated
+            parameters are the stage's inputs.
+        deps: A function of the same inputs that returns the agent's `deps`. Default: none.
+        stream: Report text and tool calls as progress in `Runtime.events`. Default: False.
+        options: Those of `stage`, except `irreversible`. `name` is required unless the agent has
+            one. The client's own retries are turned off, so without `retry` there is one attempt.
+            `breaker` replaces the one that each endpoint has by default.
     """
     runner = _runner(agent, options.get("name"), "Stage", stream, options.get("breaker"))
     who = f"Stage '{runner.name}'"
@@ -76,10 +87,19 @@ def agent_member(
     retry: Retry | None = None,
     breaker: Breaker | None = None,
 ) -> Member:
-    """Make a pod's member of an agent whose output is a `Position`, or is left unset.
+    """Make a pod's member of a pydantic-ai agent. Its requests draw on the pod's budget.
 
-    `prompt` takes the case, and the earlier rounds are added to what it gives. If it takes
-    `(case, talk)`, it words those itself. `deps` takes the case.
+    Args:
+        agent: Its `output_type` is a `Position`, or is left unset. The pod's rules on evidence and
+            dissent are added to its instructions.
+        prompt: A function of `(case)`, to whose text the earlier rounds are appended, or of `(case,
+            talk)`, which words those itself. It must show the artifacts' ids, or the model has
+            nothing to cite.
+        name: Default: the agent's name. One of the two is required.
+        deps: A function of the case that returns the agent's `deps`. Default: none.
+        stream: Report text and tool calls as progress in `Runtime.events`. Default: False.
+        retry: The `Retry` of each turn. Default: one attempt, whose failure rejects the debate.
+        breaker: Replaces the breaker that each endpoint has by default.
     """
     runner = _runner(agent, name, "Member", stream, breaker)
     who = f"Member '{runner.name}'"

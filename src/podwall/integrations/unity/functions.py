@@ -45,10 +45,19 @@ def function_stage(
     run_source: bool = False,
     **options: Unpack[StageOptions],
 ) -> Decorator[Any]:
-    """Call CATALOG.SCHEMA.FUNCTION with the arguments that a function returns, by name.
+    """A decorator for a stage that calls a function in Unity Catalog.
 
-    It runs on the Databricks SQL warehouse with that id, or with `run_source=True` on this host,
-    in a subprocess that has this user's rights.
+    The decorated function returns the arguments by name, in a model or a dict. The catalog is at
+    `UNITY_CATALOG_URL` or `DATABRICKS_HOST`. Give exactly one of `warehouse` and `run_source`.
+
+    Args:
+        function: Its full name, as CATALOG.SCHEMA.FUNCTION. Each attempt fetches it anew.
+        returns: The stage's contract. If the result can be NULL, it must allow None.
+        warehouse: The id of the Databricks SQL warehouse that runs it.
+        run_source: Run its source in a subprocess on the worker. That is no sandbox: whoever can
+            replace the function can then run code as the worker's user.
+        options: Those of `stage`. Without `retry` there is one attempt. By default the stages of
+            one function share a breaker.
     """
     try:
         name = parts_of(function, "CATALOG.SCHEMA.FUNCTION")
