@@ -1,9 +1,10 @@
 """What every command shares: help, exit codes and safe output."""
 
 import os
+import re
 
 from podwall.cli import output
-from podwall.cli.commands import COMMANDS
+from podwall.cli.commands import COMMANDS, GROUPS
 from tests.cli.shell import finish
 
 
@@ -11,6 +12,13 @@ def test_help_lists_every_command_and_loads_no_database(podwall):
     result = podwall("--help", env={"PYTHONPROFILEIMPORTTIME": "1"})
     assert all(f"  {name} " in result.out for name in COMMANDS)
     assert "typer" in result.err and "sqlalchemy" not in result.err
+
+
+def test_help_groups_the_commands_by_job(podwall):
+    sections = dict(re.findall(r"^(\S.*):\n((?:  .*\n)+)", podwall("--help").out, re.M))
+    listed = {heading: re.findall(r"^  (\S+)", text, re.M) for heading, text in sections.items()}
+    del listed["Options"]
+    assert listed == {heading: list(commands) for heading, commands in GROUPS.items()}
 
 
 def test_a_mistyped_command_is_bad_usage_and_gets_a_suggestion(podwall):

@@ -78,7 +78,7 @@ class Page(HTMLParser):
         found = (one for one in self.elements if tag in (None, one["tag"]))
         return [one[attribute] for one in found if attribute in one]
 
-    def tiles(self):
+    def node_states(self):
         """Each node's state."""
         return {e["data-node"]: e["class"].split()[-1] for e in self.elements if "data-node" in e}
 

@@ -47,8 +47,8 @@ def test_a_rejected_triage_is_followed_to_its_evidence(tab, tmp_path):
         expect(tab.locator("#decision")).to_contain_text("rejected")
         expect(tab.locator(".heading")).to_contain_text("proven_flaky")
         tab.locator(".claim a", has_text="log").first.click()
-        expect(tab.locator(".exhibit:target")).to_be_in_viewport()
-        expect(tab.locator(".exhibit:target")).to_contain_text("the gateway timed out after 5 s")
+        expect(tab.locator(".evidence:target")).to_be_in_viewport()
+        expect(tab.locator(".evidence:target")).to_contain_text("the gateway timed out after 5 s")
 
 
 def test_a_waiting_loan_is_approved_by_a_person_who_signs_in(tab, tmp_path):
@@ -151,8 +151,8 @@ def test_no_page_overflows_a_phone_and_no_label_its_node(tab, shop):
     for path in paths:
         tab.goto(shop.address + path)
         assert tab.evaluate("document.documentElement.scrollWidth") == 390, path
-    widths = tab.locator(".tile").evaluate_all(
-        "tiles => tiles.map(t => [t.getBBox().width, t.querySelector('rect').getBBox().width])"
+    widths = tab.locator(".node").evaluate_all(
+        "nodes => nodes.map(t => [t.getBBox().width, t.querySelector('rect').getBBox().width])"
     )
     assert len(widths) == 42
     assert all(whole == box for whole, box in widths)

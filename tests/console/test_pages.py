@@ -54,19 +54,23 @@ def test_a_failed_run_shows_why_and_what_was_undone(shop):
     assert "This run failed at ship. 1 effect undone, none left." in page.text
     assert "after 2 attempts" in page.text
     assert 'raise ValueError(f"no truck' in page.text
-    tiles = page.tiles()
-    assert (tiles["pack"], tiles["ship"], tiles["$output"]) == ("undone", "failed", "not_reached")
+    node_states = page.node_states()
+    assert (node_states["pack"], node_states["ship"], node_states["$output"]) == (
+        "undone",
+        "failed",
+        "not_reached",
+    )
     assert page.values("aria-label", "svg")[-2:] == ["failed, failed", "compensated"]
     assert not page.values("data-live")
 
 
 def test_the_graph_shows_fallbacks_skipped_arms_and_items(shop):
-    def tiles(*run):
-        return shop.page(f"/runs/{shop.run(*run)}").tiles()
+    def node_states(*run):
+        return shop.page(f"/runs/{shop.run(*run)}").node_states()
 
-    assert tiles("quote", 1)["exchange_rate"] == "fallback"
-    assert list(tiles("orders", {"units": 1}).values()).count("skipped") == 1
-    assert list(tiles("forty", 1).values()) == ["done"] * 42
+    assert node_states("quote", 1)["exchange_rate"] == "fallback"
+    assert list(node_states("orders", {"units": 1}).values()).count("skipped") == 1
+    assert list(node_states("forty", 1).values()) == ["done"] * 42
 
 
 def test_a_version_is_compared_with_the_one_that_it_revises(shop):
@@ -107,7 +111,7 @@ def test_a_debate_has_the_decision_first_and_marks_who_gave_in(shop):
 
 def test_a_retry_is_recorded_with_who_asked(shop):
     id = shop.run("orders", {"units": 1, "fate": "stick"})
-    assert shop.page(f"/runs/{id}").tiles()["pack"] == "undo_failed"
+    assert shop.page(f"/runs/{id}").node_states()["pack"] == "undo_failed"
     shop.shell.write(f"{id}.mended", "")
     act(shop, f"/runs/{id}", "retry")
     shop.reaches(id, "failed")
@@ -120,7 +124,7 @@ def test_a_retry_is_recorded_with_who_asked(shop):
 )
 def test_a_stage_in_doubt_is_resolved(shop, finding, status, output):
     id = shop.run("payment", 1)
-    assert shop.page(f"/runs/{id}").tiles()["pay"] == "in_doubt"
+    assert shop.page(f"/runs/{id}").node_states()["pay"] == "in_doubt"
     act(shop, f"/runs/{id}", "resolve", about="pay", finding=finding, value="paid")
     assert shop.reaches(id, status)["output"] == output
     assert shop.actor(id, "resolved") == "on call"

@@ -10,10 +10,11 @@ from importlib import import_module
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from podwall.base.errors import PodwallError
 from podwall.cli import output
-from podwall.cli.commands import COMMANDS
+from podwall.cli.commands import COMMANDS, GROUPS
 
 _REFUSED = 2
 
@@ -30,13 +31,25 @@ def main() -> int:
     return 0
 
 
+class _GroupedHelp(TyperGroup):
+    """Lists the commands under headings. Typer's own panels need its slower, boxed Rich output."""
+
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        width = max(map(len, COMMANDS))
+        for heading, commands in GROUPS.items():
+            with formatter.section(heading):
+                formatter.write_dl([(name.ljust(width), c[1]) for name, c in commands.items()])
+
+
 def _as_value(word: str) -> str:
-    """A negative number is JSON, which may start with a space, and not an option."""
+    """Put a space before a negative number, so it is not read as an option. JSON ignores it."""
     return f" {word}" if re.fullmatch(r"-\d[\d.eE+-]*", word) else word
 
 
 def _parser(typed: list[str]) -> typer.Typer:
+    """Only the commands in `typed` are imported. The others are placeholders, for `--help`."""
     parser = typer.Typer(
+        cls=_GroupedHelp,
         add_completion=False,
         no_args_is_help=True,
         pretty_exceptions_enable=False,
@@ -57,6 +70,8 @@ def _parser(typed: list[str]) -> typer.Typer:
 
 
 def _exiting(command: Callable[..., Any]) -> Callable[..., None]:
+    """Wrap a command, sync or async, so that what it returns becomes the exit code."""
+
     @wraps(command)
     def call(**arguments: Any) -> None:
         code = command(**arguments)

@@ -30,12 +30,12 @@ _NOT_THE_USERS = ("<", os.path.dirname(podwall.__file__) + os.sep, sysconfig.get
 
 @dataclass(frozen=True)
 class App:
-    place: str  # as it was typed, without the name
+    source: str  # the file or module as it was typed, without `:name`
     module: ModuleType
     name: str | None
 
     def all_of(self, kind: type[T]) -> dict[str, T]:
-        """The module's objects of one kind by name, or only the named one, if it is such."""
+        """The module's objects of one kind by name. If APP has a `:name`, only that one."""
         found: dict[int, tuple[str, T]] = {}
         for name, value in vars(self.module).items():
             if isinstance(value, kind) and self.name in (None, name):
@@ -60,7 +60,7 @@ class App:
     def pipeline(self) -> AnyPipeline:
         if self.all_of(Choreography) and not self.all_of(Pipeline):
             raise InputError(
-                f"{self.name or self.place} is a choreography, which events set going. "
+                f"{self.name or self.source} is a choreography, which events set going. "
                 "See: podwall publish --help"
             )
         pipeline = self._only(self._runnable() or self.all_of(Pipeline), "pipeline")
@@ -69,19 +69,19 @@ class App:
 
     @asynccontextmanager
     async def runtime(self, **options: Any) -> AsyncIterator["Runtime"]:
-        """The app's own Runtime, open. `options` but None replace those that the app gives it."""
+        """Open the app's own Runtime. Each of `options` that is not None replaces the app's."""
         from podwall.runtime import OPTION_OVERRIDES, Runtime
 
-        imposed = [{key: value for key, value in options.items() if value is not None}]
+        overriding = [{key: value for key, value in options.items() if value is not None}]
         make = getattr(self.module, "runtime", None)
-        token = OPTION_OVERRIDES.set(imposed)
+        token = OPTION_OVERRIDES.set(overriding)
         async with AsyncExitStack() as stack:
-            blame = f"The function `runtime` of {self.place} failed"
+            failed = f"The function `runtime` of {self.source} failed"
             try:
-                with blaming(blame, but=(InputError, LedgerError)):
+                with user_errors(failed, passing=(InputError, LedgerError)):
                     made = await _enter(make, stack) if callable(make) else Runtime()
                 if not isinstance(made, Runtime):
-                    raise InputError(f"{blame}: it gave {made!r:.60}, not a Runtime.")
+                    raise InputError(f"{failed}: it gave {made!r:.60}, not a Runtime.")
                 if made._opened is None:
                     await stack.enter_async_context(made)
             finally:
@@ -92,7 +92,7 @@ class App:
 
     @asynccontextmanager
     async def settings(self) -> AsyncIterator[dict[str, Any]]:
-        """What the app gives its Runtime. The resources live in the block; no run is touched."""
+        """The app's Runtime options, whose resources stay open in the block. No run is touched."""
         if not callable(getattr(self.module, "runtime", None)):
             yield {}
             return
@@ -109,28 +109,28 @@ class App:
             return next(iter(found.values()))
         if found:
             raise InputError(
-                f"{self.place} has more than one {noun}: {', '.join(found)}. "
-                f"Name one, as in {self.place}:{next(iter(found))}"
+                f"{self.source} has more than one {noun}: {', '.join(found)}. "
+                f"Name one, as in {self.source}:{next(iter(found))}"
             )
         if self.name:
-            raise InputError(f"'{self.name}' in {self.place} is not a {noun}.")
-        raise InputError(f"{self.place} has no {noun}.")
+            raise InputError(f"'{self.name}' in {self.source} is not a {noun}.")
+        raise InputError(f"{self.source} has no {noun}.")
 
 
 def load(spec: str) -> App:
-    place, _, name = spec.rpartition(":")
-    if not (place and name.isidentifier()):
-        place, name = spec, ""
-    is_module = not place.endswith(".py") and all(map(str.isidentifier, place.split(".")))
-    is_data = place.lower().endswith((".csv", ".json", ".jsonl")) and os.path.isfile(place)
-    if is_data or not (is_module or (place.endswith(".py") and os.path.isfile(place))):
-        raise InputError(f"'{place}' is no Python file. APP is file.py[:name] or a module.")
-    with blaming(f"{place} cannot be imported"):
-        module = _import_module(place) if is_module else _import_file(Path(place).resolve())
+    source, _, name = spec.rpartition(":")
+    if not (source and name.isidentifier()):
+        source, name = spec, ""
+    is_module = not source.endswith(".py") and all(map(str.isidentifier, source.split(".")))
+    is_data = source.lower().endswith((".csv", ".json", ".jsonl")) and os.path.isfile(source)
+    if is_data or not (is_module or (source.endswith(".py") and os.path.isfile(source))):
+        raise InputError(f"'{source}' is no Python file. APP is file.py[:name] or a module.")
+    with user_errors(f"{source} cannot be imported"):
+        module = _import_module(source) if is_module else _import_file(Path(source).resolve())
     if name and name not in vars(module):
-        known = ", ".join(App(place, module, None).all_of(Pipeline)) or "none"
-        raise InputError(f"{place} has no '{name}'. Its pipelines: {known}.")
-    return App(place, module, name or None)
+        known = ", ".join(App(source, module, None).all_of(Pipeline)) or "none"
+        raise InputError(f"{source} has no '{name}'. Its pipelines: {known}.")
+    return App(source, module, name or None)
 
 
 def _import_module(name: str) -> ModuleType:
@@ -139,7 +139,7 @@ def _import_module(name: str) -> ModuleType:
 
 
 def _import_file(path: Path) -> ModuleType:
-    """As `python file.py` finds its neighbours; in a package, relative imports work as well."""
+    """Import a file so that it can import its neighbours, and in a package use relative imports."""
     root, name = path.parent, path.stem.replace(".", "_")
     sys.path.insert(0, str(root))
     while (root / "__init__.py").exists() and root.name.isidentifier():
@@ -170,22 +170,24 @@ async def _enter(make: Any, stack: AsyncExitStack) -> object:
 
 
 @contextmanager
-def blaming(what: str, but: tuple[type[Exception], ...] = ()) -> Iterator[None]:
-    """Report an error of the user's code with the user's own lines, and none of ours."""
+def user_errors(what: str, passing: tuple[type[Exception], ...] = ()) -> Iterator[None]:
+    """Turn an error of the user's code into an InputError that shows only the user's frames."""
     try:
         yield
-    except but:
+    except passing:
         raise
     except (Exception, SystemExit) as error:
         frames = traceback.extract_tb(error.__traceback__)
-        places = [(f.filename, f.lineno, f.line) for f in frames if _is_users(f.filename)]
+        locations = [(f.filename, f.lineno, f.line) for f in frames if _is_users(f.filename)]
         cause = str(error)
         if isinstance(error, SyntaxError) and error.filename:
-            places.append((error.filename, error.lineno, error.text))
+            locations.append((error.filename, error.lineno, error.text))
             cause = error.msg
         if not isinstance(error, PodwallError):
             cause = f"{type(error).__name__}: {cause}"
-        lines = [f"\n  {file}, line {n}: {(text or '').strip()}" for file, n, text in places[-8:]]
+        lines = [
+            f"\n  {file}, line {n}: {(text or '').strip()}" for file, n, text in locations[-8:]
+        ]
         raise InputError(f"{what}: {cause}{''.join(lines)}") from None
 
 

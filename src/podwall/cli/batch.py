@@ -18,8 +18,8 @@ from podwall.define.compatibility import options_of
 from podwall.define.contracts import Contract, Payload
 
 _SHOWN_PROBLEMS = 10
-_MOST_BYTES = 2**30
-_SPLIT = "It is checked whole before any run starts, so split it into smaller files."
+_MAX_BYTES = 2**30
+_ADVICE_TO_SPLIT = "It is checked whole before any run starts, so split it into smaller files."
 _TABLES = (".csv", ".tsv")
 _LINES = (".jsonl", ".ndjson")
 _FILE_NAME = re.compile(r"(?!\s*[{\[\"]).*\.[A-Za-z]{2,6}")
@@ -30,7 +30,7 @@ Item = tuple[int, str | ContractError]
 
 
 @dataclass(frozen=True)
-class Row:
+class BatchRow:
     place: str
     value: Any
     payload: Payload
@@ -38,7 +38,7 @@ class Row:
 
 @dataclass(frozen=True)
 class Batch:
-    rows: list[Row]
+    rows: list[BatchRow]
     numbered: bool  # whether its runs are X-1, X-2, ... and not just X
 
 
@@ -82,26 +82,28 @@ def refuse(headline: str, problems: list[str]) -> NoReturn:
 
 @contextmanager
 def _source(given: str) -> Iterator[tuple[str, str]]:
-    """The name for messages, and the text. Running out of memory over it is a refusal."""
+    """A name for messages, and the text. A MemoryError in the block becomes an InputError."""
     is_file = _FILE_NAME.fullmatch(given) or os.path.exists(given)
     is_text = given != "-" and (_is_json(given) or not is_file)
     name = "The JSON argument" if is_text else "Standard input" if given == "-" else given
     try:
         yield name, given if is_text else _text_of(name, given)
     except MemoryError:
-        raise InputError(f"{name} is too large for this process's memory. {_SPLIT}") from None
+        raise InputError(
+            f"{name} is too large for this process's memory. {_ADVICE_TO_SPLIT}"
+        ) from None
 
 
 def _text_of(name: str, given: str) -> str:
-    too_large = InputError(f"{name} is past the limit of 1 GiB. {_SPLIT}")
+    too_large = InputError(f"{name} is past the limit of 1 GiB. {_ADVICE_TO_SPLIT}")
     try:
-        if given != "-" and os.path.getsize(given) > _MOST_BYTES:
+        if given != "-" and os.path.getsize(given) > _MAX_BYTES:
             raise too_large
         raw = bytearray()
         with nullcontext(sys.stdin.buffer) if given == "-" else open(given, "rb") as file:
             while chunk := file.read(2**20):
                 raw += chunk
-                if len(raw) > _MOST_BYTES:  # a pipe does not tell its size
+                if len(raw) > _MAX_BYTES:  # a pipe's size is not known in advance
                     raise too_large
         return raw.decode("utf-8-sig")
     except OSError as error:
@@ -176,7 +178,7 @@ def _is_list_of_inputs(text: str, contract: Contract) -> bool:
     return text.startswith("[") and not kinds & {"array", None}
 
 
-def _ignored(texts: list[str], rows: list[Row], contract: Contract) -> list[str]:
+def _ignored(texts: list[str], rows: list[BatchRow], contract: Contract) -> list[str]:
     """The keys that went into no field, such as a misspelt one that has a default."""
     schema, lost = contract.spec.schema, set()
     for text, row in zip(texts, rows, strict=True):
@@ -188,7 +190,7 @@ def _ignored(texts: list[str], rows: list[Row], contract: Contract) -> list[str]
     return [repr(key) for key in sorted(lost.difference(*shapes))] if shapes else []
 
 
-def _checked(name: str, items: Iterable[Item], contract: Contract) -> list[Row]:
+def _checked(name: str, items: Iterable[Item], contract: Contract) -> list[BatchRow]:
     rows, problems = [], []
     for line, text in items:
         place = f"{name}, line {line}"
@@ -196,7 +198,7 @@ def _checked(name: str, items: Iterable[Item], contract: Contract) -> list[Row]:
             if isinstance(text, ContractError):
                 raise text
             value = contract.parse(text)
-            rows.append(Row(place, value, contract.seal(value)))
+            rows.append(BatchRow(place, value, contract.seal(value)))
         except ContractError as error:
             problems.append(f"{place}: {error}.")
             if len(problems) > _SHOWN_PROBLEMS:

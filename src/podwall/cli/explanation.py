@@ -24,13 +24,13 @@ class Explanation:
     def show(self) -> None:
         found = self._found
         self._headline()
-        for number, cause in enumerate(self._some(found["causes"], _CAUSES)):
+        for number, cause in enumerate(self._first(found["causes"], _CAUSES)):
             self._cause(cause, "And" if number else "Cause")
         if not self._whole and found["causes"][_CAUSES:]:
             others = ", ".join(cause["step"] for cause in found["causes"][_CAUSES:])
             say(f"\nAlso at: {line(others, WIDTH)}")
         rejected_first = sorted(found["pods"], key=lambda pod: pod["accepted"] is not False)
-        for pod in self._some(rejected_first, _CAUSES):
+        for pod in self._first(rejected_first, _CAUSES):
             self._pod(pod)
         if not self._whole and found["pods"][_CAUSES:]:
             say(f"\n... and {count(len(found['pods']) - _CAUSES, 'more debate')}")
@@ -49,7 +49,7 @@ class Explanation:
         self._steps()
         self._next()
 
-    def _some(self, items: Sequence[View], most: int) -> Sequence[View]:
+    def _first(self, items: Sequence[View], most: int) -> Sequence[View]:
         self._is_cut |= not self._whole and len(items) > most
         return items if self._whole else items[:most]
 
@@ -57,7 +57,7 @@ class Explanation:
         self, title: str, items: Sequence[View], row: Callable[[View], Sequence[object]]
     ) -> None:
         if items:
-            shown = self._some(items, _ROWS)
+            shown = self._first(items, _ROWS)
             say(f"\n{title}")
             table((), map(row, shown), "  ")
             show_rest(len(items) - len(shown), "  ")
@@ -87,13 +87,13 @@ class Explanation:
         for one in cause["fallbacks"]:
             failed = f"  Its fallback {one['step']} failed too: {on_ledger(one['message'])}"
             say(line(failed, 3 * WIDTH))
-        for reason in self._some(cause["refused"][::-1], _CAUSES):
+        for reason in self._first(cause["refused"][::-1], _CAUSES):
             say(line(f"  A value that was given is refused: {reason}", 3 * WIDTH))
         if cause["inputs"]:
             say("  Inputs")
             show_inputs(cause["inputs"], "    ", None if self._whole else _ROWS)
         if attempts := cause["attempts"]:
-            shown = self._some(attempts[::-1], _ROWS)[::-1]
+            shown = self._first(attempts[::-1], _ROWS)[::-1]
             say("  Attempts" + (f", the last of {len(attempts)}" if attempts[len(shown) :] else ""))
             table((), (_attempt(one, cause) for one in shown), "    ")
 
@@ -122,7 +122,7 @@ class Explanation:
         given_up = {one["member"]: one for one in pod["minority"] if one not in pod["positions"]}
         for position in given_up.values():
             self._position(position, f" (minority, in round {position['round']})")
-        for change in self._some(pod["changes"], _ROWS):
+        for change in self._first(pod["changes"], _ROWS):
             new = ", ".join(change["new_evidence"])
             grounds = f"on new evidence: {new}" if new else "WITHOUT NEW EVIDENCE"
             moved = f"from {line(change['before'], 40)} to {line(change['after'], 40)}"
@@ -131,9 +131,9 @@ class Explanation:
     def _position(self, position: View, note: str) -> None:
         width = None if self._whole else WIDTH
         say(f"  {line(position['member'])}{note}: {brief(position['verdict'], width)}")
-        for claim in self._some(position["claims"], 2):
+        for claim in self._first(position["claims"], 2):
             say(f"    {line(claim['statement'], width)}")
-            for cited in self._some(claim["evidence"], 2):
+            for cited in self._first(claim["evidence"], 2):
                 text = "NO SUCH EVIDENCE" if cited["text"] is None else cited["text"]
                 say("      " + line(f"[{cited['id']}] {text}", width))
         if self._whole:
@@ -146,21 +146,23 @@ class Explanation:
             return
         say("\nSteps")
         rows = [_step(step) for step in steps]
-        if len(self._some(steps, _STEPS)) < len(steps):
+        if len(self._first(steps, _STEPS)) < len(steps):
             gap = ("...", f"{len(rows) - _STEPS:,} more", "", "", "")
             rows = [*rows[: _STEPS // 2], gap, *rows[-_STEPS // 2 :]]
         table(("made", "step", "from", "took", "result"), rows, "  ")
 
     def _next(self) -> None:
-        offers = list(self._found["next"])
+        suggestions = list(self._found["next"])
         if self._is_cut:
             whole = command("why", self._found["id"], options=["--all"])
-            offers.append({"command": whole, "reason": "to see every step, and nothing cut short"})
-        if offers:
+            suggestions.append(
+                {"command": whole, "reason": "to see every step, and nothing cut short"}
+            )
+        if suggestions:
             say("\nNext")
-        for offer in offers:
-            say(f"  {line(on_ledger(offer['command']))}  # {line(offer['reason'])}")
-            if follows := offer.get("follows"):
+        for suggestion in suggestions:
+            say(f"  {line(on_ledger(suggestion['command']))}  # {line(suggestion['reason'])}")
+            if follows := suggestion.get("follows"):
                 say(f"    # {line(follows)}")
 
 

@@ -1,4 +1,4 @@
-"""The pieces that several commands print of what they found."""
+"""Printing of inputs, differences and times, which several commands share."""
 
 import json
 from collections.abc import Sequence
@@ -20,10 +20,10 @@ def show_inputs(inputs: Sequence[View], indent: str, most: int | None = 8) -> No
     rows = []
     for one in inputs[:most]:
         part = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in one["path"])
-        maker = f"from {one['stage']}" if one["version"] is not None else ""
+        producer = f"from {one['stage']}" if one["version"] is not None else ""
         fallback = f" ({one['fallback']})" if one["fallback"] else ""
         name = "constant" if one["version"] is None else f"v{one['version']}{part}"
-        rows.append((name, maker + fallback, output.brief(one["data"], most and WIDTH - 25)))
+        rows.append((name, producer + fallback, output.brief(one["data"], most and WIDTH - 25)))
     output.table((), rows, indent)
     show_rest(len(inputs) - len(rows), indent)
 
@@ -43,7 +43,7 @@ def change_line(change: View, width: int | None) -> str:
         return f"{path}added {output.brief(change['after'], width)}"
     before, after = (json.dumps(change[side], ensure_ascii=False) for side in ("before", "after"))
     if width and max(len(before), len(after)) > width:
-        # Long texts are shown from where they part, or both would be cut to the same words.
+        # Show long texts from where they differ, or both would be cut to the same words.
         alike = next((i for i, (a, b) in enumerate(zip(before, after, strict=False)) if a != b), 0)
         if (start := alike - width // 3) > 3:
             before, after = f"...{before[start:]}", f"...{after[start:]}"

@@ -17,6 +17,7 @@ _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 
 
 def _only_json(asked: bool) -> bool:
+    """With --json, keep what the user's code prints away from standard output."""
     if asked:
         output.reserve_stdout()
     return asked

@@ -22,10 +22,10 @@ _ledger: str | None = None
 def prepare() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    logging.lastResort = _Remarks(logging.WARNING)  # for an app that has not set up logging
+    logging.lastResort = _StderrHandler(logging.WARNING)  # for an app that has not set up logging
 
 
-class _Remarks(logging.Handler):
+class _StderrHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         warn(on_ledger(self.format(record)))
 
@@ -67,7 +67,7 @@ def command(*words: str, options: Sequence[str] = ()) -> str:
 
 
 def on_ledger(message: str) -> str:
-    """For a message, a page or a question. Data is shown as it is."""
+    """Add `--ledger` to the commands that a message quotes. Never use it on a run's data."""
     return shell.on_ledger(message, _ledger)
 
 
@@ -88,7 +88,7 @@ def emit(data: object) -> None:
 
 
 def warn(text: object) -> None:
-    """A remark, on standard error, where it does not disturb --json."""
+    """A note or warning, on standard error, where it does not disturb --json."""
     _write(sys.stderr, safe(text))
 
 
@@ -112,7 +112,7 @@ def _write(stream: TextIO | None, text: str) -> None:
         stream.write(text + "\n")
         stream.flush()
     except OSError as error:
-        # The rest goes nowhere. A reader that has seen enough, such as head, must not end a batch.
+        # Discard further output. A reader that closes the pipe, such as head, must not end a batch.
         with open(os.devnull, "w") as nowhere:
             os.dup2(nowhere.fileno(), stream.fileno())
         if stream is not sys.stderr and not isinstance(error, BrokenPipeError):

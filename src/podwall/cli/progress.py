@@ -9,12 +9,12 @@ from contextlib import contextmanager
 from podwall.cli import output, reports
 from podwall.core.values import Status
 
-_BETWEEN_LINES = 10.0
+_SECONDS_BETWEEN_LINES = 10.0
 
 
 @contextmanager
 def showing(total: int, counts: Counter[Status], *, bar: bool) -> Iterator[Callable[[], None]]:
-    """Call what it gives whenever `counts` has changed."""
+    """Yields a function to call whenever `counts` has changed."""
     if not (bar and sys.stderr and sys.stderr.isatty()):
         yield _lines(total, counts)
         return
@@ -38,10 +38,10 @@ def showing(total: int, counts: Counter[Status], *, bar: bool) -> Iterator[Calla
 def _lines(total: int, counts: Counter[Status]) -> Callable[[], None]:
     last = time.monotonic()
 
-    def tell() -> None:
+    def log_progress() -> None:
         nonlocal last
-        if time.monotonic() - last > _BETWEEN_LINES:
+        if time.monotonic() - last > _SECONDS_BETWEEN_LINES:
             last = time.monotonic()
             output.warn(f"{counts.total():,} of {total:,}: {reports.tally(counts)}.")
 
-    return tell
+    return log_progress

@@ -40,18 +40,18 @@ def cause(failure: Failure | None, width: int = 100) -> str:
     return output.line(f"{failure.stage} ({failure.kind}): {output.on_ledger(message)}", width)
 
 
-def carry_on() -> str:
+def worker_command() -> str:
     return output.command("worker", "APP", options=["--until-idle"])
 
 
-def tell_fallbacks(served: Counter[tuple[str, str]]) -> None:
-    """A run that completes on a fallback looks like any other, though something was down."""
+def warn_of_fallbacks(served: Counter[tuple[str, str]]) -> None:
+    """Without this, a run that completed on a fallback would hide that something was down."""
     for (stage, fallback), times in served.most_common(_LISTED):
         often = f" {times:,} times" if times > 1 else ""
         output.warn(output.line(f"Stage '{stage}' was served by its fallback '{fallback}'{often}."))
 
 
-def tell_one(run: View, items: list[Item]) -> None:
+def show_outcome(run: View, items: list[Item]) -> None:
     headline = state(run["id"], run["status"])
     if error := run["error"]:
         output.say(f"{headline} at stage '{error['stage']}' ({error['kind']}).")
@@ -72,11 +72,11 @@ def tell_one(run: View, items: list[Item]) -> None:
     output.warn(f"{label}: {output.command(command, run['id'])}")
 
 
-class Digest:
+class BatchSummary:
     """A short batch is listed. Of a long one, the runs that need attention are grouped by cause."""
 
     def __init__(self, total: int) -> None:
-        self.first_of_note: str | None = None
+        self.first_not_completed: str | None = None
         self._lists_all = total <= _LISTED
         self._rows: dict[object, tuple[str, Status, str]] = {}
         self._alike: Counter[object] = Counter()
@@ -93,13 +93,13 @@ class Digest:
             kind = ("", "")
             detail = output.brief(run["output"], _WIDTH) if status is Status.COMPLETED else ""
         if status is not Status.COMPLETED:
-            self.first_of_note = self.first_of_note or run["id"]
+            self.first_not_completed = self.first_not_completed or run["id"]
         if self._lists_all or status is not Status.COMPLETED:
             group = run["id"] if self._lists_all else (status, kind)
             self._rows.setdefault(group, (run["id"], status, detail))
             self._alike[group] += 1
 
-    def tell(self) -> None:
+    def show(self) -> None:
         if not self._rows:
             return
         if self._lists_all:

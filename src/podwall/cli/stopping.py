@@ -14,7 +14,7 @@ class Stop:
     """Enter it outside the Runtime's block, so that it also covers the drain."""
 
     def __init__(self) -> None:
-        self.exit_code = 0  # the shell's usual one for the signal, once one has come
+        self.exit_code = 0  # after a signal, 128 plus its number, as in a shell
         self._asked = asyncio.Event()
         self._loop = asyncio.get_running_loop()
 
@@ -26,8 +26,8 @@ class Stop:
         for number, handler in self._before.items():
             signal.signal(number, handler)
 
-    async def cuts_short(self, *work: Awaitable[object]) -> bool:
-        """Wait for the first of the work to end, or for a signal. The rest is cancelled."""
+    async def interrupts(self, *work: Awaitable[object]) -> bool:
+        """Whether a signal comes before any of `work` ends. Unfinished work is then cancelled."""
         tasks = [asyncio.ensure_future(each) for each in (*work, self._asked.wait())]
         await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         first = next(task for task in tasks if task.done())

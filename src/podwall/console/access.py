@@ -20,7 +20,7 @@ class Access:
         if token is not None and identify is not None:
             raise InputError("Give the console a token or `identify`, not both.")
         if token is not None and not (
-            len(token) >= _SHORTEST_TOKEN and all("!" <= letter <= "~" for letter in token)
+            len(token) >= _SHORTEST_TOKEN and all("!" <= character <= "~" for character in token)
         ):
             raise InputError(
                 f"A token has at least {_SHORTEST_TOKEN} ASCII characters, and no space. "
@@ -33,7 +33,7 @@ class Access:
         return self.has_token and hmac.compare_digest(given.strip().encode(), self._token)
 
     def new_session(self) -> str:
-        """A browser keeps this and not the token. It expires, and a new token voids it."""
+        """A signed expiry time, kept by a browser instead of the token. A new token voids it."""
         return self._signed(str(int(time.time()) + SESSION_SECONDS))
 
     def admits(self, request: Request) -> bool:

@@ -105,7 +105,7 @@ async def read_run(
 @router.post("/runs/{run:path}/cancel", **_ACCEPTED)
 async def cancel_run(request: Request, run: RunId, by: By = "") -> Response:
     """Stop the run, and have its effects undone."""
-    if signal := _SIGNAL.search(request.scope.get("raw_path", b"")):  # one named "cancel"
+    if signal := _SIGNAL.search(request.scope.get("raw_path", b"")):  # a signal named "cancel"
         return await give_signal(request, unquote(signal[1]), unquote(signal[2]), by)
     await site_of(request).runtime.cancel(run, by=_actor(request, by))
     return await _accepted(request, run)
@@ -203,10 +203,10 @@ def _summary(run: str, tx: Tx) -> views.View:
 
 async def _accepted(request: Request, run: str) -> Response:
     response = await _reply(request, partial(_summary, run), 202)
-    name = quote(run, safe="") if run.strip(".") else run.replace(".", "%2E")  # not "go up"
+    name = quote(run, safe="") if run.strip(".") else run.replace(".", "%2E")  # or ".." is a parent
     response.headers["location"] = url(request, f"api/runs/{name}")
     return response
 
 
 async def _reply(request: Request, read: Callable[[Tx], object], status: int = 200) -> Response:
-    return await site_of(request).read_aside(lambda tx: JSONResponse(read(tx), status))
+    return await site_of(request).read_async(lambda tx: JSONResponse(read(tx), status))

@@ -3,17 +3,17 @@
 from itertools import islice
 from typing import Any
 
-_PARTS, _LETTERS, _LEVELS = 400, 40_000, 8
+_PARTS, _CHARACTERS, _LEVELS = 400, 40_000, 8
 
 
 def excerpt(data: Any) -> tuple[Any, bool]:
     """The beginning of some JSON data, and whether any of it is missing."""
-    parts, letters, is_cut = _PARTS, _LETTERS, False
+    parts, characters, is_cut = _PARTS, _CHARACTERS, False
 
     def clipped(text: str) -> str:
-        nonlocal letters, is_cut
-        room = max(letters, 80)
-        letters, is_cut = letters - len(text), is_cut or len(text) > room
+        nonlocal characters, is_cut
+        room = max(characters, 80)
+        characters, is_cut = characters - len(text), is_cut or len(text) > room
         return text if len(text) <= room else text[:room] + "…"
 
     def take(value: Any, level: int) -> Any:

@@ -25,7 +25,7 @@ _FORMATS = {"date-time": "Such as 2030-01-31T09:30:00Z.", "date": "Such as 2030-
 
 @dataclass(frozen=True)
 class Field:
-    name: str  # of its control
+    name: str  # of its HTML control
     path: Path
     label: str
     kind: Literal["group", "choice", "text", "integer", "number", "either", "lines", "json"]
@@ -37,7 +37,7 @@ class Field:
     fields: tuple["Field", ...] = ()
     least: float | None = None
     most: float | None = None
-    is_prose: bool = True  # or else, as around a date, blank space is a slip
+    is_prose: bool = True  # if not, as for a date, surrounding spaces are stripped
 
     @property
     def needs_entry(self) -> bool:
@@ -126,7 +126,7 @@ def value_of(field: Field, posted: Mapping[str, str]) -> Any:
             return values[typed]
         case "text":
             return typed if field.is_prose else typed.strip()
-        case "either":  # a number, unless it is none or a float would round it
+        case "either":  # a decimal: sent as a number if a float holds it, else as text
             text = typed.strip()
             return _number(field, text) if _NUMBER.fullmatch(text) and fits_float(text) else text
         case "lines":

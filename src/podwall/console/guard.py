@@ -1,4 +1,4 @@
-"""Who gets in. Every request passes here, and every response gets its protective headers."""
+"""Middleware that authenticates every request, and adds security headers to every response."""
 
 import inspect
 from ipaddress import ip_address
@@ -11,7 +11,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from podwall.console.access import Access, Identify
 from podwall.console.parameters import warning_of_ignored
-from podwall.console.rendering import is_for_programs, refusal, sign_in_page
+from podwall.console.rendering import refusal, sign_in_page, wants_json
 from podwall.console.site import path_of
 
 _HEADERS = {
@@ -48,13 +48,13 @@ class Guard:
                 headers = MutableHeaders(scope=message)
                 headers.update(_HEADERS)
                 headers["cache-control"] = "no-cache" if _is_asset(request) else "no-store"
-                if is_for_programs(request) and (warning := warning_of_ignored(request)):
+                if wants_json(request) and (warning := warning_of_ignored(request)):
                     headers["warning"] = f'299 podwall "{warning}"'
             await send(message)
 
-        await (await self._objection(request) or self._app)(scope, receive, send_protected)
+        await (await self._refusal(request) or self._app)(scope, receive, send_protected)
 
-    async def _objection(self, request: Request) -> Response | None:
+    async def _refusal(self, request: Request) -> Response | None:
         access = self._access
         if request.method not in ("GET", "HEAD") and _is_from_another_site(request):
             return refusal(request, 403, "A page of another origin cannot act here.")
@@ -67,16 +67,16 @@ class Guard:
         if path_of(request) in ("/health", "/sign-in"):
             return None
         if access.identify:
-            return await _objection_of(access.identify, request)
+            return await _identify_or_refuse(access.identify, request)
         if access.admits(request):
             return None
-        if is_for_programs(request):
+        if wants_json(request):
             message = "Send the token in the header 'Authorization: Bearer TOKEN'."
             return refusal(request, 401, message, {"www-authenticate": "Bearer"})
         return sign_in_page(request)
 
 
-async def _objection_of(identify: Identify, request: Request) -> Response | None:
+async def _identify_or_refuse(identify: Identify, request: Request) -> Response | None:
     try:
         found = await run_in_threadpool(identify, request)
         name = await found if inspect.isawaitable(found) else found
@@ -95,7 +95,7 @@ def _is_asset(request: Request) -> bool:
 
 
 def _is_local(request: Request) -> bool:
-    """By its Host too, since a foreign page can have its own name resolve to 127.0.0.1."""
+    """Checks Host too, against DNS rebinding: a foreign name can resolve to 127.0.0.1."""
     host = request.headers.get("host", "")
     name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
     return is_loopback(name) and request.client is not None and is_loopback(request.client.host)

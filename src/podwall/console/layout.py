@@ -82,7 +82,7 @@ def _arrange(rows: list[list[_Cell]]) -> None:
             near = {c: [n.x for n in (c.above if downwards else c.below)] or [c.x] for c in row}
             if sweep <= _SWEEPS:
                 row.sort(key=lambda cell: fmean(near[cell]))
-                _untangle(row)
+                _reduce_crossings(row)
             _place(row, [_middle(near[cell], cell) for cell in row])
 
 
@@ -91,7 +91,7 @@ def _middle(neighbours: list[float], cell: _Cell) -> float:
     return median(neighbours) if cell.width == _LANE else (min(neighbours) + max(neighbours)) / 2
 
 
-def _untangle(row: list[_Cell]) -> None:
+def _reduce_crossings(row: list[_Cell]) -> None:
     """Swap two that stand side by side, where fewer of their arrows would then cross."""
     for index in [*range(len(row) - 1), *reversed(range(len(row) - 1))]:
         left, right = row[index : index + 2]
@@ -100,14 +100,14 @@ def _untangle(row: list[_Cell]) -> None:
             row[index : index + 2] = right, left
 
 
-def _place(row: list[_Cell], wishes: list[float]) -> None:
+def _place(row: list[_Cell], targets: list[float]) -> None:
     """As near to the wishes as the order and the gaps allow. Cells that collide move as one."""
     offsets = [0.0]
     for left, right in pairwise(row):
         offsets.append(offsets[-1] + (left.width + right.width) / 2 + _GAP)
     groups: list[list[float]] = []
-    for wish, offset in zip(wishes, offsets, strict=True):
-        groups.append([wish - offset])
+    for target, offset in zip(targets, offsets, strict=True):
+        groups.append([target - offset])
         while len(groups) > 1 and fmean(groups[-2]) > fmean(groups[-1]):
             groups[-2:] = [groups[-2] + groups[-1]]
     starts = [start for group in groups for start in [fmean(group)] * len(group)]
@@ -122,9 +122,9 @@ def _top(cell: _Cell) -> int:
 def _path(route: list[_Cell]) -> str:
     points = [[cell.x, _top(cell)] for cell in route]
     # Arrows reach a box side by side, in the order of where they come from.
-    last, rivals = route[-1], sorted(route[-1].above, key=lambda cell: cell.x)
-    spread = min(14, last.width / (len(rivals) + 1))
-    points[-1][0] += round(spread * (rivals.index(route[-2]) - (len(rivals) - 1) / 2))
+    last, sources = route[-1], sorted(route[-1].above, key=lambda cell: cell.x)
+    spread = min(14, last.width / (len(sources) + 1))
+    points[-1][0] += round(spread * (sources.index(route[-2]) - (len(sources) - 1) / 2))
     words = [f"M{points[0][0]:g} {points[0][1] + HEIGHT:g}"]
     for (x, y), (to_x, to_y) in pairwise(points):
         middle = (y + HEIGHT + to_y - 5) / 2

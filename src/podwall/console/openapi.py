@@ -22,7 +22,7 @@ from podwall.define.pipeline import program_of
 Json = dict[str, Any]
 
 _PLACE = "#/components/schemas/"
-_OURS = "podwall."  # no name of a user's class can take one of ours
+_OURS = "podwall."  # the prefix of our schemas, so that users' classes cannot clash with them
 
 
 def add_to(app: FastAPI) -> None:
@@ -43,8 +43,8 @@ def _document(app: FastAPI) -> Json:
     for program in site.programs:
         for node in program.outline.nodes.values():
             if node.kind in (NodeKind.ASK, NodeKind.WAIT):
-                takers = answers if node.kind is NodeKind.ASK else signals[node.text or ""]
-                takers.append(program.contracts[node.contract or ""])
+                contracts = answers if node.kind is NodeKind.ASK else signals[node.text or ""]
+                contracts.append(program.contracts[node.contract or ""])
     inputs = {name: [program.inputs[0].contract] for name, program in programs.items()}
     events = {name: [contract] for name, contract in site.events.items()}
     bodies = {
@@ -99,7 +99,7 @@ def _body(schema: Json) -> Json:
 
 
 class _Schemas:
-    """Made in one go, so that two classes with one name get two."""
+    """All schemas are generated together, so that two classes of the same name stay apart."""
 
     def __init__(self, taken: list[Contract], given: list[Contract]) -> None:
         wanted: list[tuple[Contract, JsonSchemaMode, TypeAdapter[Any]]]

@@ -24,7 +24,7 @@ from podwall.ledger.sql import Tx
 from podwall.work.runs.requests import author_of
 
 NAME_COOKIE = "podwall_name"
-MOST_COUNTED = 1000
+MAX_COUNTED = 1000
 
 _TONES = {
     "good": "completed done sealed landed closed consumed accepted chose counted",
@@ -38,8 +38,8 @@ _TONE_OF = {state: tone for tone, states in _TONES.items() for state in states.s
 
 def page(request: Request, tx: Tx, name: str, status: int = 200, /, **values: Any) -> Response:
     frame: dict[str, object] = {"ledger": site_of(request).ledger_name}
-    frame |= {"unread": inbox.count_up_to(tx, MOST_COUNTED)}
-    frame |= {"now": tx.now, "user": user_of(request), "name": _usual_name(request)}
+    frame |= {"unread": inbox.count_up_to(tx, MAX_COUNTED)}
+    frame |= {"now": tx.now, "user": user_of(request), "name": _default_name(request)}
     frame |= {"location": site_of(request).ledger_location, "ignored": warning_of_ignored(request)}
     return _html(request, name, status, {"frame": frame} | values)
 
@@ -53,14 +53,14 @@ def sign_in_page(request: Request, back: str | None = None, error: str | None = 
 def refusal(
     request: Request, status: int, message: str, headers: Mapping[str, str] | None = None
 ) -> Response:
-    if is_for_programs(request):
+    if wants_json(request):
         return JSONResponse({"detail": text.safe(message)}, status, headers)
     response = _html(request, "refusal", status, {"status": status, "message": message})
     response.headers.update(headers or {})
     return response
 
 
-def is_for_programs(request: Request) -> bool:
+def wants_json(request: Request) -> bool:
     return path_of(request).split("/")[1:2] in (["api"], ["health"], ["openapi.json"])
 
 
@@ -79,12 +79,12 @@ def url(request: Request, section: str = "", name: str | None = None, /, **query
 
 
 def _html(request: Request, name: str, status: int, values: dict[str, Any]) -> Response:
-    usual: dict[str, Any] = {"url": partial(url, request), "frame": None}
-    usual |= {"error": None, "posted": {}}
-    return HTMLResponse(_TEMPLATES.get_template(f"{name}.html").render(usual | values), status)
+    defaults: dict[str, Any] = {"url": partial(url, request), "frame": None}
+    defaults |= {"error": None, "posted": {}}
+    return HTMLResponse(_TEMPLATES.get_template(f"{name}.html").render(defaults | values), status)
 
 
-def _usual_name(request: Request) -> str:
+def _default_name(request: Request) -> str:
     """On loopback, whoever started the console is likely the one who uses it."""
     if remembered := request.cookies.get(NAME_COOKIE):
         return unquote(remembered)
@@ -141,7 +141,7 @@ _TEMPLATES.filters.update(
     plain=_plain,
     sentence=lambda words: words[:1].upper() + words[1:],
     span=lambda seconds: text.duration(seconds) if seconds >= 120 else f"{seconds:.0f} s",
-    tally=lambda number: f"{MOST_COUNTED - 1}+" if number >= MOST_COUNTED else str(number),
+    tally=lambda number: f"{MAX_COUNTED - 1}+" if number >= MAX_COUNTED else str(number),
     tone=lambda state: _TONE_OF.get(state, "quiet"),
     words=lambda name: name.replace("_", " "),
 )

@@ -30,7 +30,7 @@ def listen(host: str, port: int, access: Access) -> socket.socket:
         raise InputError(
             f"Cannot listen on {host}:{port}: {cause}. Choose another --port or --host."
         ) from None
-    # Connections inherit it. Without it, each reply on a kept connection stalls for 40 ms.
+    # Connections inherit this. Otherwise each reply on a kept connection stalls for 40 ms.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
 
@@ -57,4 +57,4 @@ async def serve(app: FastAPI, listener: socket.socket) -> None:
 class _Server(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
-        yield  # they are the command's, which also has a worker to drain
+        yield  # the command handles signals, since it also has a worker to drain

@@ -47,10 +47,10 @@ class Site:
         return self.runtime._worker.ledger.database.location
 
     def read(self, read: Callable[[Tx], T]) -> T:
-        """It blocks, but holds none of the worker's own threads."""
+        """Read on the calling thread, so that a slow page takes no thread from the worker."""
         return self.runtime._worker.ledger.read_blocking(read)
 
-    async def read_aside(self, read: Callable[[Tx], T]) -> T:
+    async def read_async(self, read: Callable[[Tx], T]) -> T:
         return await run_in_threadpool(self.read, read)
 
     async def write(self, write: Callable[[Tx], T]) -> T:

@@ -18,33 +18,37 @@ from podwall.ledger import history, runs
 from podwall.ledger.sql import Tx
 from podwall.work.runs.watcher import POLL
 
-_POLL_AT_REST = 0.5
-_SILENCE = 15.0  # seconds, after which a proxy might take the stream for dead
+_IDLE_POLL = 0.5
+_KEEP_ALIVE = 15.0  # seconds between comments, so that no proxy closes an idle stream
 
 
 async def events_of(site: Site, run: str, after: int, *, follow: bool) -> Response:
-    first = await site.read_aside(partial(_news, run=run, after=after))
+    first = await site.read_async(partial(_events_after, run=run, after=after))
     if first[2] in ENDED and not first[0]:
         return Response(status_code=204)  # which tells an EventSource not to come back
 
     async def chunks() -> AsyncIterator[str]:
-        (told, seq, status), spoke = first, 0.0
-        # The status is sent already. A client that comes back is told what is wrong.
+        (messages, seq, status), last_sent = first, 0.0
+        # The HTTP status is sent already, so just end. A client that reconnects gets the error.
         with suppress(PodwallError):
             while True:
-                if told or time.monotonic() > spoke + _SILENCE:
-                    yield told or ":\n\n"
-                    spoke = time.monotonic()
+                if messages or time.monotonic() > last_sent + _KEEP_ALIVE:
+                    yield messages or ":\n\n"
+                    last_sent = time.monotonic()
                 if status in ENDED or site.is_closing or not follow:
                     return
-                await asyncio.sleep(POLL if status in ACTIVE else _POLL_AT_REST)
-                told, seq, status = await site.read_aside(partial(_news, run=run, after=seq))
+                await asyncio.sleep(POLL if status in ACTIVE else _IDLE_POLL)
+                messages, seq, status = await site.read_async(
+                    partial(_events_after, run=run, after=seq)
+                )
 
     unbuffered = {"x-accel-buffering": "no"}
     return StreamingResponse(chunks(), media_type="text/event-stream", headers=unbuffered)
 
 
-def _news(tx: Tx, run: str, after: int) -> tuple[str, int, Status]:
+def _events_after(tx: Tx, run: str, after: int) -> tuple[str, int, Status]:
     status, entries = runs.get(tx, run).status, history.entries(tx, run, after)
-    told = (f"id: {entry.seq}\ndata: {json.dumps(views.event(tx, entry))}\n\n" for entry in entries)
-    return "".join(told), entries[-1].seq if entries else after, status
+    messages = (
+        f"id: {entry.seq}\ndata: {json.dumps(views.event(tx, entry))}\n\n" for entry in entries
+    )
+    return "".join(messages), entries[-1].seq if entries else after, status

@@ -10,10 +10,11 @@ from podwall.core import events
 from podwall.core.commands import Task
 from podwall.ledger.analysis import AttemptRecord, RunAnalysis
 
-MOST_ROWS = 200
-_MOST_BARS = 50
+MAX_ROWS = 200
+_MAX_BARS = 50
 _WAIT_ENDS = (events.QuestionClosed, events.AttemptStarted)
-_LONG, _DRAWN = 0.5, 0.15  # a pause, as a share of the time in which something ran
+_LONG_PAUSE = 0.5  # a pause is shortened if it exceeds this share of the busy time
+_PAUSE_WIDTH = 0.15  # and is then drawn as this share of the remaining time
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class Bar:
 
 
 @dataclass(frozen=True)
-class Row:
+class StepRow:
     step: str
     undoing: bool
     bars: list[Bar]
@@ -38,13 +39,13 @@ class Row:
         return sum(bar.is_attempt for bar in self.bars)
 
     @property
-    def is_usual(self) -> bool:
+    def succeeded(self) -> bool:
         return all(bar.state in ("sealed", "chose", "counted") for bar in self.bars)
 
 
 @dataclass(frozen=True)
 class Timeline:
-    rows: list[Row]
+    rows: list[StepRow]
     hidden: int
     pauses: list[Bar]
     began: float
@@ -59,12 +60,12 @@ def timeline_of(analysis: RunAnalysis, now: float) -> Timeline:
     for step, tries in analysis.attempts.items():
         for one in tries:
             found.setdefault((step, one.task is Task.COMPENSATE), []).append(_bar(one, now))
-    rows = [Row(*key, sorted(bars, key=lambda bar: bar.began)) for key, bars in found.items()]
+    rows = [StepRow(*key, sorted(bars, key=lambda bar: bar.began)) for key, bars in found.items()]
     axis = _Axis(entries[0].at, now, [b for row in rows for b in row.bars if b.state != "waiting"])
-    shown = sorted(rows, key=lambda row: row.is_usual)[:MOST_ROWS]
+    shown = sorted(rows, key=lambda row: row.succeeded)[:MAX_ROWS]
     shown.sort(key=lambda row: row.bars[0].began)
-    placed = [replace(row, bars=list(map(axis.place, row.bars[-_MOST_BARS:]))) for row in shown]
-    pauses = list(map(axis.place, axis.pauses[:_MOST_BARS]))
+    placed = [replace(row, bars=list(map(axis.place, row.bars[-_MAX_BARS:]))) for row in shown]
+    pauses = list(map(axis.place, axis.pauses[:_MAX_BARS]))
     return Timeline(placed, len(rows) - len(shown), pauses, entries[0].at)
 
 
@@ -95,13 +96,16 @@ class _Axis:
                 gaps.append(Bar(reached, bar.began, "pause"))
             reached = max(reached, bar.ended)
         busy = reached - began - sum(gap.ended - gap.began for gap in gaps)
-        self.pauses = [gap for gap in gaps if gap.ended - gap.began > max(_LONG * busy, 1)]
-        usual = reached - began - sum(gap.ended - gap.began for gap in self.pauses)
+        self.pauses = [gap for gap in gaps if gap.ended - gap.began > max(_LONG_PAUSE * busy, 1)]
+        unpaused = reached - began - sum(gap.ended - gap.began for gap in self.pauses)
         self._moments, self._places = [began], [0.0]
         for pause in [*self.pauses, Bar(reached, reached, "")]:
             start = self._places[-1] + pause.began - self._moments[-1]
             self._moments += [pause.began, pause.ended]
-            self._places += [start, start + (_DRAWN * usual or 1) * (pause.ended > pause.began)]
+            self._places += [
+                start,
+                start + (_PAUSE_WIDTH * unpaused or 1) * (pause.ended > pause.began),
+            ]
 
     def place(self, bar: Bar) -> Bar:
         left = min(self._percent(bar.began), 99.5)

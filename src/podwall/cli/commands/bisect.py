@@ -9,7 +9,7 @@ import typer
 
 from podwall.base.errors import InputError
 from podwall.cli import output
-from podwall.cli.app import blaming, load
+from podwall.cli.app import load, user_errors
 from podwall.cli.findings import WIDTH, show_inputs
 from podwall.cli.options import Json, Ledger, RunId, reading
 from podwall.investigate.bisect import bisect as search
@@ -35,9 +35,9 @@ def bisect(
     "parents" and "data". It returns True if that history is good. False or a failed assert is bad.
     """
     output.reserve_stdout()
-    verdict = partial(_verdict, _function(check), check)
+    is_good = partial(_call_check, _function(check), check)
     with reading(ledger) as tx:
-        found = search(tx, history.load(tx, run), verdict, every=every)
+        found = search(tx, history.load(tx, run), is_good, every=every)
     if as_json:
         output.emit(found)
     else:
@@ -54,16 +54,16 @@ def _function(spec: str) -> Callable[..., object]:
     return function
 
 
-def _verdict(function: Callable[..., object], spec: str, versions: list[View]) -> bool:
+def _call_check(function: Callable[..., object], spec: str, versions: list[View]) -> bool:
     failed = f"{spec} failed on the history up to version {versions[-1]['version']}"
     try:
-        with blaming(failed, but=(AssertionError,)):
-            said = function(versions)
+        with user_errors(failed, passing=(AssertionError,)):
+            result = function(versions)
     except AssertionError:
         return False
-    if not isinstance(said, bool):
-        raise InputError(f"{failed}: it gave {said!r:.60}, which is neither True nor False.")
-    return said
+    if not isinstance(result, bool):
+        raise InputError(f"{failed}: it gave {result!r:.60}, which is neither True nor False.")
+    return result
 
 
 def _show(found: View) -> None:

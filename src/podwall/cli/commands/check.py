@@ -40,11 +40,11 @@ async def check(app: AppName, ledger: Ledger = None, as_json: Json = False) -> i
     if as_json:
         output.emit({"ok": findings.ok} | asdict(findings))
     else:
-        _tell(findings)
+        _show(findings)
     return 0 if findings.ok else 1
 
 
-def _tell(findings: deploys.Findings) -> None:
+def _show(findings: deploys.Findings) -> None:
     for changed in findings.contracts:
         show_changed_contract(changed.contract, changed.version, changed.changes)
     if findings.stranded:
@@ -64,5 +64,5 @@ def _tell(findings: deploys.Findings) -> None:
 
 
 def _cause(message: str) -> str:
-    """Without the advice for a run that is stranded already."""
+    """The message without its advice, which only suits a run that is stranded already."""
     return message.rpartition(" Start a worker ")[0] or message

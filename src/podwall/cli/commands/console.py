@@ -75,7 +75,7 @@ async def serve(
 
 
 def _token() -> str | None:
-    """Not a flag, which every user of the machine could read."""
+    """The token is not a flag, since every user of a machine can read a command line."""
     return os.environ.get("PODWALL_TOKEN", "").strip() or None
 
 
@@ -87,4 +87,4 @@ async def _serve(
         output.emit({"url": address, "ledger": ledger})
     else:
         output.say(f"The console for {ledger} is at {address}")
-    await stop.cuts_short(server.serve(app, listener), runtime._worker.serve())
+    await stop.interrupts(server.serve(app, listener), runtime._worker.serve())

@@ -36,7 +36,7 @@ def push(app: AppName, schema: Schema, as_json: Json = False) -> None:
     if as_json:
         output.emit({"ok": ok, "contracts": [asdict(verdict) for verdict in verdicts]})
     else:
-        _tell(verdicts, [])
+        _show(verdicts, [])
         pushed = output.count(sum(v.status != "unchanged" for v in verdicts), "contract")
         output.say(f"Pushed {pushed} to {schema}." if ok else "The push was refused.")
     raise typer.Exit(0 if ok else 1)
@@ -55,7 +55,7 @@ def check(app: AppName, schema: Schema, as_json: Json = False) -> None:
         found = {"contracts": [*map(asdict, verdicts)], "functions": [*map(asdict, fits)]}
         output.emit({"ok": ok} | found)
     else:
-        _tell(verdicts, fits)
+        _show(verdicts, fits)
         output.say(f"This code {'fits' if ok else 'does not fit'} the catalog.")
     raise typer.Exit(0 if ok else 1)
 
@@ -97,7 +97,7 @@ def _programs(app: str) -> list[Program]:
     return programs
 
 
-def _tell(verdicts: "list[ContractCheck]", fits: "list[FunctionCheck]") -> None:
+def _show(verdicts: "list[ContractCheck]", fits: "list[FunctionCheck]") -> None:
     if verdicts:
         rows = [(verdict.contract, verdict.version, verdict.status) for verdict in verdicts]
         output.table(("contract", "version", "status"), rows)

@@ -1,4 +1,4 @@
-"""`podwall dead-letters`."""
+"""`podwall dead-dead`."""
 
 import json
 from contextlib import closing
@@ -46,18 +46,20 @@ def dead_letters(
     with reading(ledger) as tx:
         named = [messages.get_delivery(tx, each) for each in ids or ()]
         chosen = named or messages.dead(tx, subscriber=subscriber)
-        if subscriber is not None and not chosen:  # a retired one may still have letters
+        if subscriber is not None and not chosen:  # a removed subscriber may have dead letters
             _check_known(tx, subscriber)
-        letters = [] if acts else [traces.dead_letter(tx, each) for each in chosen]
+        dead = [] if acts else [traces.dead_letter(tx, each) for each in chosen]
     if acts:
-        return _mend([each.id for each in chosen], ledger, by, redeliver=redeliver, as_json=as_json)
+        return _redeliver_or_discard(
+            [each.id for each in chosen], ledger, by, redeliver=redeliver, as_json=as_json
+        )
     if as_json:
-        output.emit(letters)
+        output.emit(dead)
     elif ids:
-        for letter in letters:
-            _tell(letter)
+        for dead_letter in dead:
+            _show(dead_letter)
     else:
-        _list(letters)
+        _list(dead)
     return 0
 
 
@@ -69,10 +71,10 @@ def _check_known(tx: Tx, subscriber: str) -> None:
         )
 
 
-def _mend(
+def _redeliver_or_discard(
     ids: list[str], ledger: str | None, by: str | None, *, redeliver: bool, as_json: bool
 ) -> int:
-    """Each has its own commit, so that workers keep their turns. A refusal stops no other."""
+    """One commit each, so that workers can write in between. A refusal does not stop the rest."""
     author, journal = author_of(by), new_journal()
     outcomes: list[View] = []
     with closing(Database(ledger, create=False)) as database:
@@ -96,8 +98,8 @@ def _mend(
     return 1 if refusals else 0
 
 
-def _list(letters: list[View]) -> None:
-    if not letters:
+def _list(dead: list[View]) -> None:
+    if not dead:
         output.say("There are no dead letters.")
         return
     rows = [
@@ -108,20 +110,20 @@ def _list(letters: list[View]) -> None:
             d["error"]["kind"],
             output.line(output.on_ledger(d["error"]["message"]), 120),
         )
-        for d in letters
+        for d in dead
     ]
     output.table(("id", "event", "tries", "kind", "reason"), rows)
     see = output.command("dead-letters", "ID")
     output.warn(f"See one in full, and then add --redeliver or --discard: {see}")
 
 
-def _tell(letter: View) -> None:
-    what = f"{letter['contract']} '{letter['event']}' for {letter['subscriber']}"
-    output.say(output.line(f"{what}: {letter['status']} since {letter['at']}."))
-    if letter["discarded_by"]:
-        output.say(output.line(f"{letter['discarded_by']} discarded it."))
-    if error := letter["error"]:
+def _show(dead_letter: View) -> None:
+    what = f"{dead_letter['contract']} '{dead_letter['event']}' for {dead_letter['subscriber']}"
+    output.say(output.line(f"{what}: {dead_letter['status']} since {dead_letter['at']}."))
+    if dead_letter["discarded_by"]:
+        output.say(output.line(f"{dead_letter['discarded_by']} discarded it."))
+    if error := dead_letter["error"]:
         message = output.on_ledger(error["message"])
         output.say(output.line(f"{error['stage']} ({error['kind']}): {message}"))
-    output.say(f"Data: {json.dumps(letter['data'], indent=2, ensure_ascii=False)}")
-    output.say(f"See: {output.command('trace', letter['correlation'])}")
+    output.say(f"Data: {json.dumps(dead_letter['data'], indent=2, ensure_ascii=False)}")
+    output.say(f"See: {output.command('trace', dead_letter['correlation'])}")

@@ -14,7 +14,7 @@ from podwall.investigate.drill import drill_subscribers
 from podwall.investigate.views import View
 
 _ROWS, _NAMES = 40, 3
-_MISHAPS = {
+_FAULTS = {
     "fails": "fails",
     "refuses": "raises Fatal",
     "times_out": "times out",
@@ -61,10 +61,10 @@ def _show(found: View, *, whole: bool) -> None:
         rows.setdefault((one["node"], _ending(one, whole=whole)), []).append(one["mishap"])
     shown = list(rows.items())[: None if whole else _ROWS]
     last = None
-    for (node, ending), mishaps in shown:
+    for (node, ending), faults in shown:
         if node != last:
             output.say(last := node)
-        output.say(f"  {' or '.join(_MISHAPS[mishap] for mishap in mishaps)}: {ending}")
+        output.say(f"  {' or '.join(_FAULTS[fault] for fault in faults)}: {ending}")
     show_rest(len(rows) - len(shown), "")
     output.say()
     for warning in found["warnings"]:

@@ -31,7 +31,7 @@ _FATES = {
     "reused": "reused",
     "made_anew": "made anew",
 }
-_MENDS = {
+_FIXES = {
     "repeated": "To keep an effect that stands, fork the run that made it, from a later stage.",
     "reused_undone": "To make an undone effect anew, add --from with its stage.",
     "reused_open": "Let a run that may yet undo an effect end first.",
@@ -95,15 +95,15 @@ async def fork(
                 _show_plan(plan)
             _warn_of_tools(plan)
             if plan["started"]:
-                await stop.cuts_short(runtime.wait(plan["id"]))
+                await stop.interrupts(runtime.wait(plan["id"]))
     if not plan["started"]:
         if as_json:
             output.emit(plan)
         risky = [effect for effect in plan["effects"] if effect["risky"]]
-        mends = " ".join(dict.fromkeys(_MENDS[effect["fate"]] for effect in risky))
+        fixes = " ".join(dict.fromkeys(_FIXES[effect["fate"]] for effect in risky))
         raise InputError(
             f"No fork was started, because of the effects of {listing([e['step'] for e in risky])}."
-            f" {mends} To go on as it is, add --force."
+            f" {fixes} To go on as it is, add --force."
         )
     if stop.exit_code:
         output.warn(f"Stopped. To finish, repeat the command with --id {shlex.quote(plan['id'])}")
@@ -114,7 +114,7 @@ async def fork(
             output.emit(outcome | plan)
         else:
             output.say()
-            reports.tell_one(outcome, inbox.open_items(tx, run_id=plan["id"]))
+            reports.show_outcome(outcome, inbox.open_items(tx, run_id=plan["id"]))
     return reports.exit_code([Status(outcome["status"])])
 
 
@@ -130,9 +130,11 @@ def _show_plan(plan: View) -> None:
         output.say("Effects")
         output.table((), rows, "  ")
         show_rest(len(effects) - len(rows), "  ")
-    takers = [name for one in effects if one["fate"] == "reused" for name in one["handed_to"]]
-    if takers:
-        output.say(f"The original handed them to {listing(takers)}, which may have changed them.")
+    consumers = [name for one in effects if one["fate"] == "reused" for name in one["handed_to"]]
+    if consumers:
+        output.say(
+            f"The original handed them to {listing(consumers)}, which may have changed them."
+        )
 
 
 def _warn_of_tools(plan: View) -> None:

@@ -47,7 +47,7 @@ def inbox(
     elif dismiss:
         output.say(f"Closed the page {entry}.")
     else:
-        _tell(view)
+        _show(view)
 
 
 def _dismiss_all(ledger: str | None, owner: str | None, by: str, as_json: bool) -> None:
@@ -76,7 +76,7 @@ def _list(ledger: str | None, owner: str | None, as_json: bool) -> None:
         output.say("The inbox is empty.")
 
 
-def _tell(view: views.View) -> None:
+def _show(view: views.View) -> None:
     closed = "" if view["opened"] else " It is closed."
     if view["closed_by"]:
         closed = f" {view['closed_by']} dismissed it."

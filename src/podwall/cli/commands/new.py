@@ -13,7 +13,7 @@ from podwall.base.errors import InputError
 from podwall.cli import output
 from podwall.cli.options import Json
 
-_LEFT_BEHIND = re.compile(r"\..*|__pycache__|.*\.db(-wal|-shm)?")
+_NOT_COPIED = re.compile(r"\..*|__pycache__|.*\.db(-wal|-shm)?")
 
 
 def new(
@@ -50,6 +50,6 @@ def _shipped() -> Path:
 
 
 def _files_of(example: Path) -> list[Path]:
-    """Without what running the example in a checkout leaves beside it."""
+    """The example's files, without the caches and ledgers that running it leaves."""
     files = (path.relative_to(example) for path in sorted(example.rglob("*")) if path.is_file())
-    return [file for file in files if not any(map(_LEFT_BEHIND.fullmatch, file.parts))]
+    return [file for file in files if not any(map(_NOT_COPIED.fullmatch, file.parts))]

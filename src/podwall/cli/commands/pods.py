@@ -70,6 +70,8 @@ def _reason(one: View) -> tuple[str, ...]:
     return f"{one['debates']:,}", f"{one['rate']:.0%}", output.line(one["reason"], 60), example
 
 
-def _spread(figures: View, spell: Callable[[float], str]) -> str:
-    mean, most, budget, total = (spell(figures[key]) for key in ("mean", "most", "budget", "total"))
+def _spread(statistics: View, as_text: Callable[[float], str]) -> str:
+    mean, most, budget, total = (
+        as_text(statistics[key]) for key in ("mean", "most", "budget", "total")
+    )
     return f"mean {mean}, most {most} of a budget of {budget}, {total} in all"

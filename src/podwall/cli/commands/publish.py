@@ -18,7 +18,7 @@ from podwall.ledger import liveness
 from podwall.ledger.bus import messages
 from podwall.ledger.sql import Tx
 
-_TO_SEND = 10.0
+_SEND_SECONDS = 10.0
 
 
 async def publish(
@@ -57,19 +57,19 @@ async def publish(
             data, event_id, correlation, contract.annotation
         )
         if worker.relay is not None:
-            await worker.relay.flush(_TO_SEND)
+            await worker.relay.flush(_SEND_SECONDS)
         report, is_served = await worker.ledger.read(lambda tx: _report(tx, own, is_new))
     if as_json:
         output.emit(report)
         return
-    takers = ", ".join(report["subscribers"])
+    subscribers = ", ".join(report["subscribers"])
     if not is_new:
         output.say(f"{event} '{own}' had been published already. Nothing has changed.")
     else:
-        output.say(f"Published {event} '{own}'" + (f" to {takers}." if takers else "."))
+        output.say(f"Published {event} '{own}'" + (f" to {subscribers}." if subscribers else "."))
     if report["broker"] == "unsent":
         output.say("The broker does not have it yet. A worker on this ledger will send it.")
-    elif not takers and not report["broker"]:
+    elif not subscribers and not report["broker"]:
         output.say("Nobody subscribes to it yet. It is kept for the first who does.")
     if not is_served:
         output.say(f"No worker serves it. Start one: {output.command('worker', app)}")
@@ -77,7 +77,7 @@ async def publish(
 
 
 def _report(tx: Tx, event: str, is_new: bool) -> tuple[View, bool]:
-    """And whether each subscriber that has yet to consume it has a worker."""
+    """The event as JSON data, and whether every pending delivery of it has a worker."""
     published = messages.find(tx, event)
     assert published is not None
     message = published.message

@@ -27,7 +27,7 @@ from podwall.work.programs import ProgramRegistry
 from podwall.work.runs.requests import Requests, late_result_refusal
 from podwall.work.worker_context import WorkerContext
 
-Make = Callable[[Requests], Awaitable[RunSummary]]
+MakeRequest = Callable[[Requests], Awaitable[RunSummary]]
 DryRun = Annotated[
     bool, typer.Option("--dry-run", help="Only say what would follow, and record nothing.")
 ]
@@ -170,7 +170,7 @@ def _preview(
 
 
 async def _request(
-    make: Make, kind: type[Event], ledger: str | None, engine: str | None, as_json: bool
+    make: MakeRequest, kind: type[Event], ledger: str | None, engine: str | None, as_json: bool
 ) -> None:
     run_id = (await _record(make, ledger, engine)).id
     with reading(ledger) as tx:
@@ -185,10 +185,10 @@ async def _request(
     if run.status is Status.STUCK:
         output.say(f"For your choices, see: {output.command('why', run.id)}")
     if run.status in ACTIVE and unattended:
-        output.say(f"No worker serves '{run.pipeline}'. To carry it on: {reports.carry_on()}")
+        output.say(f"No worker serves '{run.pipeline}'. To carry it on: {reports.worker_command()}")
 
 
-async def _record(make: Make, location: str | None, engine: str | None) -> RunSummary:
+async def _record(make: MakeRequest, location: str | None, engine: str | None) -> RunSummary:
     database = Database(location, create=False)  # a Runtime would make one at a mistyped path
     if database.path or engine or os.environ.get("PODWALL_ENGINE"):
         database.close()

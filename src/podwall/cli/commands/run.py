@@ -12,7 +12,7 @@ import typer
 from podwall.base.errors import InputError, LedgerError
 from podwall.cli import output, progress, reports
 from podwall.cli.app import load
-from podwall.cli.batch import Batch, Row, read_batch, refuse
+from podwall.cli.batch import Batch, BatchRow, read_batch, refuse
 from podwall.cli.options import AppName, Engine, Json, Ledger
 from podwall.cli.stopping import Stop
 from podwall.core.values import ENDED, Status
@@ -58,31 +58,31 @@ async def run(
     pipeline = loaded.pipeline()
     batch = read_batch(given, program_of(pipeline).inputs[0].contract)
     name = new_id() if run_id is None else check_id(run_id)
-    work = _Work(pipeline, batch, name, as_json=as_json)
+    runner = _BatchRunner(pipeline, batch, name, as_json=as_json)
     again = f"To finish, repeat the command with --id {shlex.quote(name)}"
     with Stop() as stop:
         async with loaded.runtime(ledger=ledger, engine=engine, serve=[]) as runtime:
             if run_id is not None:
-                await work.check_ids(runtime)
+                await runner.check_ids(runtime)
             try:
-                await stop.cuts_short(work.carry_out(runtime, concurrency))
+                await stop.interrupts(runner.run_rows(runtime, concurrency))
             except LedgerError as error:
                 raise LedgerError(f"{error}\nNothing that was sealed is lost. {again}") from None
-    if work.counts.total() < len(batch.rows):
-        reached = f" after {work.counts.total():,} of {len(batch.rows):,}" * batch.numbered
+    if runner.counts.total() < len(batch.rows):
+        reached = f" after {runner.counts.total():,} of {len(batch.rows):,}" * batch.numbered
         output.warn(f"Stopped{reached}. {again}")
         return stop.exit_code
     if batch.numbered:
-        work.sum_up()
-    reports.tell_fallbacks(work.fallbacks)
-    if work.counts[Status.WAITING]:
+        runner.show_summary()
+    reports.warn_of_fallbacks(runner.fallbacks)
+    if runner.counts[Status.WAITING]:
         output.warn(
             f"Once its wait is over, a worker carries a run on: {output.command('worker', app)}"
         )
-    return reports.exit_code(work.counts)
+    return reports.exit_code(runner.counts)
 
 
-class _Work:
+class _BatchRunner:
     """Rows run side by side, and are reported in their order."""
 
     def __init__(self, pipeline: AnyPipeline, batch: Batch, name: str, *, as_json: bool) -> None:
@@ -92,8 +92,8 @@ class _Work:
         numbers = range(1, len(batch.rows) + 1)
         self._ids = [f"{name}-{number}" for number in numbers] if batch.numbered else [name]
         check_id(self._ids[-1])
-        self._digest = reports.Digest(len(batch.rows))
-        self._early: dict[int, Outcome] = {}
+        self._summary = reports.BatchSummary(len(batch.rows))
+        self._unreported: dict[int, Outcome] = {}
         self._reported = 0
         self._began = time.monotonic()
 
@@ -112,7 +112,7 @@ class _Work:
         if found := await runtime._read(problems):
             refuse("No run was started.", found)
 
-    async def carry_out(self, runtime: Runtime, concurrency: int) -> None:
+    async def run_rows(self, runtime: Runtime, concurrency: int) -> None:
         total, rows = len(self._ids), enumerate(self._batch.rows)
         if total > 1:
             output.warn(f"Running {total:,} inputs, as {self._ids[0]} to {self._ids[-1]}.")
@@ -135,25 +135,25 @@ class _Work:
                     task.cancel()
                 await asyncio.gather(*tasks, return_exceptions=True)
 
-    async def _run_row(self, runtime: Runtime, index: int, row: Row) -> None:
+    async def _run_row(self, runtime: Runtime, index: int, row: BatchRow) -> None:
         settled = await runtime.run(self._pipeline, row.value, id=self._ids[index])
         wants_items = not (self._as_json or (self._batch.numbered and settled.status in ENDED))
-        self._early[index], versions = await runtime._read(
+        self._unreported[index], versions = await runtime._read(
             lambda tx: (_outcome(tx, settled, wants_items), history.versions_of(tx, settled.id))
         )
         self.fallbacks.update((one.stage, one.fallback) for one in versions if one.fallback)
         self.counts[settled.status] += 1
-        while outcome := self._early.pop(self._reported, None):
+        while outcome := self._unreported.pop(self._reported, None):
             self._reported += 1
             if self._as_json:
                 output.emit(outcome[0])
             elif self._batch.numbered:
-                self._digest.add(*outcome)
+                self._summary.add(*outcome)
             else:
-                reports.tell_one(*outcome)
+                reports.show_outcome(*outcome)
 
-    def sum_up(self) -> None:
-        self._digest.tell()
+    def show_summary(self) -> None:
+        self._summary.show()
         total = output.count(len(self._ids), "run")
         summary = (
             f"{total} in {time.monotonic() - self._began:.1f} s: {reports.tally(self.counts)}."
@@ -162,7 +162,7 @@ class _Work:
         if self.counts.keys() - {Status.COMPLETED, Status.CANCELLED}:
             output.warn(f"Questions and pages: {output.command('inbox')}")
         if not self._as_json:
-            first = self._digest.first_of_note or self._ids[0]
+            first = self._summary.first_not_completed or self._ids[0]
             output.warn(f"One run's history: {output.command('show', first)}")
 
 

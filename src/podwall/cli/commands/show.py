@@ -44,7 +44,7 @@ def show(
         elif as_json:
             output.emit(views.detail(tx, past))
         else:
-            _tell(tx, past)
+            _show(tx, past)
 
 
 def runs(
@@ -92,7 +92,7 @@ def runs(
         output.warn("There are older runs. Raise --limit to see them.")
 
 
-def _tell(tx: Tx, past: history.History) -> None:
+def _show(tx: Tx, past: history.History) -> None:
     run = past.summary
     facts = [
         ("Run", run.id),
@@ -105,9 +105,9 @@ def _tell(tx: Tx, past: history.History) -> None:
     if run.error:
         facts.append(("Error", reports.cause(run.error, 2000)))
     if run.status in ACTIVE and run.worker:
-        facts.append(("Worker", f"{run.worker}. If it has died: {reports.carry_on()}"))
+        facts.append(("Worker", f"{run.worker}. If it has died: {reports.worker_command()}"))
     elif run.status in ACTIVE and not liveness.is_attended(tx, run):
-        facts.append(("Worker", f"none. To carry it on: {reports.carry_on()}"))
+        facts.append(("Worker", f"none. To carry it on: {reports.worker_command()}"))
     for item in inbox.open_items(tx, run_id=run.id):
         see = output.command("inbox", item.id)
         facts.append((item.kind.title(), f"for {item.owner}. See: {see}"))
@@ -128,13 +128,19 @@ def _tell(tx: Tx, past: history.History) -> None:
         show_debate(debate)
     output.say()
     happened = [
-        (e.seq, f"{e.at - run.created:.3f}", e.event.kind, getattr(e.event, "step", ""), _of(tx, e))
+        (
+            e.seq,
+            f"{e.at - run.created:.3f}",
+            e.event.kind,
+            getattr(e.event, "step", ""),
+            _event_detail(tx, e),
+        )
         for e in past.entries
     ]
     output.table(("event", "seconds", "kind", "step", "detail"), happened)
 
 
-def _of(tx: Tx, entry: events.Entry) -> str:
+def _event_detail(tx: Tx, entry: events.Entry) -> str:
     match event := entry.event:
         case events.AttemptStarted():
             return f"attempt {event.attempt}"

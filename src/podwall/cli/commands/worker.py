@@ -41,9 +41,9 @@ async def worker(
             ledger=ledger, engine=engine, broker=broker, serve=served, drain=drain
         ) as runtime:
             store, names = runtime._worker.ledger, sorted(runtime._worker.context.serves)
-            store.writer.on_news.append(partial(_note, ended))
+            store.writer.on_news.append(partial(_on_status, ended))
             _log(f"Serving {', '.join(names)} on {store.database.name}.")
-            if not await stop.cuts_short(runtime.idle() if until_idle else runtime._worker.serve()):
+            if not await stop.interrupts(runtime.idle() if until_idle else runtime._worker.serve()):
                 unfinished = set(Status) - ENDED
                 left = await store.read(partial(runs.tally, pipelines=names, statuses=unfinished))
     if as_json:
@@ -54,7 +54,7 @@ async def worker(
         output.say(f"Unfinished: {reports.tally(left)}. See: {output.command('inbox')}")
 
 
-def _note(ended: Counter[Status], run: RunSummary) -> None:
+def _on_status(ended: Counter[Status], run: RunSummary) -> None:
     if run.status in ENDED:
         ended[run.status] += 1
     if run.status is not Status.RUNNING:

@@ -5,7 +5,7 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from podwall.console.pages.acting import Posted, act
+from podwall.console.pages.actions import Posted, act
 from podwall.console.rendering import page, url
 from podwall.console.site import site_of
 from podwall.investigate import views

@@ -10,7 +10,7 @@ from podwall.investigate.offers import Offer, offers
 from podwall.ledger.history import History
 from podwall.ledger.sql import Tx
 
-_MOST = 10
+_MAX_BLOCKERS = 10
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Choices:
 
 
 def choices_of(tx: Tx, history: History) -> Choices:
-    offered = {offer.request: offer for offer in offers(tx, history, _MOST)}
+    offered = {offer.request: offer for offer in offers(tx, history, _MAX_BLOCKERS)}
     findings: dict[str, dict[events.Finding, Offer]] = {}
     for request, offer in offered.items():
         if isinstance(request, events.Resolved):

@@ -18,7 +18,7 @@ _UNCITED = 10
 
 
 @dataclass
-class Exhibit:
+class Evidence:
     """The evidence under one id, which several artifacts may share."""
 
     anchor: str
@@ -46,8 +46,8 @@ def show_debate(request: Request, tx: Tx, analysis: RunAnalysis, step: str) -> R
         raise NotFoundError(f"Run '{analysis.id}' has no debate at {step!r:.80}.")
     found, run = verdict(debate), analysis.history.summary
     last = analysis.history.entries[-1].at if analysis.state.ended else tx.now
-    exhibits = _exhibits(debate)
-    shown = sum(bool(one.cited_by) for one in exhibits.values()) + _UNCITED
+    evidence = _evidence_of(debate)
+    shown = sum(bool(one.cited_by) for one in evidence.values()) + _UNCITED
     return page(
         request,
         tx,
@@ -59,21 +59,21 @@ def show_debate(request: Request, tx: Tx, analysis: RunAnalysis, step: str) -> R
         seconds=(debate.decision.at if debate.decision else last) - debate.opened,
         rounds=sorted({t.round for t in debate.turns} | {t.round for t in debate.failures}),
         changes={(one["member"], one["round"]): one for one in found["changes"]},
-        exhibits=dict(islice(exhibits.items(), shown)),
-        unshown=max(0, len(exhibits) - shown),
+        evidence=dict(islice(evidence.items(), shown)),
+        unshown=max(0, len(evidence) - shown),
         case=analysis.state.steps[step].inputs[0].version,
     )
 
 
-def _exhibits(debate: Debate) -> dict[str, Exhibit]:
-    """Those that were cited come first."""
-    exhibits: dict[str, Exhibit] = {}
+def _evidence_of(debate: Debate) -> dict[str, Evidence]:
+    """The evidence by id, with what was cited first."""
+    evidence: dict[str, Evidence] = {}
     for artifact in debate.evidence:
-        exhibit = exhibits.setdefault(artifact["id"], Exhibit(f"evidence-{len(exhibits) + 1}"))
-        exhibit.texts.append(artifact["text"])
+        piece = evidence.setdefault(artifact["id"], Evidence(f"evidence-{len(evidence) + 1}"))
+        piece.texts.append(artifact["text"])
     for turn in debate.turns:
         for claim in turn.claims:
-            for cited in exhibits.keys() & set(claim.evidence):
-                exhibits[cited].cited_by[turn.member] = None
-                exhibits[cited].quotes.add((claim.quote or "").strip())
-    return dict(sorted(exhibits.items(), key=lambda pair: not pair[1].cited_by))
+            for cited in evidence.keys() & set(claim.evidence):
+                evidence[cited].cited_by[turn.member] = None
+                evidence[cited].quotes.add((claim.quote or "").strip())
+    return dict(sorted(evidence.items(), key=lambda pair: not pair[1].cited_by))

@@ -7,7 +7,7 @@ from fastapi import APIRouter, Request, Response
 
 from podwall.base.errors import InputError
 from podwall.console.forms import form_of, value_of
-from podwall.console.pages.acting import Posted, act
+from podwall.console.pages.actions import Posted, act
 from podwall.console.pages.choices import choices_of
 from podwall.console.pages.runs import Name
 from podwall.console.rendering import page, url
@@ -41,7 +41,7 @@ async def act_on_item(request: Request, item: str, owner: Name = "", kind: Kind 
         if posted.get("action") == "dismiss":
             await site.runtime.dismiss(item, by=by)
             return url(request, "inbox", owner=owner, kind=kind)
-        detail = await site.read_aside(lambda tx: views.inbox_detail(tx, inbox.get(tx, item)))
+        detail = await site.read_async(lambda tx: views.inbox_detail(tx, inbox.get(tx, item)))
         if detail["schema"] is None:
             raise InputError(f"{item} is a page, which takes no answer.")
         answer = value_of(form_of(detail["schema"], "Answer"), posted)

@@ -7,12 +7,12 @@ from fastapi import APIRouter, Query, Request, Response
 
 from podwall.base.errors import ConflictError, InputError
 from podwall.console.forms import value_of
-from podwall.console.pages.acting import Posted, act
+from podwall.console.pages.actions import Posted, act
 from podwall.console.pages.choices import choices_of, form_for, signal_forms
 from podwall.console.pages.debate import show_debate
 from podwall.console.pages.version import show_version
-from podwall.console.picture import picture_of
 from podwall.console.rendering import page, url
+from podwall.console.run_graph import run_graph_of
 from podwall.console.site import site_of
 from podwall.console.timeline import timeline_of
 from podwall.core.events import Finding, Progress
@@ -62,7 +62,7 @@ async def act_on_run(request: Request, run: str, id: str = "") -> Response:
             case "retry":
                 await site.runtime.retry(run, by=by)
             case "signal" | "resolve":
-                await _give(request, run, posted, by)
+                await _signal_or_resolve(request, run, posted, by)
             case _:
                 raise InputError("'action' is one of cancel, retry, signal and resolve.")
         return url(request, "runs", run)
@@ -75,9 +75,9 @@ async def act_on_run(request: Request, run: str, id: str = "") -> Response:
     return await act(request, do, show)
 
 
-async def _give(request: Request, run: str, posted: Posted, by: str) -> None:
+async def _signal_or_resolve(request: Request, run: str, posted: Posted, by: str) -> None:
     site, about = site_of(request), posted.get("about", "")
-    state = await site.read_aside(lambda tx: history.load(tx, run).state)
+    state = await site.read_async(lambda tx: history.load(tx, run).state)
     if posted["action"] == "signal":
         if (form := signal_forms(state).get(about)) is None:
             raise ConflictError(f"Run '{run}' is not waiting for the signal {about!r:.80}.")
@@ -122,7 +122,7 @@ def _show(
         choices=choices_of(tx, analysis.history),
         question_of=partial(inbox.id_of, analysis.id, "question"),
         progress=progress,
-        picture=picture_of(analysis, found),
+        graph=run_graph_of(analysis, found),
         timeline=timeline_of(analysis, tx.now),
         versions=[(one, analysis.place_of(one)) for one in versions[first : first + _VERSIONS]],
         previews={step["version"]: step["detail"] for step in found["steps"]},

@@ -1,4 +1,4 @@
-"""The list of runs, under what needs a person."""
+"""The front page: what needs a person, and below it the list of runs."""
 
 from datetime import UTC, datetime
 from typing import Annotated
@@ -6,7 +6,7 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Request, Response
 
 from podwall.base.errors import InputError
-from podwall.console.rendering import MOST_COUNTED, page
+from podwall.console.rendering import MAX_COUNTED, page
 from podwall.console.site import site_of
 from podwall.core.values import ENDED, Status
 from podwall.investigate.views import View
@@ -53,7 +53,7 @@ def list_runs(
             past=past,
             chosen=chosen,
             options=options,
-            counts={s: runs.count_up_to(tx, s, MOST_COUNTED) for s in Status if s not in ENDED},
+            counts={s: runs.count_up_to(tx, s, MAX_COUNTED) for s in Status if s not in ENDED},
             urgent=None if is_narrowed else _urgent(tx, owner or None),
         )
 
@@ -92,9 +92,9 @@ def _moment(tx: Tx, given: str, name: str) -> float | None:
 
 
 def _urgent(tx: Tx, owner: str | None) -> View:
-    """A few of each kind, so that a flood of one hides no other. A stuck run needs no page."""
+    """A few each of stuck runs, questions and pages. A stuck run's page is not listed again."""
     most = _URGENT_COUNTED
-    stuck = runs.search(tx, statuses=[Status.STUCK], limit=MOST_COUNTED if owner else most)
+    stuck = runs.search(tx, statuses=[Status.STUCK], limit=MAX_COUNTED if owner else most)
     stuck = [run for run in stuck if owner in (None, run.owner)]
     questions = inbox.open_items(tx, owner=owner, kind="question", limit=most)
     pages = inbox.open_items(tx, owner=owner, kind="page", limit=most)

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Query, Request, Response
 
 from podwall.base.errors import InputError
-from podwall.console.pages.acting import Posted, act
+from podwall.console.pages.actions import Posted, act
 from podwall.console.pages.runs import Name
 from podwall.console.rendering import page, url
 from podwall.console.site import site_of
@@ -18,8 +18,8 @@ from podwall.ledger.sql import Tx
 router = APIRouter()
 First = Annotated[int, Query(ge=0, le=10**6)]
 
-_ROWS, _LETTERS = 25, 10
-_MENDS = {"redeliver": Bus.redeliver, "discard": Bus.discard}
+_ROWS, _DEAD_LETTERS = 25, 10
+_ACTIONS = {"redeliver": Bus.redeliver, "discard": Bus.discard}
 
 
 @router.get("/traces")
@@ -39,11 +39,11 @@ def list_dead_letters(request: Request, subscriber: Name = "", first: First = 0)
 
 
 @router.post("/dead-letters")
-async def mend_dead_letter(request: Request, subscriber: Name = "", first: First = 0) -> Response:
+async def act_on_dead_letter(request: Request, subscriber: Name = "", first: First = 0) -> Response:
     async def do(posted: Posted, by: str) -> str:
-        if (mend := _MENDS.get(posted.get("action", ""))) is None:
+        if (action := _ACTIONS.get(posted.get("action", ""))) is None:
             raise InputError("'action' is redeliver or discard.")
-        await site_of(request).on_bus(lambda bus: mend(bus, posted.get("about", "")), by)
+        await site_of(request).on_bus(lambda bus: action(bus, posted.get("about", "")), by)
         return url(request, "dead-letters", subscriber=subscriber, first=first or None)
 
     return await act(request, do, partial(_show, request, subscriber, first))
@@ -53,10 +53,10 @@ def _show(
     request: Request, subscriber: str, first: int, status: int = 200, **values: Any
 ) -> Response:
     def show(tx: Tx) -> Response:
-        end = first + _LETTERS
+        end = first + _DEAD_LETTERS
         dead = messages.dead(tx, subscriber=subscriber or None, limit=end + 1)
         values.update(
-            letters=[traces.dead_letter(tx, one) for one in dead[first:end]],
+            dead_letters=[traces.dead_letter(tx, one) for one in dead[first:end]],
             subscriber=subscriber,
             first=first,
             later=end if dead[end:] else None,

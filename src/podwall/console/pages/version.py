@@ -18,7 +18,9 @@ def show_version(
     if raw:
         return Response(payloads.raw(tx, sealed.digest), media_type="application/json")
     other = (
-        _forerunner(versions, sealed) if against is None else analysis.version_named(str(against))
+        _previous_of_contract(versions, sealed)
+        if against is None
+        else analysis.version_named(str(against))
     )
     return page(
         request,
@@ -36,7 +38,7 @@ def show_version(
     )
 
 
-def _forerunner(versions: list[Version], sealed: Version) -> Version | None:
+def _previous_of_contract(versions: list[Version], sealed: Version) -> Version | None:
     """The latest ancestor of the same contract, of which this is likely a revision."""
     ancestors = set(sealed.parents)
     for one in reversed(versions[: sealed.version]):

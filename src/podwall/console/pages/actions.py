@@ -24,7 +24,7 @@ _NOBODY = "console"
 async def act(
     request: Request, do: Callable[[Posted, str], Awaitable[str]], show: Callable[..., Response]
 ) -> Response:
-    """`do` gives the address to go on to. `show` draws the form's own page again."""
+    """`do` acts and returns the address to redirect to. On an error, `show` redraws the form."""
     posted = await form_body(request)
     try:
         by = user_of(request) or posted.get("by", "").strip()

@@ -14,8 +14,8 @@ from podwall.investigate.drawing import OUTPUT, Box, draw
 from podwall.investigate.views import View
 from podwall.ledger.analysis import RunAnalysis
 
-MOST_NODES = 300
-_LETTERS = 26
+MAX_NODES = 300
+_TITLE_LENGTH = 26
 # A node inside `each` or `repeat` has many steps, and shows the first of these that any has.
 _WORST_FIRST = (
     *("undo_failed", "in_doubt", "stuck", "failed", "rejected", "undoing", "waiting", "retrying"),
@@ -24,13 +24,13 @@ _WORST_FIRST = (
 
 
 @dataclass(frozen=True)
-class Tile:
+class NodeBox:
     box: Box
     title: str
     state: str
     caption: str
     version: int | None  # the result to open, if there is just one
-    pod: str | None  # or the debate
+    pod: str | None  # the step whose debate to open instead
 
     @property
     def marks(self) -> str:
@@ -40,34 +40,36 @@ class Tile:
 
     @property
     def width(self) -> int:
-        # The caption has no say, or the picture would jump as the run goes on.
-        letters = sum(1 if letter < "\u2e80" else 1.8 for letter in self.title + self.marks)
-        return max(132, 2 * round(20 + 3.7 * letters))
+        # The caption is left out, or the layout would shift whenever a state changes.
+        characters = sum(
+            1 if character < "\u2e80" else 1.8 for character in self.title + self.marks
+        )
+        return max(132, 2 * round(20 + 3.7 * characters))
 
     @property
-    def room(self) -> int:
-        """For the caption, in letters."""
+    def caption_length(self) -> int:
+        """How many characters of the caption fit."""
         return int((self.width - 20) / 6.2)
 
 
 @dataclass(frozen=True)
-class Picture:
-    tiles: list[Tile]
+class RunGraph:
+    nodes: list[NodeBox]
     layout: Layout
-    tile_height: int = HEIGHT
+    node_height: int = HEIGHT
 
 
-def picture_of(analysis: RunAnalysis, found: View) -> Picture | None:
-    """`found` is what `why` says. A graph that is too large to take in has no picture."""
+def run_graph_of(analysis: RunAnalysis, found: View) -> RunGraph | None:
+    """`found` is what `why` says. None if the graph is too large to draw."""
     drawing = draw(analysis.history.graph)
-    if len(drawing.boxes) > MOST_NODES + 2:
+    if len(drawing.boxes) > MAX_NODES + 2:
         return None
-    reader = _Reader(analysis, found)
-    tiles = [reader.tile(box) for box in drawing.boxes]
-    return Picture(tiles, lay_out(drawing, {tile.box.id: tile.width for tile in tiles}))
+    reader = _NodeStates(analysis, found)
+    nodes = [reader.node(box) for box in drawing.boxes]
+    return RunGraph(nodes, lay_out(drawing, {node.box.id: node.width for node in nodes}))
 
 
-class _Reader:
+class _NodeStates:
     def __init__(self, analysis: RunAnalysis, found: View) -> None:
         self._analysis, self._state = analysis, analysis.state
         self._effects = {one["step"]: one["state"] for one in found["effects"]}
@@ -79,13 +81,15 @@ class _Reader:
             self._steps[step.node.id].append(step)
         self._skipped: set[str] = set()
 
-    def tile(self, box: Box) -> Tile:
+    def node(self, box: Box) -> NodeBox:
         """Boxes come in the drawing's order, so a construct comes before what is in it."""
-        title = box.title if len(box.title) <= _LETTERS else box.title[: _LETTERS - 1] + "…"
+        title = (
+            box.title if len(box.title) <= _TITLE_LENGTH else box.title[: _TITLE_LENGTH - 1] + "…"
+        )
         if box.id in (INPUT, OUTPUT):
             value = self._state.input if box.id == INPUT else self._state.output
             state = "done" if value else "not_reached"
-            return Tile(
+            return NodeBox(
                 box, title, state, box.contract or "", value.version if value else None, None
             )
         steps = self._steps[box.id]
@@ -93,23 +97,23 @@ class _Reader:
             around = self._steps[box.parent or ""]
             if box.parent in self._skipped or (around and all(map(self._has_chosen, around))):
                 self._skipped.add(box.id)
-                return Tile(box, title, "skipped", "skipped", None, None)
-            return Tile(box, title, "not_reached", "not reached", None, None)
-        told = [self._tell(step) for step in steps]
-        state, caption = min(told, key=lambda one: _WORST_FIRST.index(one[0]))
-        worst = steps[told.index((state, caption))]
+                return NodeBox(box, title, "skipped", "skipped", None, None)
+            return NodeBox(box, title, "not_reached", "not reached", None, None)
+        states = [self._state_of(step) for step in steps]
+        state, caption = min(states, key=lambda one: _WORST_FIRST.index(one[0]))
+        worst = steps[states.index((state, caption))]
         version = worst.promise.value.version if worst.promise.value and len(steps) == 1 else None
         if len(steps) > 1 and state != "not_reached":
-            alike = Counter(state for state, _ in told)[state]
+            alike = Counter(state for state, _ in states)[state]
             caption = f"{alike:,} of {len(steps):,} {state.replace('_', ' ')}"
-        return Tile(box, title, state, caption, version, self._pods.get(worst.id) and worst.id)
+        return NodeBox(box, title, state, caption, version, self._pods.get(worst.id) and worst.id)
 
     def _has_chosen(self, step: Step) -> bool:
         choice = self._analysis.last(step.id, Task.CHOOSE)
         has_chosen = choice is not None and isinstance(choice.ending, events.Chose)
         return step.promise.value is not None or (step.node.kind is NodeKind.SWITCH and has_chosen)
 
-    def _tell(self, first: Step) -> tuple[str, str]:
+    def _state_of(self, first: Step) -> tuple[str, str]:
         """A step's state, and a few words on it."""
         state, step = self._state, self._analysis.chain(first)[-1]
         effect, job = self._effects.get(step.id), state.jobs.get(step.id)
@@ -138,9 +142,9 @@ class _Reader:
             return "fallback", wording.served(self._fallbacks[first.id])
         if (pod := self._pods.get(first.id)) and pod["accepted"] is not None:
             return ("done", "pod: accepted") if pod["accepted"] else ("rejected", "pod: rejected")
-        return self._tell_usual(step)
+        return self._ordinary_state_of(step)
 
-    def _tell_usual(self, step: Step) -> tuple[str, str]:
+    def _ordinary_state_of(self, step: Step) -> tuple[str, str]:
         tries, value = self._analysis.attempts.get(step.id, []), step.promise.value
         ending = tries[-1].ending if tries else None
         if step.node.kind is NodeKind.SWITCH and isinstance(ending, events.Chose):
