@@ -2,6 +2,9 @@
 
 An arrow that skips rows runs down a lane that no box may take. All such arrows from one box share
 a lane, so that an input which every stage reads is one line with branches.
+
+No library does this for us, because igraph and grandalf are copyleft, networkx draws arrows through
+boxes, and fast-sugiyama takes no width for each box and draws the examples over half as wide again.
 """
 
 from collections import defaultdict
@@ -87,12 +90,12 @@ def _arrange(rows: list[list[_Cell]]) -> None:
 
 
 def _middle(neighbours: list[float], cell: _Cell) -> float:
-    """A lane runs straight on. A box stands amid its neighbours."""
+    """A lane takes the median, so that it runs straight. A box is centred on its neighbours."""
     return median(neighbours) if cell.width == _LANE else (min(neighbours) + max(neighbours)) / 2
 
 
 def _reduce_crossings(row: list[_Cell]) -> None:
-    """Swap two that stand side by side, where fewer of their arrows would then cross."""
+    """Swap adjacent cells wherever fewer of their arrows would then cross."""
     for index in [*range(len(row) - 1), *reversed(range(len(row) - 1))]:
         left, right = row[index : index + 2]
         pairs = [*product(left.above, right.above), *product(left.below, right.below)]
@@ -101,7 +104,7 @@ def _reduce_crossings(row: list[_Cell]) -> None:
 
 
 def _place(row: list[_Cell], targets: list[float]) -> None:
-    """As near to the wishes as the order and the gaps allow. Cells that collide move as one."""
+    """Put each cell as near its target as order and gaps allow. Colliding cells move as one."""
     offsets = [0.0]
     for left, right in pairwise(row):
         offsets.append(offsets[-1] + (left.width + right.width) / 2 + _GAP)
