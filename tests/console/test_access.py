@@ -5,7 +5,7 @@ from fastapi import FastAPI, HTTPException
 from fastapi.responses import RedirectResponse
 
 from podwall import InputError, Ref, Runtime, pipeline, wait_for
-from podwall.console import create_app, guard
+from podwall.console import access, create_app
 from tests.cli.apps import delivery
 from tests.cli.shell import Shell
 from tests.console.serving import Page, client_of
@@ -95,7 +95,7 @@ async def test_a_browser_trades_the_token_for_a_session_that_expires(runtime, mo
     assert (await client.get("/inbox")).status_code == 200
     foreign = await client.post(START, json=1, headers={"Origin": "http://other.test"})
     assert foreign.status_code == 403
-    monkeypatch.setattr(guard, "SESSION_SECONDS", -1)
+    monkeypatch.setattr(access, "SESSION_SECONDS", -1)
     await client.post("/sign-in", data={"token": TOKEN})
     assert (await client.get("/inbox")).status_code == 401
 
