@@ -1,6 +1,7 @@
 """Whatever a user's code raises ends its own attempt, and nothing more."""
 
 import asyncio
+import inspect
 import sys
 from typing import Annotated
 
@@ -39,7 +40,15 @@ async def in_group(error):
         group.create_task(asyncio.sleep(60))
 
 
+async def from_a_thread(error):
+    loop = asyncio.get_running_loop()
+    await asyncio.to_thread(
+        lambda: asyncio.run_coroutine_threadsafe(throw_later(error), loop).result()
+    )
+
+
 WAYS = [
+    from_a_thread,
     throw_later,
     in_group,
     lambda error: asyncio.create_task(in_group(error)),
@@ -74,6 +83,18 @@ def test_an_exit_in_a_subtask_fails_its_attempt_on_the_users_own_loop(site, kind
         pytest.fail("It ended the loop.")
     assert {(run.status, run.error.message) for run in runs} == {("failed", f"{kind.__name__}: 3")}
     assert len(site.world.notes("undo hold")) == len(WAYS)
+
+
+async def test_a_subtask_still_has_a_coroutine_to_inspect(runtime):
+    @stage
+    async def look(n: int) -> int:
+        task = asyncio.create_task(asyncio.sleep(0))
+        assert inspect.iscoroutine(task.get_coro())
+        assert inspect.getcoroutinestate(task.get_coro()) == inspect.CORO_CREATED
+        await task
+        return n
+
+    assert (await runtime.run(after_a_hold(look), 1)).error is None
 
 
 async def test_an_exception_that_cannot_be_formatted_fails_its_attempt(site, runtime):

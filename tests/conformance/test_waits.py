@@ -2,6 +2,7 @@
 
 import asyncio
 from datetime import date
+from typing import Any
 
 import pytest
 from pydantic import BaseModel
@@ -184,3 +185,26 @@ async def test_a_signal_that_only_the_worker_can_refuse_pages_the_owner(site):
         await runtime.signal("r", "due", "2024-01-31")
         assert (await runtime.wait("r", ended=True)).output == date(2024, 1, 31)
         assert await runtime.inbox() == []
+
+
+async def test_bytes_that_are_no_text_can_be_a_signal_an_answer_and_a_resolved_result(runtime):
+    @stage(irreversible=True)
+    def send(scan: bytes, signature: bytes) -> bytes:
+        raise OSError("The reply was lost.")
+
+    @pipeline
+    def signed(n: Ref[int]) -> Ref[bytes]:
+        scan = wait_for("scan", bytes)
+        wait_for("note", Any, timeout=0)
+        return send(scan, ask("desk", "Sign it?", scan, answer=bytes))
+
+    await runtime.run(signed, 1, id="r")
+    with pytest.raises(ContractError, match="cannot be written as JSON"):
+        await runtime.signal("r", "note", b"\xff")  # it would come back as a dict
+    await runtime.signal("r", "scan", b"\xff")
+    await runtime.wait("r")
+    [question] = await runtime.inbox("desk")
+    await runtime.answer(question.id, b"\xfe")
+    assert (await runtime.wait("r")).status == "stuck"
+    await runtime.resolve("r", "send", result=b"\xff\x00")
+    assert (await runtime.wait("r")).output == b"\xff\x00"

@@ -1,9 +1,11 @@
 """Values as ordinary programs make them: numpy's, binary, changed unseen, or wrong in bulk."""
 
+import json
 import tracemalloc
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from decimal import Decimal
 from typing import Annotated, Any, NamedTuple
 
 import numpy as np
@@ -13,7 +15,7 @@ from typing_extensions import TypeAliasType
 
 from podwall import ContractError, contract
 from podwall.define.contracts import Contract
-from podwall.work.outside_values import as_json, check_against
+from podwall.work.outside_values import as_json, check_against, check_spelling
 
 BINARY = b"\xff\x00"
 Blob = TypeAliasType("Blob", bytes)
@@ -121,6 +123,33 @@ def test_numpy_scalars_are_stored_as_pythons_own(annotation, value, raw):
     assert repr(value) == before
 
 
+@pytest.mark.parametrize(
+    ("annotation", "value", "raw"),
+    [
+        (int | float, np.int64(3), b"3"),
+        (int | float, np.int64(2**60 + 1), b"1152921504606846977"),
+        (int | float, np.float32(3), b"3.0"),
+        (float | bool, np.True_, b"true"),
+        (dict[str, int | float], {"n": np.int64(3)}, b'{"n":3}'),
+    ],
+)
+def test_a_numpy_scalar_keeps_its_type_in_a_union_with_float(annotation, value, raw):
+    assert Contract.of(annotation).seal(value).raw == raw
+
+
+def test_looking_for_numpy_refuses_no_value_that_refers_back_to_itself():
+    class Reading(BaseModel):
+        amount: int | float
+        owner: Any = Field(None, exclude=True)
+
+        def __eq__(self, other):
+            return self.amount == other.amount
+
+    reading = Reading(amount=3)
+    reading.owner = reading
+    assert Contract.of(Reading).seal(reading).raw == b'{"amount":3}'
+
+
 def test_a_numpy_scalar_is_a_signal_or_progress_too():
     assert as_json({"done": np.int64(3)}, "The progress").raw == b'{"done":3}'
 
@@ -155,7 +184,36 @@ class Encoded(BaseModel):
 )
 def test_any_bytes_come_back(annotation, value):
     checked = Contract.of(annotation)
-    assert checked.read(checked.seal(value).raw, {}) == value
+    raw = checked.seal(value).raw
+    assert checked.read(raw, {}) == checked.parse(raw) == checked.parse(raw.decode()) == value
+    assert as_json(value, "The answer", binary=True).raw == raw or isinstance(value, set)
+    check_against(checked.spec, json.loads(raw))
+    check_spelling(checked.spec, json.loads(raw))
+
+
+class Scanned(BaseModel):
+    image: bytes = Field(alias="Image")
+    price: Decimal
+
+
+def test_binary_bytes_from_outside_keep_aliases_and_decimals_beside_them():
+    checked, price = Contract.of(Scanned), "0.12345678901234567890123"
+    value = checked.parse(f'{{"Image": {{"$podwall.base64": "/wA="}}, "price": {price}}}')
+    assert (value.image, str(value.price)) == (BINARY, price)
+    raw = as_json([value], "The answer", binary=True).raw
+    assert json.loads(raw) == [{"Image": {"$podwall.base64": "/wA="}, "price": price}]
+
+
+@pytest.mark.parametrize(("annotation", "text"), [(str, "/wA="), (bytes, "not base64")])
+def test_a_schema_takes_base64_only_if_it_is_valid_and_for_bytes(annotation, text):
+    with pytest.raises(ContractError, match="not of type 'string'"):
+        check_against(Contract.of(annotation).spec, {"$podwall.base64": text})
+
+
+def test_a_union_of_bytes_and_a_model_takes_base64_as_no_misspelt_field():
+    check_spelling(Contract.of(bytes | Words).spec, {"$podwall.base64": "/wA="})
+    with pytest.raises(ContractError, match="is none of 'words'"):
+        check_spelling(Contract.of(bytes | Words).spec, {"base64": "/wA="})
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 """Bytes in JSON: UTF-8 as its text, and anything else as `{"$podwall.base64": "..."}`.
 
 A JSON string is always read as its own UTF-8 bytes, so base64 has to be wrapped in an object.
-The two public functions each rewrite one node of a pydantic core schema.
+The two `with_base64` functions each rewrite one node of a pydantic core schema.
 """
 
 import base64
@@ -11,6 +11,18 @@ from pydantic_core import core_schema
 
 _KEY = "$podwall.base64"
 MARK = f'"{_KEY}"'.encode()
+
+
+def encoded(value: bytes) -> dict[str, str]:
+    return {_KEY: base64.b64encode(value).decode()}
+
+
+def is_encoded(data: object) -> bool:
+    """Whether JSON data is the base64 form of some bytes."""
+    try:
+        return _decode(data) is not data
+    except ValueError:
+        return False
 
 
 def with_base64_reader(node: dict[str, Any]) -> Any:
@@ -39,4 +51,4 @@ def _encode(value: object, write: core_schema.SerializerFunctionWrapHandler) -> 
     except ValueError:
         if not isinstance(value, bytes):
             raise
-        return {_KEY: base64.b64encode(value).decode()}
+        return encoded(value)

@@ -4,6 +4,7 @@ import json
 import logging
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import chain
@@ -117,6 +118,11 @@ class Contract:
         return re.search(r"'type': '(model|dataclass)'", repr(self.adapter.core_schema)) is not None
 
     @cached_property
+    def _has_union_and_float(self) -> bool:
+        schema = repr(self.adapter.core_schema)
+        return "'type': 'union'" in schema and "'type': 'float'" in schema
+
+    @cached_property
     def has_decimals(self) -> bool:
         return "'type': 'decimal'" in repr(self.adapter.core_schema)
 
@@ -135,10 +141,16 @@ class Contract:
     def seal(self, value: object, *, coerce: bool = False, require: bool = True) -> Payload:
         """Check a value and write it as canonical JSON, from which it comes back equal."""
         try:
+            # Pydantic takes any numpy scalar for a float, so `int | float` would make 3.0 of 3.
+            if self._has_union_and_float:
+                with suppress(ContractError):  # the value may still be valid as it is
+                    if numpy_scalars.has_numpy(value):
+                        plain = numpy_scalars.without_numpy(value)
+                        return self._seal(plain, coerce=coerce, require=require)
             try:
                 return self._seal(value, coerce=coerce, require=require)
             except ContractError:
-                # Only now, since most values have none, and looking costs as much as sealing.
+                # Other types look for numpy only now, since that costs as much as sealing.
                 if not numpy_scalars.has_numpy(value):
                     raise
             return self._seal(numpy_scalars.without_numpy(value), coerce=coerce, require=require)
@@ -150,16 +162,15 @@ class Contract:
     def parse(self, raw: bytes | str) -> Any:
         """Read JSON that came from outside, where fields may go by their aliases."""
         canonical.check_size(len(raw))
+        validator = self._codec.validator_for(raw)
         try:
-            value = self._codec.validator.validate_json(raw, by_alias=True, by_name=True)
+            value = validator.validate_json(raw, by_alias=True, by_name=True)
         except BaseException as error:
             raise contract_error(error) from None
         if not (self.has_decimals and any(decimals.rounded(data := decimals.loads(raw)))):
             return value
         try:  # again, with all the digits. Lax mode is safe, as the types are checked by now
-            return self._codec.validator.validate_python(
-                data, strict=False, by_alias=True, by_name=True
-            )
+            return validator.validate_python(data, strict=False, by_alias=True, by_name=True)
         except BaseException as error:
             raise contract_error(error) from None
 

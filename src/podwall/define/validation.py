@@ -33,13 +33,14 @@ class Codec:
     def validator(self) -> SchemaValidator:
         return SchemaValidator(self._schema(_failing_fast), _use_prebuilt=False)
 
-    def validator_for(self, raw: bytes) -> SchemaValidator:
+    def validator_for(self, raw: bytes | str) -> SchemaValidator:
         """The validator for this JSON: one that also decodes base64, if the JSON has any."""
-        return self._binary_validator if binary.MARK in raw else self.validator
+        has_base64 = binary.MARK.decode() in raw if isinstance(raw, str) else binary.MARK in raw
+        return self._binary_validator if has_base64 else self.validator
 
-    def dump(self, value: object) -> Any:
+    def dump(self, value: object, *, by_alias: bool = False) -> Any:
         """As plain JSON data."""
-        options: Any = {"mode": "json", "by_alias": False, "round_trip": True, "warnings": False}
+        options: Any = {"mode": "json", "by_alias": by_alias, "round_trip": True, "warnings": False}
         try:
             return self._adapter.dump_python(value, **options)
         except ValueError:

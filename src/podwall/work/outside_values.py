@@ -1,44 +1,68 @@
 """Values from outside a run, such as answers, which must be checked without the user's code."""
 
-from collections.abc import Callable, Iterator
+import json
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from functools import cache
 from itertools import islice
 from typing import Any
 
 from pydantic_core import to_jsonable_python
 
-from podwall.base.errors import ContractError
+from podwall.base.errors import ContractError, DefinitionError
 from podwall.core.graph import ContractSpec, Path
 from podwall.define import canonical, numpy_scalars
+from podwall.define.binary import encoded, is_encoded
 from podwall.define.compatibility import Schema, options_of
-from podwall.define.contracts import Payload
-from podwall.define.validation import contract_error
+from podwall.define.contracts import Contract, Payload
+from podwall.define.validation import Codec, contract_error
 
 _SHOWN_ERRORS = 5
 
 
-def as_json(value: object, what: str) -> Payload:
+def as_json(value: object, what: str, *, binary: bool = False) -> Payload:
+    """A value as canonical JSON. Bytes that are not UTF-8 are refused, unless `binary` is set."""
     try:
-        return Payload.of(_written(value))
+        return Payload.of(_written(value, binary))
+    except ContractError as error:
+        cause = error
     except BaseException as error:
-        cause = (
-            error
-            if isinstance(error, ContractError)
-            else contract_error(error, "one of its methods")
-        )
-        raise type(cause)(f"{what} is refused: {cause}.") from None
+        cause = contract_error(error, "one of its methods")
+    raise type(cause)(f"{what} is refused: {cause}.") from None
 
 
-def _written(value: object, *, is_plain: bool = False) -> bytes:
+def takes_bytes(spec: ContractSpec) -> bool:
+    """Whether the contract has `bytes` in it. Any other would read their base64 as a dict."""
+    return '"format": "binary"' in json.dumps(spec.schema)
+
+
+def _written(value: object, binary: bool, *, is_plain: bool = False) -> bytes:
     try:
         return canonical.dumps(to_jsonable_python(value, by_alias=True))
     except ContractError:
         raise
     except (ValueError, TypeError, RecursionError) as error:
         if not is_plain and numpy_scalars.has_numpy(value):
-            return _written(numpy_scalars.without_numpy(value), is_plain=True)
-        reason = next(canonical.unwritable(value), f"it cannot be written as JSON: {error}")
-        raise ContractError(reason) from None
+            return _written(numpy_scalars.without_numpy(value), binary, is_plain=True)
+        reason = next(canonical.unwritable(value, binary=binary), None)
+        if binary and reason is None:
+            with suppress(ValueError, TypeError, DefinitionError):
+                return canonical.dumps(_with_base64(value))
+        raise ContractError(reason or f"it cannot be written as JSON: {error}") from None
+
+
+def _with_base64(value: Any) -> Any:
+    """JSON data, with the bytes that are not UTF-8 in the form that a contract gives them."""
+    with suppress(ValueError):
+        return to_jsonable_python(value, by_alias=True)
+    if isinstance(value, bytes):
+        return encoded(value)
+    if isinstance(value, Mapping):
+        return to_jsonable_python({key: _with_base64(part) for key, part in value.items()})
+    if isinstance(value, list | tuple | set | frozenset | deque):
+        return [_with_base64(item) for item in value]
+    return Codec(Contract.of(type(value)).adapter).dump(value, by_alias=True)
 
 
 def check_against(spec: ContractSpec, data: object) -> None:
@@ -68,7 +92,18 @@ def _validator_class() -> Any:
 
     names = ("items", "additionalProperties", "patternProperties", "propertyNames")
     keywords = {name: first_only(Draft202012Validator.VALIDATORS[name]) for name in names}
+
+    def type_or_base64(validator: Any, wanted: Any, instance: Any, schema: Schema) -> Any:
+        if not _is_bytes(instance, schema):
+            yield from Draft202012Validator.VALIDATORS["type"](validator, wanted, instance, schema)
+
+    keywords["type"] = type_or_base64
     return validators.extend(Draft202012Validator, keywords)  # type: ignore[no-untyped-call]
+
+
+def _is_bytes(data: object, schema: Schema) -> bool:
+    """The schema of `bytes` says only "string", though its base64 form is an object."""
+    return schema.get("format") == "binary" and is_encoded(data)
 
 
 def check_spelling(spec: ContractSpec, value: object) -> None:
@@ -81,7 +116,7 @@ def _unknown_fields(
     value: object, schemas: list[Schema], root: Schema, path: Path
 ) -> Iterator[tuple[Path, list[str]]]:
     options = [option for schema in schemas for option in options_of(schema, root)]
-    if not all("type" in option for option in options):
+    if any("type" not in option or _is_bytes(value, option) for option in options):
         return
     if isinstance(value, list):
         items = [o.get("items") or {} for o in options if o["type"] == "array"]

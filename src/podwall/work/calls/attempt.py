@@ -173,7 +173,7 @@ class Attempt:
         if invocation.error is not None:
             return
         try:
-            payload = as_json(invocation.result, "The result")
+            payload = as_json(invocation.result, "The result", binary=True)
         except ContractError:
             payload = None
         write = Write(

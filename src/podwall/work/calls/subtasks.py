@@ -67,6 +67,11 @@ class _Guarded(Coroutine[Any, Any, Any]):
     def __init__(self, coroutine: Coroutine[Any, Any, Any]) -> None:
         self._coroutine = coroutine
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """So that `inspect.iscoroutine(task.get_coro())` stays true."""
+        return self._coroutine.__class__
+
     def send(self, value: Any) -> Any:
         return self._step(self._coroutine.send, value)
 

@@ -21,7 +21,7 @@ from podwall.ledger.graphs import StoredGraph
 from podwall.ledger.journal import Author
 from podwall.ledger.runs import RunSummary
 from podwall.ledger.sql import Tx
-from podwall.work.outside_values import as_json, check_against, check_spelling
+from podwall.work.outside_values import as_json, check_against, check_spelling, takes_bytes
 from podwall.work.runs.starts import check_id
 from podwall.work.worker_context import WorkerContext
 
@@ -95,10 +95,10 @@ class Requests:
     def _checked(
         self, value: object, what: str, stored: StoredGraph, receivers: Sequence[Node]
     ) -> Payload:
-        payload = as_json(value, what)
+        specs = [stored.graph.contracts[node.contract or ""] for node in receivers]
+        payload = as_json(value, what, binary=all(map(takes_bytes, specs)))
         code = self._worker.programs.bind(stored)
-        for node in receivers:
-            spec = stored.graph.contracts[node.contract or ""]
+        for node, spec in zip(receivers, specs, strict=True):
             contract = None
             with suppress(KeyError):  # today's code no longer has this contract
                 contract = code.contract(node) if code else None
