@@ -9,14 +9,13 @@ from dataclasses import dataclass
 from itertools import islice
 
 from podwall.base.errors import ContractError, InputError
-from podwall.base.spreadsheets import ROUNDED, may_be_rounded
+from podwall.base.spreadsheets import ROUNDED, csv_reader, find_header, may_be_rounded
 from podwall.cli import output
 from podwall.core.limits import PAYLOAD_BYTES
 from podwall.define import decimals
 from podwall.define.compatibility import Schema, options_of
 from podwall.define.contracts import Contract
 
-_DELIMITERS = ",;\t|"
 _TITLE_ROWS = 10  # how far down the header may be
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d{1,3})?", re.ASCII)
 _DECIMAL_COMMA = re.compile(r"[+-]?\d+,\d+", re.ASCII)
@@ -96,7 +95,12 @@ def rows(name: str, text: str, contract: Contract) -> Iterator[tuple[int, str | 
         for shape in shapes
         for field, schema in shape.get("properties", {}).items()
     }
-    delimiter, header_line, header = _find_header(name, text, known)
+    delimiter, header_line, header = find_header(
+        name,
+        lambda mark: islice(_records(name, text, mark), _TITLE_ROWS if known else 1),
+        known,
+        _key,
+    )
     columns = _columns(f"{name}, line {header_line}", header, known)
     ignored = [column.field for column in columns if column and column.field not in known]
     if ignored and not any("additionalProperties" in shape for shape in shapes):
@@ -111,8 +115,7 @@ def rows(name: str, text: str, contract: Contract) -> Iterator[tuple[int, str | 
 
 def _records(name: str, text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
     """The rows that are not blank, each with the line on which it starts."""
-    lines = io.StringIO(text, newline="")
-    reader, start = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True), 1
+    reader, start = csv_reader(io.StringIO(text, newline=""), delimiter), 1
     try:
         for cells in reader:
             if any(cell.strip() for cell in cells):
@@ -121,22 +124,6 @@ def _records(name: str, text: str, delimiter: str) -> Iterator[tuple[int, list[s
     except csv.Error as error:
         hint = "a cell is past the limit of 16 MiB" if "limit" in str(error) else "check its quotes"
         raise InputError(f"{name}, line {start}: this is not CSV ({error}): {hint}.") from None
-
-
-def _find_header(name: str, text: str, known: dict[str, _Column]) -> tuple[str, int, list[str]]:
-    """The delimiter and the first row that together name the most fields."""
-    keys = set(map(_key, known))
-    candidates, unreadable = [], None
-    for delimiter in _DELIMITERS:
-        try:
-            for line, cells in islice(_records(name, text, delimiter), _TITLE_ROWS if keys else 1):
-                named = len(keys & set(map(_key, cells)))
-                candidates.append(((named, -line, len(cells)), (delimiter, line, cells)))
-        except InputError as error:
-            unreadable = unreadable or error
-    if not candidates:
-        raise unreadable or InputError(f"{name} is empty.")
-    return max(candidates, key=lambda candidate: candidate[0])[1]
 
 
 def _columns(place: str, header: list[str], known: dict[str, _Column]) -> list[_Column | None]:

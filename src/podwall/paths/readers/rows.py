@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from pydantic_core import from_json
 
 from podwall.base.errors import InputError
+from podwall.base.spreadsheets import Header, csv_reader, find_header
 from podwall.paths.log import BadRecord, LogBuilder
 
 TOO_BIG = "the JSON is nested too deeply, or has too long a number"
@@ -85,12 +86,10 @@ def read_csv(
 ) -> None:
     """`head` is a copy of the first of `lines`, among which the header is looked for."""
     csv.field_size_limit(_LONGEST_CELL)  # A column that we ignore may hold a whole prompt.
-    above, delimiter, header = _find_header(head, origin, fields)
+    delimiter, above, header = _checked_header(head, origin, fields)
     columns = [header.index(label) for label in _labels(fields)]
     pick, needed = itemgetter(*columns), max(columns) + 1
-    rows = csv.reader(
-        islice(lines, above, None), delimiter=delimiter, skipinitialspace=True, strict=True
-    )
+    rows = csv_reader(islice(lines, above, None), delimiter)
     while True:
         number = above + rows.line_num + 1
         try:
@@ -114,25 +113,31 @@ def read_csv(
                 log.refuse(f"{origin}, line {number}", error)
 
 
-def _find_header(head: list[str], origin: str, fields: Fields) -> tuple[int, str, list[str]]:
-    wanted = set(_labels(fields))
-    candidates = [
-        (number, mark, _labels(next(csv.reader([line], delimiter=mark, skipinitialspace=True))))
-        for number, line in enumerate(head, 1)
-        if line.strip()
-        for mark in ",;\t|"
-    ]
-    number, mark, header = max(candidates, key=lambda c: (len(wanted & {*c[2]}), len(c[2])))
-    if wanted.isdisjoint(header) and any(line.lstrip().startswith(("{", "[{")) for line in head):
-        raise InputError(f"{origin}, line {candidates[0][0]}: there is text above the JSON.")
+def _checked_header(head: list[str], origin: str, fields: Fields) -> Header:
+    """The header, with its cells as labels. It must have each of the fields once."""
+    filled = [(number, line) for number, line in enumerate(head, 1) if line.strip()]
+
+    def first_rows(mark: str) -> Iterator[tuple[int, list[str]]]:
+        # Each line is split alone, so that an open quote in a title cannot swallow the header.
+        return ((number, next(csv_reader([line], mark, strict=False))) for number, line in filled)
+
+    mark, number, cells = find_header(origin, first_rows, fields, _label, prefer_widest=True)
+    header = _labels(cells)
+    has_json = any(line.lstrip().startswith(("{", "[{")) for line in head)
+    if has_json and set(_labels(fields)).isdisjoint(header):
+        raise InputError(f"{origin}, line {filled[0][0]}: there is text above the JSON.")
     for field, label, flag in zip(fields, _labels(fields), _FLAGS, strict=True):
         if (count := header.count(label)) != 1:
             raise InputError(
                 f"{origin}, line {number}: read as CSV, the header has {count or 'no'} columns "
                 f"named {field!r}: {header!r:.200}. Name the right column with {flag}."
             )
-    return number, mark, header
+    return Header(mark, number, header)
 
 
 def _labels(row: Iterable[str]) -> list[str]:
-    return ["_".join(cell.removeprefix("\ufeff").casefold().split()) for cell in row]
+    return [_label(cell) for cell in row]
+
+
+def _label(cell: str) -> str:
+    return "_".join(cell.removeprefix("\ufeff").casefold().split())
