@@ -9,7 +9,7 @@ from podwall.core import breaker, events
 from podwall.core.values import digest_of
 from podwall.ledger import breakers, rates, records
 from podwall.ledger.database import Database, UnavailableError
-from tests.ledger.scribe import BY, GRAPH, Scribe
+from tests.ledger.recorder import BY, GRAPH, RunRecorder
 
 ROUNDS = 25
 EMPTY = digest_of(b'""')
@@ -19,7 +19,7 @@ def main(location, me):
     print("ready", flush=True)
     sys.stdin.readline()
     database = Database(location)
-    journal = Scribe(database).journal
+    journal = RunRecorder(database).journal
 
     def write(job):
         while True:

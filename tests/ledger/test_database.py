@@ -11,7 +11,7 @@ from podwall.ledger import breakers, history, inbox, payloads, rates, records, r
 from podwall.ledger.database import Database, UnavailableError
 from podwall.ledger.verify import verify
 from tests.ledger.direct import execute
-from tests.ledger.scribe import Scribe
+from tests.ledger.recorder import RunRecorder
 from tests.servers import free_port
 
 ODD = "nul \0 '; -- %s %(run)s :run \\u0000 \uffff \U0001f9f1 \r\n"
@@ -22,13 +22,13 @@ def test_a_trigger_with_a_damaged_byte_is_named_as_damage(tmp_path):
     Database(path).close()
     path.write_bytes(path.read_bytes().replace(b"NEW.graph", b"NEW.\xe7raph"))
     with closing(Database(path)) as database, pytest.raises(LedgerError, match="is damaged"):
-        Scribe(database).complete("run", "text")
+        RunRecorder(database).complete("run", "text")
 
 
 def test_text_that_postgresql_dislikes_is_stored(database):
-    scribe, run_id = Scribe(database), "run %s :run '\U0001f9f1"
-    scribe.complete(run_id, ODD)
-    scribe.fail("failed", ODD)
+    recorder, run_id = RunRecorder(database), "run %s :run '\U0001f9f1"
+    recorder.complete(run_id, ODD)
+    recorder.fail("failed", ODD)
     with database.write() as tx:
         assert records.swap(tx, "score", ODD, records.Stored(1, b"\0\xff", {}), "c", "me", None)
     with database.read() as tx:
@@ -164,6 +164,6 @@ class TestOnAServer:
         name = postgres_url.rpartition("/")[2]
         location = form.format(port=postgres.port, down=free_port(), name=name)
         with closing(Database(location)) as database:
-            Scribe(database).complete("run", "text")
+            RunRecorder(database).complete("run", "text")
             assert "hunter2" not in database.name
         assert execute(postgres_url, "SELECT id FROM runs") == [("run",)]

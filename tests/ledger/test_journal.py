@@ -13,44 +13,44 @@ from podwall.ledger.bus import messages
 from podwall.ledger.database import Database, KeptConnection
 from podwall.ledger.graphs import StoredGraph
 from podwall.ledger.journal import Journal
-from tests.ledger.scribe import BY, GRAPH, Scribe
+from tests.ledger.recorder import BY, GRAPH, RunRecorder
 
 INPUT = (b'"in"', digest_of(b'"in"'))
 
 
 @pytest.fixture
 def worker(tmp_path):
-    """A database, a writer's line to it, and the journal of a worker that serves deliveries."""
-    journal, line = Journal(), KeptConnection()
+    """A database, a kept connection, and the journal of a worker that serves deliveries."""
+    journal, connection = Journal(), KeptConnection()
     journal.on_unclaimed.append(lambda digest, raw: None)
     with closing(Database(tmp_path / "ledger.db")) as database:
-        yield database, line, journal
-        line.release()
+        yield database, connection, journal
+        connection.release()
 
 
 @pytest.mark.parametrize("holder", [None, "me"])
 def test_a_start_that_was_rolled_back_does_not_lend_its_graph_to_a_rivals(worker, holder):
-    database, line, journal = worker
+    database, connection, journal = worker
     older = StoredGraph(replace(GRAPH.graph, owner="others"))
-    with suppress(ZeroDivisionError), database.write(line) as tx:
+    with suppress(ZeroDivisionError), database.write(connection) as tx:
         journal.begin(tx, "r", older, *INPUT, BY, worker=holder)
         raise ZeroDivisionError
-    Scribe(database).begin("r")
-    with database.write(line) as tx:
+    RunRecorder(database).begin("r")
+    with database.write(connection) as tx:
         assert journal.open(tx, "r").state.graph.owner == "desk"
 
 
 def test_an_unclaimed_run_that_a_rival_has_ended_or_pruned_is_seen_so(worker):
-    database, line, journal = worker
-    rival = Scribe(database)
-    with database.write(line) as tx:
+    database, connection, journal = worker
+    rival = RunRecorder(database)
+    with database.write(connection) as tx:
         for run_id in ("pruned", "ended"):
             journal.begin(tx, run_id, GRAPH, *INPUT, BY)
     for run_id in ("pruned", "ended"):
         prune.prune(database, 0, "test")
         rival.seal(run_id, "first", "between", parents=(0,))
         rival.seal(run_id, "second", "out", parents=(1,))
-    with database.write(line) as tx:
+    with database.write(connection) as tx:
         run = journal.open(tx, "ended")
         assert run.state.status is run.summary.status is Status.COMPLETED
         for _ in range(2):
@@ -59,15 +59,15 @@ def test_an_unclaimed_run_that_a_rival_has_ended_or_pruned_is_seen_so(worker):
 
 
 def test_kept_rows_follow_a_write_a_rollback_and_a_rival(worker):
-    database, line, _ = worker
-    with suppress(ZeroDivisionError), database.write(line) as tx:
-        assert not messages.wirings(tx)
-        messages.put_wiring(tx, ChoreographySpec("undone", "desk", (), 1))
-        assert list(messages.wirings(tx)) == ["undone"]
+    database, connection, _ = worker
+    with suppress(ZeroDivisionError), database.write(connection) as tx:
+        assert not messages.specs(tx)
+        messages.put_spec(tx, ChoreographySpec("undone", "desk", (), 1))
+        assert list(messages.specs(tx)) == ["undone"]
         raise ZeroDivisionError
-    with database.write(line) as tx:
-        assert not messages.wirings(tx)
+    with database.write(connection) as tx:
+        assert not messages.specs(tx)
     with database.write() as tx:
-        messages.put_wiring(tx, ChoreographySpec("rival", "desk", (), 1))
-    with database.write(line) as tx:
-        assert list(messages.wirings(tx)) == ["rival"]
+        messages.put_spec(tx, ChoreographySpec("rival", "desk", (), 1))
+    with database.write(connection) as tx:
+        assert list(messages.specs(tx)) == ["rival"]

@@ -15,7 +15,7 @@ from podwall.ledger import prune as pruning
 from podwall.ledger.prune import Pruned, prune
 from podwall.ledger.verify import verify
 from tests.ledger.direct import execute, past_the_triggers
-from tests.ledger.scribe import Scribe
+from tests.ledger.recorder import RunRecorder
 
 
 def left(database):
@@ -25,8 +25,8 @@ def left(database):
 
 
 def test_a_pruned_run_leaves_only_a_tombstone_and_cannot_run_again(database, ledger_location):
-    scribe = Scribe(database)
-    scribe.complete("old", "same")
+    recorder = RunRecorder(database)
+    recorder.complete("old", "same")
     assert prune(database, 3600, "me") == Pruned(0, 0, 0, 0)
     assert prune(database, 0, "me", pipeline="other") == Pruned(0, 0, 0, 0)
     assert prune(database, 0, "me", dry_run=True) == Pruned(1, 0, 1, 6)
@@ -38,21 +38,21 @@ def test_a_pruned_run_leaves_only_a_tombstone_and_cannot_run_again(database, led
     stones = execute(ledger_location, "SELECT run, status, actor FROM tombstones")
     assert stones == [("old", "completed", "me")]
     with pytest.raises(ConflictError, match="pruned"):
-        scribe.begin("old")
+        recorder.begin("old")
 
 
 def test_what_something_open_needs_is_kept(database):
-    scribe = Scribe(database)
+    recorder = RunRecorder(database)
     for run_id in ("cause", "origin", "free"):
-        scribe.complete(run_id)
-    scribe.fail("paged")
-    scribe.begin("open", "free out", links={"fork": "cause"})
-    scribe.seal("open", "first", "origin out", origin=("origin", 2))
+        recorder.complete(run_id)
+    recorder.fail("paged")
+    recorder.begin("open", "free out", links={"fork": "cause"})
+    recorder.seal("open", "first", "origin out", origin=("origin", 2))
     pruned = prune(database, 0, "me")
     assert (pruned.runs, pruned.kept, pruned.payloads) == (1, 3, 2)
     assert left(database) == {"cause", "origin", "paged", "open"}
 
-    scribe.seal("open", "second", "end")
+    recorder.seal("open", "second", "end")
     with database.write() as tx:
         inbox.dismiss(tx, inbox.open_items(tx)[0].id, "test")
     prune(database, 0, "me")
@@ -60,7 +60,7 @@ def test_what_something_open_needs_is_kept(database):
 
 
 def test_a_worker_that_last_saw_a_run_unfinished_cannot_write_to_it_once_it_is_pruned(database):
-    stale, other = Scribe(database), Scribe(database)
+    stale, other = RunRecorder(database), RunRecorder(database)
     stale.begin("run")
     stale.seal("run", "first", "x")
     other.seal("run", "second", "y")
@@ -71,12 +71,12 @@ def test_a_worker_that_last_saw_a_run_unfinished_cannot_write_to_it_once_it_is_p
 
 
 def test_a_payload_that_is_made_again_after_the_search_is_kept(database, monkeypatch):
-    scribe, search = Scribe(database), pruning._unused_payloads
-    scribe.complete("old", "same")
+    recorder, search = RunRecorder(database), pruning._unused_payloads
+    recorder.complete("old", "same")
 
     def search_then_run(tx, without):
         unused = search(tx, without)
-        scribe.complete("new", "same")
+        recorder.complete("new", "same")
         return unused
 
     monkeypatch.setattr(pruning, "_unused_payloads", search_then_run)
@@ -86,9 +86,9 @@ def test_a_payload_that_is_made_again_after_the_search_is_kept(database, monkeyp
 
 def test_pruning_beside_a_worker_loses_nothing_of_its_runs(database):
     def work():
-        scribe = Scribe(database)
+        recorder = RunRecorder(database)
         for number in range(30):
-            scribe.complete(f"run-{number}", f"value {number % 2}")
+            recorder.complete(f"run-{number}", f"value {number % 2}")
 
     removed = 0
     with ThreadPoolExecutor() as pool:
@@ -112,9 +112,9 @@ def test_the_commands(database, ledger_location):
         command = [Path(sys.executable).parent / "podwall", *words, "--ledger", ledger_location]
         return subprocess.run(command, capture_output=True, text=True)
 
-    scribe = Scribe(database)
-    scribe.complete("old")
-    scribe.fail("paged")
+    recorder = RunRecorder(database)
+    recorder.complete("old")
+    recorder.fail("paged")
     refused = podwall("prune", "--older-than", "30")
     assert refused.returncode == 2 and "such as 30d" in refused.stderr
     assert "Removed 1 run and 3 payloads" in podwall("prune", "--older-than", "0s").stdout

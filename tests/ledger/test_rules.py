@@ -16,7 +16,7 @@ from podwall.ledger.database import Database
 from podwall.ledger.graphs import StoredGraph
 from podwall.ledger.journal import Journal
 from tests.cli.warm import WarmShell
-from tests.ledger.scribe import BY, GRAPH, Scribe, relay
+from tests.ledger.recorder import BY, GRAPH, RunRecorder, relay
 
 NEWER = RULES + 1
 
@@ -81,6 +81,6 @@ def test_the_state_has_the_rules_of_the_first_event(rules):
 def test_a_run_records_the_rules_that_its_graph_needs_and_not_the_newest(monkeypatch):
     monkeypatch.setattr(events, "RULES", NEWER)
     with closing(Database(":memory:")) as database:
-        Scribe(database).complete("r")
+        RunRecorder(database).complete("r")
         with database.read() as tx:
             assert history.load(tx, "r").state.rules == GRAPH.graph.rules == 1

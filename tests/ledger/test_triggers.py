@@ -7,7 +7,7 @@ from podwall.ledger import breakers, records
 from podwall.ledger.prune import prune
 from podwall.ledger.verify import verify
 from tests.ledger.direct import REFUSED, execute
-from tests.ledger.scribe import Scribe
+from tests.ledger.recorder import RunRecorder
 
 # Each table of history, with a change to one of its columns.
 CHANGES = {
@@ -34,9 +34,9 @@ def replacement(location, table, key, column):
 
 
 def test_update_delete_and_replace_are_refused(database, ledger_location):
-    Scribe(database).complete("gone")
+    RunRecorder(database).complete("gone")
     prune(database, 0, "me")
-    Scribe(database).complete("kept")
+    RunRecorder(database).complete("kept")
     with database.write() as tx:
         records.swap(tx, "score", "ann", records.Stored(1, b"1", {}), "call", "me", None)
         breakers.change(tx, "bureau", breaker.reset, "me")
@@ -56,7 +56,7 @@ def test_update_delete_and_replace_are_refused(database, ledger_location):
 
 
 def test_an_unfinished_run_keeps_its_id_and_graph(database, ledger_location):
-    Scribe(database).begin("open")
+    RunRecorder(database).begin("open")
     for column in ("id", "graph"):
         with pytest.raises(REFUSED, match="append-only"):
             execute(ledger_location, f"UPDATE runs SET {column} = 'x'")

@@ -11,7 +11,7 @@ from podwall.core.values import digest_of
 from podwall.ledger.database import Database
 from podwall.ledger.verify import verify
 from tests.ledger.direct import execute, past_the_triggers
-from tests.ledger.scribe import Scribe
+from tests.ledger.recorder import RunRecorder
 
 
 def digest(text):
@@ -49,10 +49,10 @@ def found(database, run_id=None):
 
 
 def test_a_sound_ledger_has_no_problems(database):
-    scribe = Scribe(database)
-    scribe.complete("done")
-    scribe.fail("failed")
-    scribe.begin("open")
+    recorder = RunRecorder(database)
+    recorder.complete("done")
+    recorder.fail("failed")
+    recorder.begin("open")
     report = verify(database)
     assert (report.runs, report.payloads, report.problems) == (3, 5, [])
     with pytest.raises(NotFoundError):
@@ -60,9 +60,9 @@ def test_a_sound_ledger_has_no_problems(database):
 
 
 def test_each_kind_of_damage_is_found_in_its_own_run(database, ledger_location):
-    scribe = Scribe(database)
+    recorder = RunRecorder(database)
     for run_id in ("sound", *DAMAGE):
-        scribe.complete(run_id)
+        recorder.complete(run_id)
     statements = [sql.replace("{it}", f"run = '{name}'") for name, (sql, _) in DAMAGE.items()]
     past_the_triggers(ledger_location, *statements)
     assert found(database) == sorted((run_id, kind) for run_id, (_, kind) in DAMAGE.items())
@@ -71,15 +71,15 @@ def test_each_kind_of_damage_is_found_in_its_own_run(database, ledger_location):
 
 
 def test_a_result_cut_from_an_unfinished_run_is_found(database, ledger_location):
-    scribe = Scribe(database)
-    scribe.begin("open")
-    scribe.seal("open", "first", "result")
+    recorder = RunRecorder(database)
+    recorder.begin("open")
+    recorder.seal("open", "first", "result")
     past_the_triggers(ledger_location, "DELETE FROM events WHERE seq > 1")
     assert found(database) == [("open", "version")]
 
 
 def test_a_changed_graph_is_found(database, ledger_location):
-    Scribe(database).complete("done")
+    RunRecorder(database).complete("done")
     past_the_triggers(ledger_location, "UPDATE graphs SET data = '{}'")
     assert found(database) == [("done", "graph")]
 
@@ -103,7 +103,7 @@ def test_a_trigger_that_is_gone_or_made_harmless_is_found(database, ledger_locat
 def test_a_damaged_file_is_a_finding_and_no_crash(tmp_path):
     path = Path(tmp_path / "ledger.db")
     with closing(Database(path)) as database:
-        Scribe(database).complete("done")
+        RunRecorder(database).complete("done")
     [(page,)] = execute(str(path), "SELECT rootpage FROM sqlite_master WHERE name = 'events'")
     with path.open("r+b") as file:
         file.seek((page - 1) * 4096)

@@ -43,7 +43,7 @@ class ChoreographySpec:
     def undo_pipeline(self) -> str:
         return f"{self.name}:undo"
 
-    def takers(self, contract: str) -> list[Subscriber]:
+    def subscribers_of(self, contract: str) -> list[Subscriber]:
         return [each for each in self.subscribers if contract in each.takes]
 
 
@@ -66,9 +66,7 @@ class Message:
     is_json: bool = True  # False where a broker's message is kept only as the bytes that came
 
 
-class State(StrEnum):
-    """Of a delivery."""
-
+class DeliveryState(StrEnum):
     PENDING = "pending"
     CONSUMED = "consumed"
     DEAD = "dead"

@@ -126,7 +126,7 @@ async def _join_bus(
                 "wait in the ledger. Give --broker URL, or --broker local to stop using one.",
                 name,
             )
-        worker.ledger.writer.on_news.append(wake_delivery)
+        worker.ledger.writer.on_run_change.append(wake_delivery)
         worker.ledger.journal.on_unclaimed.append(worker.payloads.put)
     if relay is not None:
         relay.open()

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from podwall.base.shell import command
-from podwall.choreography.rules import State
+from podwall.choreography.rules import DeliveryState
 from podwall.core import events
 from podwall.core.graph import NodeKind
 from podwall.core.state import Step
@@ -83,7 +83,7 @@ def _after_delivery(tx: Tx, analysis: RunAnalysis) -> Advice:
     links = analysis.state.links
     found = _to_replay(analysis) if analysis.state.status is Status.FAILED else []
     delivery = messages.find_delivery(tx, links["delivery"])
-    if delivery and delivery.state is State.DEAD and delivery.run == analysis.id:
+    if delivery and delivery.state is DeliveryState.DEAD and delivery.run == analysis.id:
         closure = messages.closures_of(tx, delivery.correlation).get(delivery.choreography)
         if closure is None or closing.may_reopen(tx, closure):
             reason, option = "once the cause is mended, to deliver the event again", "--redeliver"

@@ -66,7 +66,9 @@ def _downstream(choreography: ChoreographySpec, first: Subscriber) -> list[Subsc
     found: list[Subscriber] = []
     pending = [first]
     while pending:
-        for taker in (one for given in pending.pop().gives for one in choreography.takers(given)):
+        for taker in (
+            one for given in pending.pop().gives for one in choreography.subscribers_of(given)
+        ):
             if taker not in found:
                 found.append(taker)
                 pending.append(taker)

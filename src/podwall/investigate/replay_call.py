@@ -110,7 +110,7 @@ class _PastRecords:
             return contract.read(self._updated[place], contract.versions)
         version, at = self._past.records.get(place), self._past.attempt.start.at
         with self._source.read() as tx:
-            stored = lookups.record_then(tx, *place, version, at)
+            stored = lookups.record_at(tx, *place, version, at)
         return contract.read(stored.raw, stored.versions) if stored else None
 
     def update(self, family: Records[Any], key: str, fn: Callable[[Any], Any]) -> Any:

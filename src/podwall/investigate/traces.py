@@ -9,7 +9,7 @@ from collections import defaultdict
 from typing import Any
 
 from podwall.base.errors import NotFoundError
-from podwall.choreography.rules import Message, State, Subscriber, source_of
+from podwall.choreography.rules import DeliveryState, Message, Subscriber, source_of
 from podwall.investigate.views import View, timestamp
 from podwall.ledger import codec, history, liveness, payloads, runs
 from podwall.ledger.bus import messages
@@ -19,7 +19,13 @@ from podwall.ledger.sql import Tx
 NEVER_PUBLISHED = "never_published"
 NO_SUBSCRIBER = "no_subscriber"
 # An event has the first of these that any of its deliveries has.
-_WORST_FIRST = (State.DEAD, State.DISCARDED, State.PENDING, State.REFUSED, State.CONSUMED)
+_WORST_FIRST = (
+    DeliveryState.DEAD,
+    DeliveryState.DISCARDED,
+    DeliveryState.PENDING,
+    DeliveryState.REFUSED,
+    DeliveryState.CONSUMED,
+)
 _SHOWN_BYTES = 2000
 
 
@@ -55,7 +61,7 @@ def broker_status(published: Published) -> str | None:
 class _Tree:
     def __init__(self, tx: Tx, correlation: str) -> None:
         self._tx, self._published = tx, messages.correlated(tx, correlation)
-        self._subscribers = [s for each in messages.wirings(tx).values() for s in each.subscribers]
+        self._subscribers = [s for each in messages.specs(tx).values() for s in each.subscribers]
         self._served = liveness.served(tx)
         self._deliveries: defaultdict[str, list[Delivery]] = defaultdict(list)
         for delivery in messages.deliveries_of(tx, correlation):

@@ -194,7 +194,7 @@ class OpenRun:
         return self.summary
 
     def _write_status(self, tx: Tx) -> None:
-        summary = tx.news[self.id] = self._update_summary(tx.now)
+        summary = tx.changed_runs[self.id] = self._update_summary(tx.now)
         tx.run(
             _SET_ENDED if self.state.ended else _SET_STATUS,
             run=self.id,

@@ -60,7 +60,7 @@ def forks_of(tx: Tx, run_id: str, pipeline: str, since: float) -> list[str]:
     return list(family)[1:]
 
 
-def record_then(tx: Tx, name: str, key: str, version: int | None, at: float) -> Stored | None:
+def record_at(tx: Tx, name: str, key: str, version: int | None, at: float) -> Stored | None:
     """A record at a version, or if that is not known, at a moment."""
     query, bound = (_RECORD_BY_TIME, at) if version is None else (_RECORD_BY_VERSION, version)
     row = tx.one(query, name=name, key=json.dumps(key), bound=bound)

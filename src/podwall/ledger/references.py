@@ -7,11 +7,11 @@ from typing import Any
 
 from sqlalchemy import Column, Select, exists, select
 
-from podwall.choreography.rules import State
+from podwall.choreography.rules import DeliveryState
 from podwall.ledger import schema
 
 # A correlation with a delivery that may still run may yet close, and undo its finished ones.
-OPEN_STATES = [State.PENDING.value, State.DEAD.value]
+OPEN_STATES = [DeliveryState.PENDING.value, DeliveryState.DEAD.value]
 _done, _open = schema.deliveries, schema.deliveries.alias()
 _IS_OPEN = exists().where(
     _open.c.correlation == _done.c.correlation, _open.c.state.in_(OPEN_STATES)

@@ -123,7 +123,7 @@ class Tx:
         self.on_rollback: list[Callable[[], None]] = []
         self.on_commit: list[Callable[[], None]] = []  # these must not raise
         # By run: its new summary, for the writer to announce after the commit.
-        self.news: dict[str, Any] = {}
+        self.changed_runs: dict[str, Any] = {}
         self._cursor, self._dialect, self._clock = cursor, dialect, clock
         self._locked: set[str] = set()
         self._cached: dict[Query, dict[Row, Sequence[Row]]] = {}

@@ -37,7 +37,7 @@ class Write:
 
 class Writer:
     def __init__(self, database: Database, loop: asyncio.AbstractEventLoop) -> None:
-        self.on_news: list[Callable[[Any], None]] = []  # get each changed run's summary
+        self.on_run_change: list[Callable[[Any], None]] = []  # get each changed run's summary
         self.on_stall: list[Callable[[LedgerError], None]] = []  # told of an outage that lasts
         self._database, self._loop = database, loop
         # On a server, batches would take run locks in conflicting orders and deadlock.
@@ -92,7 +92,7 @@ class Writer:
                 else:
                     isolated = min(size, len(writes))
             else:
-                self._announce(outcomes, tx.news)
+                self._announce(outcomes, tx.changed_runs)
                 writes, isolated = writes[len(outcomes) :], max(isolated - 1, 0)
                 pause, began = 0.0, time.monotonic()
 
@@ -117,18 +117,22 @@ class Writer:
                 self._call_soon(listener, error)
         return kept
 
-    def _announce(self, outcomes: list[tuple[Write, Any, Any]], news: dict[str, Any]) -> None:
+    def _announce(
+        self, outcomes: list[tuple[Write, Any, Any]], changed_runs: dict[str, Any]
+    ) -> None:
         for write, result, error in outcomes:
             if not write.on_loop:
                 write.done(result, error)
-        self._call_soon(self._deliver, outcomes, news)
+        self._call_soon(self._deliver, outcomes, changed_runs)
 
-    def _deliver(self, outcomes: list[tuple[Write, Any, Any]], news: dict[str, Any]) -> None:
+    def _deliver(
+        self, outcomes: list[tuple[Write, Any, Any]], changed_runs: dict[str, Any]
+    ) -> None:
         for write, result, error in outcomes:
             if write.on_loop:
                 write.done(result, error)
-        for summary in news.values():
-            for listener in self.on_news:
+        for summary in changed_runs.values():
+            for listener in self.on_run_change:
                 listener(summary)
 
     def _call_soon(self, callback: Callable[..., None], *arguments: Any) -> None:

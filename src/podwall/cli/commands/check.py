@@ -31,7 +31,7 @@ async def check(app: AppName, ledger: Ledger = None, as_json: Json = False) -> i
     try:
         with reading(ledger) as tx:
             findings = deploys.check(tx, programs)
-            wirings = messages.wirings(tx) | own
+            wirings = messages.specs(tx) | own
     except NotFoundError as error:
         if ledger or os.environ.get("PODWALL_LEDGER"):
             raise  # a mistyped name must not pass for a safe deploy

@@ -64,7 +64,7 @@ def dead_letters(
 
 
 def _check_known(tx: Tx, subscriber: str) -> None:
-    known = [each.pipeline for own in messages.wirings(tx).values() for each in own.subscribers]
+    known = [each.pipeline for own in messages.specs(tx).values() for each in own.subscribers]
     if subscriber not in known:
         raise InputError(
             f"This ledger has no subscriber {subscriber!r:.80}. It has {listing(known)}."

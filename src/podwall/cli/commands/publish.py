@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from podwall.base.errors import ContractError, InputError
-from podwall.choreography.rules import State
+from podwall.choreography.rules import DeliveryState
 from podwall.cli import output
 from podwall.cli.app import load
 from podwall.cli.batch import read_json
@@ -90,4 +90,4 @@ def _report(tx: Tx, event: str, is_new: bool) -> tuple[View, bool]:
         "duplicate": not is_new,
         "subscribers": [each.subscriber for each in own],
         "broker": traces.broker_status(published),
-    }, all(each.subscriber in served for each in own if each.state is State.PENDING)
+    }, all(each.subscriber in served for each in own if each.state is DeliveryState.PENDING)

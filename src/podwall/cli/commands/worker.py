@@ -41,7 +41,7 @@ async def worker(
             ledger=ledger, engine=engine, broker=broker, serve=served, drain=drain
         ) as runtime:
             store, names = runtime._worker.ledger, sorted(runtime._worker.context.serves)
-            store.writer.on_news.append(partial(_on_status, ended))
+            store.writer.on_run_change.append(partial(_on_status, ended))
             _log(f"Serving {', '.join(names)} on {store.database.name}.")
             if not await stop.interrupts(runtime.idle() if until_idle else runtime._worker.serve()):
                 unfinished = set(Status) - ENDED

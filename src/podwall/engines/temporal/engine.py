@@ -62,7 +62,7 @@ class TemporalEngine:
         self._prefix = f"podwall-{await self._ledger.write(identity.of_ledger)}"
         await asyncio.to_thread(self._lease.acquire)
         self._is_open = True
-        self._ledger.writer.on_news.append(self._on_change)
+        self._ledger.writer.on_run_change.append(self._on_change)
         if self._served:
             self._shared = Queue(
                 self._client, self._prefix, self._shared_queue_name(), self._activities.activity

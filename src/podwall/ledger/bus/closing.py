@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from podwall.choreography import undo
-from podwall.choreography.rules import ChoreographySpec, State
+from podwall.choreography.rules import ChoreographySpec, DeliveryState
 from podwall.core import events
 from podwall.core.state import RunState
 from podwall.core.values import Status, digest_of
@@ -20,7 +20,7 @@ def close(
 ) -> None:
     messages.put_closure(tx, Closure(spec.name, closing, tx.now))
     for delivery in _deliveries(tx, spec.name, closing.correlation):
-        if delivery.state is State.PENDING and delivery.run:
+        if delivery.state is DeliveryState.PENDING and delivery.run:
             cancel_if_idle(tx, journal, by, delivery.run)
     settle(tx, journal, by, spec, closing.correlation)
 
@@ -28,9 +28,11 @@ def close(
 def settle(tx: Tx, journal: Journal, by: Author, spec: ChoreographySpec, correlation: str) -> None:
     """Start undoing a closed correlation, if none of its deliveries runs any more."""
     closure = messages.closures_of(tx, correlation)[spec.name]
-    if not closure.settled and not messages.has_any(tx, closure, State.PENDING):
+    if not closure.settled and not messages.has_any(tx, closure, DeliveryState.PENDING):
         deliveries = _deliveries(tx, spec.name, correlation)
-        done = [each.run for each in deliveries if each.state is State.CONSUMED and each.run]
+        done = [
+            each.run for each in deliveries if each.state is DeliveryState.CONSUMED and each.run
+        ]
         states = [history.load(tx, run_id).state for run_id in done if runs.find(tx, run_id)]
         undo = _start_undoing(tx, journal, by, spec, closure, states)
         messages.put_closure(tx, replace(closure, settled=True, undo=undo))
@@ -38,7 +40,11 @@ def settle(tx: Tx, journal: Journal, by: Author, spec: ChoreographySpec, correla
 
 def may_reopen(tx: Tx, closure: Closure) -> bool:
     """Whether closing has changed nothing: no effect was undone, and no delivery refused."""
-    return closure.settled and not closure.undo and not messages.has_any(tx, closure, State.REFUSED)
+    return (
+        closure.settled
+        and not closure.undo
+        and not messages.has_any(tx, closure, DeliveryState.REFUSED)
+    )
 
 
 def _deliveries(tx: Tx, choreography: str, correlation: str) -> list[Delivery]:
@@ -99,5 +105,5 @@ def _start_undoing(
             origin=origin,
         )
         run.append(tx, sealed, by, raw)
-    tx.news[run_id] = replace(run.summary, due=tx.now)
+    tx.changed_runs[run_id] = replace(run.summary, due=tx.now)
     return run_id

@@ -8,7 +8,7 @@ from typing import Any
 from sqlalchemy import Select, bindparam, select
 
 from podwall.base.errors import NotFoundError
-from podwall.choreography.rules import ChoreographySpec, Message, State, run_id_of
+from podwall.choreography.rules import ChoreographySpec, DeliveryState, Message, run_id_of
 from podwall.choreography.undo import Closing
 from podwall.core.values import Failure
 from podwall.ledger import codec
@@ -32,7 +32,7 @@ class Delivery:
     tries: int
     run: str | None  # of the latest try, unless that was over before any code saw it
     at: float
-    state: State
+    state: DeliveryState
     failure: Failure | None = None
     discarded_by: str | None = None
 
@@ -100,11 +100,11 @@ _REOPEN = Query(
 )
 
 
-def wirings(tx: Tx) -> dict[str, ChoreographySpec]:
+def specs(tx: Tx) -> dict[str, ChoreographySpec]:
     return {spec.name: spec for spec in (_spec_of(row[0]) for row in tx.cached(_SPECS))}
 
 
-def put_wiring(tx: Tx, spec: ChoreographySpec) -> None:
+def put_spec(tx: Tx, spec: ChoreographySpec) -> None:
     tx.invalidate(_SPECS)
     tx.run(_PUT_SPEC, name=spec.name, wiring=codec.encode(spec))
 
@@ -162,7 +162,7 @@ def send_at(tx: Tx, message: Message, at: float | None) -> None:
 
 def put_delivery(tx: Tx, delivery: Delivery) -> None:
     values = {name: getattr(delivery, name) for name in Delivery.__slots__}
-    failure, is_dead = delivery.failure, delivery.state is State.DEAD
+    failure, is_dead = delivery.failure, delivery.state is DeliveryState.DEAD
     values |= {"state": delivery.state.value, "failure": failure and codec.encode(failure)}
     tx.run(_PUT_DELIVERY, **values, id=delivery.id, died=delivery.at if is_dead else None)
 
@@ -185,7 +185,7 @@ def deliveries_of(tx: Tx, correlation: str) -> list[Delivery]:
     return [_delivery_of(row) for row in tx.all(_OF_CORRELATION, correlation=correlation)]
 
 
-def has_any(tx: Tx, closure: Closure, state: State) -> bool:
+def has_any(tx: Tx, closure: Closure, state: DeliveryState) -> bool:
     """Whether a closed correlation has a delivery in that state."""
     where = {"correlation": closure.closing.correlation, "choreography": closure.choreography}
     return tx.one(_ANY, **where, state=state.value) is not None
@@ -243,5 +243,5 @@ def _published_of(row: Row) -> Published:
 def _delivery_of(row: Row) -> Delivery:
     fields: dict[str, Any] = dict(zip(Delivery.__slots__, row, strict=True))
     failure = fields["failure"] and codec.decode(Failure, fields["failure"])
-    fields |= {"state": State(fields["state"]), "failure": failure}
+    fields |= {"state": DeliveryState(fields["state"]), "failure": failure}
     return Delivery(**fields)

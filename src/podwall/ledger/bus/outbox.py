@@ -53,7 +53,7 @@ def settle(tx: Tx, leased: Sequence[Message], refusals: Mapping[str, str | None]
 
 
 def _page(tx: Tx, message: Message, refusal: str) -> None:
-    everyone = (each for spec in messages.wirings(tx).values() for each in spec.subscribers)
+    everyone = (each for spec in messages.specs(tx).values() for each in spec.subscribers)
     owners = (each.owner for each in everyone if source_of(each.pipeline) == message.source)
     owner = next(owners, DEFAULT_OWNER)
     text = (

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from podwall.base.errors import ConflictError
 from podwall.base.shell import command
 from podwall.choreography import rules as rules
-from podwall.choreography.rules import ChoreographySpec, Message, State, Subscriber
+from podwall.choreography.rules import ChoreographySpec, DeliveryState, Message, Subscriber
 from podwall.choreography.undo import Closing
 from podwall.core import events
 from podwall.core.events import Entry
@@ -52,7 +52,7 @@ class Bus:
 
     def __init__(self, tx: Tx, journal: Journal, by: Author) -> None:
         self._tx, self._journal, self._by = tx, journal, by
-        self._specs = messages.wirings(tx)
+        self._specs = messages.specs(tx)
 
     def subscribe(self, spec: ChoreographySpec, *, whole: bool, has_broker: bool | None) -> bool:
         """Store a choreography, and return whether it has a broker.
@@ -72,7 +72,7 @@ class Bus:
         if has_broker is None:  # one worker that lacks the URL must not cut the others off
             has_broker = bool(known and known.has_broker)
         spec = replace(spec, has_broker=has_broker and bool(spec.subscribers))
-        messages.put_wiring(tx, spec)
+        messages.put_spec(tx, spec)
         self._specs[spec.name] = spec
         return spec.has_broker
 
@@ -94,7 +94,7 @@ class Bus:
                 raise ConflictError(f"Event '{message.id}' exists {other}. Use another id.")
             messages.count_repeat(tx, message.id)
             return False
-        if not any(spec.takers(message.contract) for spec in self._specs.values()):
+        if not any(spec.subscribers_of(message.contract) for spec in self._specs.values()):
             self._lock_specs()  # or a first subscriber could join now, and miss the event
         message = self._add(message, raw)
         if not self._fan_out(message, raw, self._specs.values()) and not message.outbound:
@@ -126,14 +126,18 @@ class Bus:
             return
         tx.lock(f"correlation:{run.state.links['correlation']}")
         delivery = messages.find_delivery(tx, run.state.links["delivery"])
-        if delivery is None or delivery.run != run.id or delivery.state is not State.PENDING:
+        if (
+            delivery is None
+            or delivery.run != run.id
+            or delivery.state is not DeliveryState.PENDING
+        ):
             return
         closure = self._closure(delivery)
         if status is Status.COMPLETED:
-            messages.put_delivery(tx, replace(delivery, state=State.CONSUMED, at=tx.now))
+            messages.put_delivery(tx, replace(delivery, state=DeliveryState.CONSUMED, at=tx.now))
             self._publish_result(delivery, run)
         elif status is Status.CANCELLED and closure:
-            messages.put_delivery(tx, replace(delivery, state=State.REFUSED, at=tx.now))
+            messages.put_delivery(tx, replace(delivery, state=DeliveryState.REFUSED, at=tx.now))
         elif status in ENDED:
             cause = f"Its run was cancelled. See: {command('why', run.id)}"
             cancelled = Failure(delivery.subscriber, ErrorKind.EXCEPTION, cause)
@@ -148,7 +152,9 @@ class Bus:
         tx, delivery = self._tx, self._get_dead_letter(delivery_id)
         spec = self._specs[delivery.choreography]
         message = messages.get(tx, delivery.event)
-        takers = [s for s in spec.takers(message.contract) if s.pipeline == delivery.subscriber]
+        takers = [
+            s for s in spec.subscribers_of(message.contract) if s.pipeline == delivery.subscriber
+        ]
         if not takers:
             raise ConflictError(f"'{delivery.subscriber}' no longer takes {message.contract}.")
         closure = self._closure(delivery)
@@ -172,7 +178,7 @@ class Bus:
 
     def discard(self, delivery_id: str) -> Delivery:
         delivery = self._get_dead_letter(delivery_id)
-        discarded = replace(delivery, state=State.DISCARDED, discarded_by=self._by.actor)
+        discarded = replace(delivery, state=DeliveryState.DISCARDED, discarded_by=self._by.actor)
         messages.put_delivery(self._tx, discarded)
         return self._clear_pages(delivery)
 
@@ -187,7 +193,7 @@ class Bus:
 
     def _lock_specs(self) -> Tx:
         self._tx.lock("wirings")
-        self._specs = messages.wirings(self._tx)
+        self._specs = messages.specs(self._tx)
         return self._tx
 
     def _lock_and_find(self, message: Message) -> Message | None:
@@ -240,7 +246,7 @@ class Bus:
         """
         made = 0
         for spec in wirings:
-            for subscriber in spec.takers(message.contract):
+            for subscriber in spec.subscribers_of(message.contract):
                 first = rules.run_id_of(message.id, subscriber.pipeline, 1)
                 if readings is None or not messages.find_delivery(self._tx, first):
                     made += 1
@@ -266,7 +272,7 @@ class Bus:
             tries=tries,
             run=None,
             at=tx.now,
-            state=State.PENDING,
+            state=DeliveryState.PENDING,
         )
         failure = rules.rejection(message, subscriber, spec.max_hops)
         if isinstance(reading, Reading):
@@ -276,13 +282,13 @@ class Bus:
             failure = Failure(pipeline, ErrorKind.CONTRACT, reading or "It cannot be read.")
         run_id = rules.run_id_of(message.id, pipeline, tries)
         if self._closure(delivery):
-            messages.put_delivery(tx, replace(delivery, state=State.REFUSED))
+            messages.put_delivery(tx, replace(delivery, state=DeliveryState.REFUSED))
         elif failure:
             self._mark_dead(delivery, failure)
         elif self._start(run_id, delivery, message, raw, subscriber):
             messages.put_delivery(tx, replace(delivery, run=run_id))
         elif runs.was_pruned(tx, run_id):  # it was delivered long ago
-            messages.put_delivery(tx, replace(delivery, run=run_id, state=State.CONSUMED))
+            messages.put_delivery(tx, replace(delivery, run=run_id, state=DeliveryState.CONSUMED))
             messages.count_repeat(tx, message.id)
         else:
             cause = f"Another run has the id '{run_id}'."
@@ -306,12 +312,14 @@ class Bus:
         except ConflictError:
             return False
         if run is not None:
-            tx.news[run_id] = replace(run.summary, due=tx.now)
+            tx.changed_runs[run_id] = replace(run.summary, due=tx.now)
         return run is not None
 
     def _mark_dead(self, delivery: Delivery, failure: Failure) -> None:
         tx, spec = self._tx, self._specs[delivery.choreography]
-        messages.put_delivery(tx, replace(delivery, state=State.DEAD, failure=failure, at=tx.now))
+        messages.put_delivery(
+            tx, replace(delivery, state=DeliveryState.DEAD, failure=failure, at=tx.now)
+        )
         own = [each for each in spec.subscribers if each.pipeline == delivery.subscriber]
         # A failed run pages its owner itself. Other dead letters share one page per subscriber.
         if delivery.run is None:
@@ -331,7 +339,7 @@ class Bus:
     def _get_dead_letter(self, delivery_id: str) -> Delivery:
         self._tx.lock(f"correlation:{messages.get_delivery(self._tx, delivery_id).correlation}")
         found = messages.get_delivery(self._tx, delivery_id)
-        if found.state is not State.DEAD:
+        if found.state is not DeliveryState.DEAD:
             raise ConflictError(f"'{delivery_id}' is no dead letter: it is {found.state}.")
         return found
 

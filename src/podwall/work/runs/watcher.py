@@ -27,7 +27,7 @@ class RunWatcher:
         self._worker = worker
         self._waiters: dict[str, Waiters] = {}
         self._poller: asyncio.Task[None] | None = None
-        worker.ledger.writer.on_news.append(self._on_change)
+        worker.ledger.writer.on_run_change.append(self._on_change)
         worker.ledger.writer.on_stall.append(self.fail_all)
 
     async def settled(

@@ -10,7 +10,7 @@ from podwall.ledger import payloads
 from podwall.ledger.graphs import StoredGraph
 from podwall.ledger.journal import Author, Journal
 
-BY = Author("scribe", "r1")
+BY = Author("recorder", "r1")
 
 
 @stage
@@ -31,7 +31,7 @@ def relay(text: Ref[str]) -> Ref[str]:
 GRAPH = StoredGraph(program_of(relay).graph)
 
 
-class Scribe:
+class RunRecorder:
     def __init__(self, database):
         self.database, self.journal = database, Journal()
 
