@@ -134,10 +134,20 @@ def input_of(tx: Tx, run_id: str) -> Value:
 
 
 def version_of(row: Row) -> Version:
+    run, version, seq, at, step, stage, contract, digest, fallback, parents = row
     with codec.reading("version"):
-        fields = dict(zip(Version.__slots__, row, strict=True))
-        fields["parents"] = tuple(json.loads(fields["parents"]))
-        return Version(**fields)
+        return Version(
+            run=run,
+            version=version,
+            seq=seq,
+            at=at,
+            step=step,
+            stage=stage,
+            contract=contract,
+            digest=digest,
+            fallback=fallback,
+            parents=tuple(json.loads(parents)),
+        )
 
 
 def versions_of(tx: Tx, run_id: str) -> list[Version]:
