@@ -21,6 +21,7 @@ from podwall.define.context import Resource, context
 from podwall.define.contracts import Require
 from podwall.define.flow import branch, each, recover, repeat, switch
 from podwall.define.naming import contract
+from podwall.define.orchestrator import CallError, orchestrator
 from podwall.define.pipeline import Pipeline, pipeline
 from podwall.define.pod import Budget, Pod
 from podwall.define.policies import Breaker, Rate, Retry
@@ -53,6 +54,7 @@ __all__ = [
     "Breaker",
     "Budget",
     "BudgetError",
+    "CallError",
     "Choreography",
     "Claim",
     "Clock",
@@ -92,6 +94,7 @@ __all__ = [
     "context",
     "contract",
     "each",
+    "orchestrator",
     "pick",
     "pipeline",
     "recover",

@@ -25,6 +25,7 @@ from podwall.ledger.runs import RunSummary
 from podwall.ledger.sql import Tx
 from podwall.work import results
 from podwall.work.clock import Clock
+from podwall.work.orchestrators.execution import refuse_inside_orchestrator
 from podwall.work.paging import Notify
 from podwall.work.pods.member import refuse_inside_pod
 from podwall.work.programs import Overrides, ProgramRegistry
@@ -53,6 +54,7 @@ def _on_own_loop(method: Method[P, T]) -> Method[P, T]:
     @wraps(method)
     async def call(self: "Runtime", /, *args: P.args, **kwargs: P.kwargs) -> T:
         refuse_inside_pod()
+        refuse_inside_orchestrator()
         ledger = self._worker.ledger
         work = method(self, *args, **kwargs)
         try:

@@ -45,7 +45,8 @@ when there is another attempt, and `failures` what follows the last one.
 The states of a saga
 --------------------
 
-A saga is what fails and is undone together: the run, or the body of a `recover` (`saga`).
+A saga is what fails and is undone together: the run, the body of a `recover`, or one subcall of an
+orchestrator (`saga`).
 
     state      recorded as                  on                         it goes to
     ---------  ---------------------------  -------------------------  -------------------------
@@ -59,8 +60,8 @@ A saga is what fails and is undone together: the run, or the body of a `recover`
     stuck      state.blockers               RetryRequested             undoing again; forward, if
                                                                        nothing has been undone
                                             Resolved                   undoing
-    undone     saga.is_undone                                          the run ends, or the
-                                                                       `recover` goes on
+    undone     saga.is_undone                                          the run ends, or its
+                                                                       construct goes on
 
 Invariants
 ----------

@@ -6,6 +6,7 @@ from enum import StrEnum
 from podwall.core.events import Event
 from podwall.core.graph import Node
 from podwall.core.limits import CRASHES_TO_FAIL, CRASHES_TO_SUSPECT
+from podwall.core.subcalls import SubcallLog
 from podwall.core.values import Failure, Value
 
 
@@ -19,6 +20,7 @@ class Task(StrEnum):
     DEFAULT = "default"  # seal the node's default
     ACCEPT = "accept"  # check and seal a value that came from outside
     DESCRIBE = "describe"  # seal a failure, for a recover's `otherwise`
+    ORCHESTRATE = "orchestrate"  # run an orchestrator's function until it waits or ends
 
 
 @dataclass(slots=True, kw_only=True)
@@ -38,6 +40,8 @@ class Call:
     failure: Failure | None  # the one to describe
     stands_in_for: Node | None  # set on a fallback
     origin: tuple[str, str] | None = None  # another run and step, whose keys it must use
+    parents: tuple[int, ...] = ()  # the versions that its result follows from
+    log: SubcallLog | None = None  # of an orchestrator
 
     @property
     def is_suspect(self) -> bool:
@@ -46,8 +50,8 @@ class Call:
 
     @property
     def must_run_alone(self) -> bool:
-        """One more crash fails it, so that crash must be its own."""
-        return self.crashes + 1 >= CRASHES_TO_FAIL
+        """One more crash fails it, so that crash must be its own. An orchestrator only computes."""
+        return self.crashes + 1 >= CRASHES_TO_FAIL and self.task is not Task.ORCHESTRATE
 
 
 @dataclass(frozen=True, slots=True)

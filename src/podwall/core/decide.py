@@ -8,7 +8,7 @@ state and the same outstanding calls. Its cost is that of the steps which the ev
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from podwall.core import breaker, budget, debates, events, pods, reports, requests
+from podwall.core import breaker, budget, debates, events, pods, reports, requests, subcalls
 from podwall.core import saga as sagas
 from podwall.core.commands import Call, Command, Interrupt
 from podwall.core.events import Entry, Event
@@ -46,6 +46,10 @@ EVENTS: dict[type[Event], Callable[[RunState, Any], None] | None] = {
     pods.TurnTaken: debates.turn_ended,
     pods.TurnFailed: debates.turn_ended,
     pods.WallDecided: debates.decided,
+    subcalls.CallMade: reports.construct_noted,
+    subcalls.CallCancelled: reports.construct_noted,
+    subcalls.CallUncaught: reports.construct_noted,
+    subcalls.Suspended: reports.construct_reported,
     breaker.BreakerChanged: None,
     events.Progress: None,
     events.RecordRead: None,

@@ -14,7 +14,7 @@ from typing import ClassVar, NamedTuple, TypeVar, dataclass_transform
 from podwall.core.values import Failure, Status, Value
 
 FORMAT = 1  # how events are stored
-RULES = 1  # the newest version of the rules by which `decide` reads them
+RULES = 2  # the newest version of the rules by which `decide` reads them
 
 
 class Event:

@@ -22,10 +22,11 @@ def give_up(state: RunState, job: Job, failure: Failure) -> None:
         )
         state.enter(step)
         state.block(step, Failure(step.node.stage, ErrorKind.COMPENSATION, message), job)
-    elif step.node.blocks:
+    elif step.construct is not None:
         # A construct keeps its place: if the saga is sent forward, only this job is done again.
         sagas.halt(state, step.frame.saga, failure)
         job.failures = job.crashes = 0
+        state.unless_halted(step.frame.saga, step.construct.before_retry)
         jobs.issue(state, job)
     else:
         fail(state, step, failure)

@@ -66,6 +66,7 @@ def inner_frame(step: Step, block: Block, index: int | None = None) -> Frame:
         lane=outer.lane,
         index=index or 0,
         iteration=outer.iteration,
+        waited_for=outer.waited_for,
     )
 
 

@@ -24,6 +24,7 @@ class NodeKind(StrEnum):
     CACHED = "cached"
     SKIP = "skip"
     POD = "pod"
+    ORCHESTRATOR = "orchestrator"
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,12 +46,13 @@ class Backoff:
 
 @dataclass(frozen=True, slots=True)
 class Block:
-    """Nodes that are opened together: the whole pipeline, an arm, an item or an iteration."""
+    """Nodes that are opened together: the whole pipeline, an arm, an item or a callee."""
 
     nodes: tuple[str, ...]
     result: Source
     label: str = ""
     argument: str | None = None
+    arity: int = 0  # of an orchestrator's callee: how many items its argument has
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,7 +108,7 @@ class Node:
     irreversible: bool = False
     breaker: str | None = None
     fallbacks: tuple[str, ...] = ()  # nodes of no block, which run on this node's inputs
-    bound: int = 0  # an each's concurrency, a repeat's at_most
+    bound: int = 0  # an each's concurrency, a repeat's or an orchestrator's at_most
     keep_last: bool = False  # repeat(on_limit="last")
     owner: str | None = None  # who is asked, or paged by a pod
     text: str | None = None  # the question, or the signal's name

@@ -35,6 +35,8 @@ def issue(state: RunState, job: Job) -> None:
         failure=job.failure,
         stands_in_for=step.primary.node if step.primary else None,
         origin=step.origin,
+        parents=step.parents(job.inputs),
+        log=step.construct.log() if step.construct else None,
     )
     state.jobs[step.id] = job
     state.enter(step)

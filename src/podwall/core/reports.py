@@ -48,6 +48,12 @@ def sealed(state: RunState, event: events.Sealed) -> None:
     frames.deliver(state, step, step.value_of(event))
 
 
+def construct_noted(state: RunState, event: events.Report) -> None:
+    construct = state.steps[event.step].construct
+    assert construct is not None
+    construct.noted(event)
+
+
 def construct_reported(state: RunState, event: events.Report) -> None:
     job = _end(state, event, called=False)
     assert job.step.construct is not None
@@ -142,7 +148,18 @@ def _end(state: RunState, event: events.Report, *, called: bool) -> Job:
     jobs.close(state, job)
     if called and job.task is Task.STAGE:
         sagas.add_effect(job.step)
+        node = job.step.node
+        is_plain = not (node.compensation or node.irreversible or node.pod)
+        if is_plain and not _says_not_done(event):
+            sagas.add_lasting_effect(job.step)
     return job
+
+
+def _says_not_done(event: events.Report) -> bool:
+    """`Fatal` does. A spent budget also ends the retries, but it cuts a stage off midway."""
+    if not isinstance(event, events.AttemptFailed):
+        return False
+    return event.fatal and event.failure.kind is ErrorKind.EXCEPTION
 
 
 def _refuse_offer(state: RunState, job: Job, reason: str) -> None:

@@ -1,4 +1,4 @@
-"""Undoing a run, or the body of a `recover`.
+"""Undoing a run, the body of a `recover`, or an orchestrator's subcall.
 
 A halted saga starts nothing, and waits until nothing in it is live. Then, unless an irreversible
 stage has landed in it, its effects are compensated one at a time, the latest to end first. When
@@ -30,7 +30,7 @@ def halt(state: RunState, saga: Saga, failure: Failure | None) -> None:
 
 def resume(state: RunState, saga: Saga) -> None:
     """Send a halted saga forward again. Nothing of it has been undone."""
-    saga.halted, saga.failure = False, None
+    saga.halted, saga.failure, saga.is_undone = False, None, False
     for step in saga.landed:
         state.unblock(step)
     held, state.deferred = state.deferred, []
@@ -55,6 +55,12 @@ def add_effect(step: Step) -> None:
             saga.effects[step] = None
 
 
+def add_lasting_effect(step: Step) -> None:
+    """A stage that has no compensation may have had an effect."""
+    for saga in step.frame.saga.lineage:
+        saga.may_have_left_effects = True
+
+
 def add_landed(step: Step) -> None:
     for saga in step.frame.saga.lineage:
         saga.landed[step] = None
@@ -65,6 +71,7 @@ def mark_undone(state: RunState, step: Step) -> None:
     for saga in step.frame.saga.lineage:
         saga.effects.pop(step, None)
         saga.landed.pop(step, None)
+        saga.has_undone_a_step = True
     state.changed_sagas[step.frame.saga] = None
 
 

@@ -14,6 +14,7 @@ from podwall.core.commands import Call, Command, Note, Task
 from podwall.core.events import RULES, Event, PageCleared, Paged, Report, Sealed
 from podwall.core.graph import Block, Graph, Node, NodeKind, Source
 from podwall.core.pods import DebateState
+from podwall.core.subcalls import SubcallLog
 from podwall.core.values import Failure, Status, Value
 
 Action = Callable[[], None]
@@ -26,10 +27,12 @@ class Saga:
         "effects",
         "failure",
         "halted",
+        "has_undone_a_step",
         "is_undone",
         "landed",
         "lineage",
         "live",
+        "may_have_left_effects",
         "opener",
         "resumable",
     )
@@ -41,6 +44,9 @@ class Saga:
         self.halted = False
         self.resumable = True  # False once an operator has undone part of it by hand
         self.is_undone = False
+        self.has_undone_a_step = False
+        # A stage that has no compensation was entered, and did not say that it had done nothing.
+        self.may_have_left_effects = False
         self.failure: Failure | None = None  # halted without one means cancelled
         # These are dicts because they are sets that must keep their order.
         self.live: dict[Step, None] = {}  # what must end before anything is undone
@@ -70,6 +76,7 @@ class Frame:
     lane: str = ""  # waits that differ only outside their lane take signals in turn
     index: int = 0  # among the frames that its opener has opened
     iteration: int = 0  # of the innermost `repeat`
+    waited_for: tuple[int, ...] = ()  # in a subcall: the versions that its arguments follow from
     unfinished: int = 0  # its steps that have not ended, and its result
     promises: dict[str, Promise] = field(default_factory=dict)
 
@@ -113,6 +120,16 @@ class Step:
     origin: tuple[str, str] | None = None  # the run and step that it is inherited from
     construct: Construct | None = None  # set when a construct's step begins
 
+    def parents(self, inputs: tuple[Value, ...]) -> tuple[int, ...]:
+        """The versions that a result of these inputs follows from.
+
+        A subcall's arguments are no version, so what the orchestrator had waited for stands in.
+        """
+        versions = [value.version for value in inputs if value.version is not None]
+        if len(versions) < len(inputs) or not inputs:
+            versions += self.frame.waited_for
+        return tuple(dict.fromkeys(versions))
+
     def value_of(self, sealed: Sealed) -> Value:
         stage = (self.primary or self).node.stage
         return Value(sealed.version, sealed.digest, stage, sealed.versions)
@@ -130,6 +147,7 @@ class Construct:
     maps_list: ClassVar[bool] = False  # a frame takes an item, and the result is a list
     takes_signals_in_turn: ClassVar[bool] = False  # each frame uses up a signal of its own
     tests_each_frame: ClassVar[bool] = False  # its function is called on every frame's result
+    has_own_result: ClassVar[bool] = False  # its function gets the frames' results, and gives one
 
     DRY_ITEMS: ClassVar[int] = 2  # in a dry run: one frame that goes well, and one that does not
 
@@ -155,6 +173,17 @@ class Construct:
         """Its inputs are in place."""
         raise NotImplementedError
 
+    def log(self) -> SubcallLog | None:
+        """What its next call must know besides its inputs."""
+        return None
+
+    def noted(self, event: Report) -> None:
+        """An attempt of its job has reported something, and goes on."""
+        raise NotImplementedError
+
+    def before_retry(self) -> None:
+        """Its job failed, and is about to be issued again because an operator said to retry."""
+
     def reported(self, job: Job, event: Report) -> None:
         """A job that it issued has succeeded."""
         raise NotImplementedError
@@ -179,9 +208,9 @@ class Construct:
         """False while a dry run should let its job pass, and strike a later one."""
         return True
 
-    def dry_report(self, job: Job, token: str, arm: str | None) -> Report | None:
-        """How its job ends in a dry run that should take `arm`. None stands for any `Sealed`."""
-        return None
+    def dry_reports(self, job: Job, token: str, arm: str | None) -> list[Report]:
+        """How its job ends in a dry run that should take `arm`. Nothing stands for any `Sealed`."""
+        return []
 
 
 @dataclass(eq=False, slots=True)

@@ -3,25 +3,68 @@
 import inspect
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from types import SimpleNamespace
 from typing import Any, get_type_hints
 
-from podwall.base.errors import DefinitionError
-from podwall.define.contracts import Contract
+from podwall.base.errors import ContractError, DefinitionError
+from podwall.define import canonical
+from podwall.define.contracts import Contract, Payload
 from podwall.define.policies import Breaker, Rate, check_name
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
-_OWN_PACKAGES = ("podwall.define", "podwall.integrations")
+_OWN_PACKAGES = (
+    "podwall.define",
+    "podwall.integrations",
+    "podwall.work",
+    "podwall.runtime",
+    "asyncio",
+)
 
 
 @dataclass(frozen=True)
 class Input:
     name: str
     contract: Contract
-    required: bool = True
+    default: Any = field(default=inspect.Parameter.empty, compare=False)
+
+    @property
+    def required(self) -> bool:
+        return self.default is inspect.Parameter.empty
+
+
+@dataclass(frozen=True, eq=False)
+class Callee:
+    """One entry of an orchestrator's `uses`."""
+
+    label: str  # of its block in the graph
+    wireable: Any
+    inputs: tuple[Input, ...]
+    output: Contract
+
+    @cached_property
+    def versions(self) -> dict[str, int]:
+        return {name: n for one in self.inputs for name, n in one.contract.versions.items()}
+
+    def seal(self, values: Sequence[object]) -> Payload:
+        """A call's arguments as one list, with the defaults of those that are left out."""
+        if not sum(one.required for one in self.inputs) <= len(values) <= len(self.inputs):
+            wanted = ", ".join(f"{one.name}: {one.contract.name}" for one in self.inputs)
+            raise ContractError(f"it takes ({wanted}), but is given {len(values)} value(s)")
+        raws = []
+        for index, one in enumerate(self.inputs):
+            value = values[index] if index < len(values) else one.default
+            try:
+                raws.append(one.contract.seal(value, require=False).raw)  # the callee requires
+            except ContractError as error:
+                raise type(error)(
+                    f"'{one.name}' is no valid {one.contract.name}: {error}"
+                ) from None
+        raw = b"[%b]" % b",".join(raws)
+        canonical.check_size(len(raw))
+        return Payload.of(raw)
 
 
 @dataclass(frozen=True)
@@ -38,6 +81,7 @@ class Function:
     concurrency: int | None = None
     # Whether it is an agent with tools. A callable, since tools may be added after definition.
     has_tools: Callable[[], bool] = field(default=lambda: False, compare=False)
+    callees: tuple[Callee, ...] = field(default=(), compare=False)  # of an orchestrator
 
 
 def function_of(fn: Callable[..., Any], name: str | None = None, role: str = "Stage") -> Function:
@@ -64,9 +108,7 @@ def inputs_of(fn: Callable[..., Any], who: str) -> tuple[Input, ...]:
 
 
 def _inputs(parameters: list[inspect.Parameter], hints: dict[str, Any]) -> tuple[Input, ...]:
-    return tuple(
-        Input(p.name, Contract.of(hints[p.name]), p.default is p.empty) for p in parameters
-    )
+    return tuple(Input(p.name, Contract.of(hints[p.name]), p.default) for p in parameters)
 
 
 def name_of(fn: Callable[..., Any], name: str | None, role: str) -> str:

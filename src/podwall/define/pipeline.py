@@ -43,6 +43,9 @@ class Pipeline(Wireable[R, *Ts]):
     def __repr__(self) -> str:
         return f"<pipeline '{self.name}'>"
 
+    def _parameters(self) -> tuple[Input, ...]:
+        return self._program.inputs
+
     def _wire(self, refs: tuple[Ref[Any], ...]) -> Ref[Any]:
         who = f"pipeline '{self.name}'"
         builder = Builder.current(who)
@@ -126,9 +129,8 @@ class _Inliner:
 
     def _block(self, block: Block) -> Block:
         nodes, argument = tuple(map(self._id, block.nodes)), block.argument
-        return Block(
-            nodes, self._source(block.result), block.label, argument and self._id(argument)
-        )
+        result = self._source(block.result)
+        return replace(block, nodes=nodes, result=result, argument=argument and self._id(argument))
 
 
 # `pipeline` is an instance of this class, so that one set of overloads serves both its forms. Some
@@ -290,7 +292,8 @@ def _check_awaited(graph: Graph) -> None:
     used = {graph.root.result.node, *(name for n in graph.nodes.values() for name in n.needs())}
     for node in graph.within(graph.root):
         used.update(node.fallbacks)
-        if node.id in used or construct_of(node).tests_each_frame:
+        construct = construct_of(node)
+        if node.id in used or construct.tests_each_frame or construct.has_own_result:
             used.update(block.result.node for block in node.blocks)
         elif node.kind in _MUST_BE_AWAITED:
             raise DefinitionError(

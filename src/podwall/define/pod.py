@@ -8,6 +8,7 @@ from typing import Any, Generic, Literal, TypeVar
 from podwall.base.errors import DefinitionError
 from podwall.core.graph import Node, NodeKind, Terms
 from podwall.define.builder import Builder
+from podwall.define.functions import Input
 from podwall.define.pod_code import AgreeOn, Member, PodCode
 from podwall.define.policies import Duration, check_name, count, seconds
 from podwall.define.positions import Outcome, Position, Proposal, Transcript
@@ -142,6 +143,9 @@ class Pod(Wireable[Outcome[V], C], Generic[V, C]):
 
     def __repr__(self) -> str:
         return f"<pod '{self.name}'>"
+
+    def _parameters(self) -> tuple[Input, ...]:
+        return self._code.function.inputs
 
     def _wire(self, refs: tuple[Ref[Any], ...]) -> Ref[Any]:
         who = f"pod '{self.name}'"

@@ -12,6 +12,7 @@ from podwall.define.builder import Builder
 from podwall.define.contracts import Contract
 from podwall.define.functions import (
     Function,
+    Input,
     function_of,
     is_generator,
     positional_count,
@@ -132,6 +133,9 @@ class Stage(Wireable[R, *Ts]):
     def _result(self) -> Any:
         skips = self._alternatives[-1][0].kind is NodeKind.SKIP
         return union([self._function.output.annotation, *[NoneType] * skips])
+
+    def _parameters(self) -> tuple[Input, ...]:
+        return self._function.inputs
 
     def _wire(self, refs: tuple[Ref[Any], ...]) -> Ref[Any]:
         who = f"stage '{self.name}'"

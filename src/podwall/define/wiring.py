@@ -1,9 +1,13 @@
 """What stages and pipelines share: being called with Refs, in a way that mypy can check."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Coroutine
+from contextvars import ContextVar
 from copy import copy
-from typing import Any, Generic, Self, TypeVar, TypeVarTuple, overload
+from typing import Any, Generic, Protocol, Self, TypeVar, TypeVarTuple, overload
 
+from podwall.base.errors import DefinitionError
+from podwall.define.functions import Input, users_line
 from podwall.define.refs import Ref
 
 R = TypeVar("R")
@@ -18,6 +22,15 @@ G = TypeVar("G")
 H = TypeVar("H")
 
 
+class Caller(Protocol):
+    """The worker's side of the orchestrator that is running."""
+
+    def prepare(self, wireable: Any, values: tuple[Any, ...]) -> Coroutine[Any, Any, Any]: ...
+
+
+CALLER: ContextVar[Caller] = ContextVar("podwall_caller")
+
+
 class Wireable(ABC, Generic[R, *Ts]):
     name: str
     _after: tuple[Ref[Any], ...] = ()
@@ -30,6 +43,20 @@ class Wireable(ABC, Generic[R, *Ts]):
         ordered = copy(self)
         ordered._after = self._after + refs
         return ordered
+
+    def call(self, *values: *Ts) -> Coroutine[Any, Any, R]:
+        """Inside an `@orchestrator` that lists this in `uses`: run it on `values`, as a step.
+
+        It starts when it is awaited or made a task, and raises `CallError` if it fails for good.
+        Cancelling it, or returning without its result, stops it and compensates it.
+        """
+        caller = CALLER.get(None)
+        if caller is None:
+            raise DefinitionError(
+                f"{users_line()}: {self.name}.call works only inside an @orchestrator. In a "
+                f"@pipeline, write {self.name}(ref). To call a stage as a plain function, use its .fn."
+            )
+        return caller.prepare(self, values)
 
     # Python's types cannot map Ref over a TypeVarTuple, so each number of inputs is spelt out.
     @overload
@@ -56,6 +83,10 @@ class Wireable(ABC, Generic[R, *Ts]):
         It takes one Ref for each input. For a constant, use `Ref.of(value)`.
         """
         return self._wire(refs)
+
+    @abstractmethod
+    def _parameters(self) -> tuple[Input, ...]:
+        """What it takes."""
 
     @abstractmethod
     def _wire(self, refs: tuple[Ref[Any], ...]) -> Ref[Any]:

@@ -53,6 +53,7 @@ class OpenRun:
         self.id, self.summary, self.stored = summary.id, summary, stored
         self._journal = journal
         self.parsed: OrderedDict[str, Any] = OrderedDict()  # payloads by digest: see `PayloadCache`
+        self.orchestrators: dict[str, Any] = {}  # their living functions, by step
         self.forget()
 
     def forget(self) -> None:
@@ -179,7 +180,7 @@ class OpenRun:
     def _update_summary(self, at: float) -> RunSummary:
         state, old = self.state, self.summary
         if state.status not in ACTIVE:
-            self.parsed = OrderedDict()
+            self.parsed, self.orchestrators = OrderedDict(), {}
         self.summary = RunSummary(
             id=old.id,
             pipeline=old.pipeline,

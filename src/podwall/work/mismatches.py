@@ -39,7 +39,7 @@ class GraphCheck:
         for node in map(nodes.__getitem__, block.nodes):
             is_over = ended or self._value(Source(node.id)) is not None
             for inner in node.blocks:
-                if inner.argument is not None and node.inputs:
+                if inner.argument and node.inputs and not construct_of(node).has_own_result:
                     self._types[inner.argument] = self._argument(node)
                 yield from self.mismatches(inner, ended=is_over)
             options = [node, *map(nodes.__getitem__, node.fallbacks)]
@@ -91,7 +91,7 @@ class GraphCheck:
         return given
 
     def _result(self, node: Node) -> Any:
-        if node.blocks:
+        if node.blocks and not construct_of(node).has_own_result:
             result = union([self._type(block.result) for block in node.blocks])
             return list[result] if construct_of(node).maps_list else result  # type: ignore[valid-type]
         if node.contract is None:

@@ -41,7 +41,7 @@ class Code:
 
     def contract(self, node: Node) -> Contract:
         """The contract of the node's result."""
-        if node.kind in (NodeKind.STAGE, NodeKind.CACHED):
+        if node.kind in (NodeKind.STAGE, NodeKind.CACHED, NodeKind.ORCHESTRATOR):
             return self.function(node).output
         return self.program.contracts[node.contract or ""]
 
@@ -58,7 +58,7 @@ class Code:
             return None
         for node in () if self._own or since else self.graph.nodes.values():
             if missing := self._missing_part(node):
-                return _incompatible(state, node.stage, missing)
+                return incompatible(state.run_id, node.stage, missing)
         for value, contract in self._sealed(state, since):
             if self._own and value.contract_versions == contract.versions:
                 continue
@@ -66,11 +66,11 @@ class Code:
                 self._read(tx, contract, value)
             except ContractError as error:
                 cause = f"cannot read version {value.version} as {contract.label}: {error}"
-                return _incompatible(state, value.stage or "input", cause)
+                return incompatible(state.run_id, value.stage or "input", cause)
         if not (self._own or since):
             graph_check = GraphCheck(state, self.functions, self.contract, partial(self._read, tx))
             for node, cause in graph_check.mismatches(self.graph.root):
-                return _incompatible(state, node.stage, cause)
+                return incompatible(state.run_id, node.stage, cause)
         return None
 
     def _read(self, tx: Tx, contract: Contract, value: Value) -> Any:
@@ -87,6 +87,8 @@ class Code:
             for part in (*node.pod.members, node.pod.checkpoint):
                 if function.fn.part(part) not in self.functions:
                     return f"has no '{part}' in pod '{node.function}'"
+        if bool(function.callees) != (node.kind is NodeKind.ORCHESTRATOR):
+            return f"has '{node.function}' as {'an' if function.callees else 'no'} orchestrator"
         if node.compensation and not function.compensate:
             return f"has no compensation for '{node.function}'"
         return None
@@ -108,9 +110,9 @@ class Code:
             return json.loads(raw)
 
 
-def _incompatible(state: RunState, stage: str, cause: str) -> Failure:
+def incompatible(run_id: str, stage: str, cause: str) -> Failure:
     message = (
-        f"Today's code {cause}. Start a worker with code that fits run '{state.run_id}': "
+        f"Today's code {cause}. Start a worker with code that fits run '{run_id}': "
         "the earlier code, or a contract with a new version and upgrade=."
     )
     return Failure(stage, ErrorKind.INCOMPATIBLE, message)

@@ -21,6 +21,7 @@ from podwall.work.calls import handoff
 from podwall.work.calls.attempt import Attempt, Ending
 from podwall.work.calls.breakers import BreakerCall
 from podwall.work.calls.faults import Fault, Stopped, breach
+from podwall.work.orchestrators.attempt import orchestrate
 from podwall.work.pods.debate import debate
 
 
@@ -200,4 +201,5 @@ _TASKS: dict[Task, Callable[[Attempt], Awaitable[Ending]]] = {
     Task.DEFAULT: _default,
     Task.ACCEPT: _accept,
     Task.DESCRIBE: _describe,
+    Task.ORCHESTRATE: orchestrate,
 }

@@ -9,6 +9,8 @@ from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from typing import Any
 
+from podwall.core.state import RunState
+from podwall.core.values import Failure
 from podwall.define.context import Resource
 from podwall.ledger.journal import Author
 from podwall.ledger.store import Ledger
@@ -38,10 +40,21 @@ class WorkerContext:
         self.tracing: Tracing | None = None
         # The context variables that a run's attempts get. Only a Sandbox has any to give.
         self.variables_of: Callable[[str], Mapping[ContextVar[Any], Any]] = lambda run_id: {}
+        self.replays_orchestrators = False  # a Sandbox runs each once more when it ends
+        # By run: the step of an orchestrator that this worker's code does not replay, and why.
+        self.diverged: dict[str, tuple[str, Failure]] = {}
         self._tokens = itertools.count(1)
 
     def author(self, code: Code | None = None) -> Author:
         return Author(self.name, code.program.revision if code else None)
+
+    def divergence(self, state: RunState) -> Failure | None:
+        """It stops counting once that orchestrator is not needed: the run can still be undone."""
+        if state.run_id not in self.diverged:
+            return None
+        name, failure = self.diverged[state.run_id]
+        step = state.steps[name]
+        return None if step.result or step.frame.saga.outermost_halted() else failure
 
     def new_token(self) -> str:
         return f"{self.name}:{next(self._tokens)}"

@@ -6,6 +6,7 @@ docs/architecture.md lists what else a new construct needs.
 """
 
 from podwall.core.constructs.each import Each
+from podwall.core.constructs.orchestrator import Orchestrator
 from podwall.core.constructs.recover import Recover
 from podwall.core.constructs.repeat import Repeat
 from podwall.core.constructs.switch import Switch
@@ -17,6 +18,7 @@ CONSTRUCTS: dict[NodeKind, type[Construct]] = {
     NodeKind.EACH: Each,
     NodeKind.REPEAT: Repeat,
     NodeKind.RECOVER: Recover,
+    NodeKind.ORCHESTRATOR: Orchestrator,
 }
 
 

@@ -47,9 +47,9 @@ class Each(Construct):
     def items(self) -> list[Value | None]:
         return self._results
 
-    def dry_report(self, job: Job, token: str, arm: str | None) -> events.Report | None:
+    def dry_reports(self, job: Job, token: str, arm: str | None) -> list[events.Report]:
         is_counting = job.task is Task.COUNT
-        return events.Counted(self.step.id, token, self.DRY_ITEMS) if is_counting else None
+        return [events.Counted(self.step.id, token, self.DRY_ITEMS)] if is_counting else []
 
     def _open_item(self) -> None:
         step, index = self.step, self._opened

@@ -47,8 +47,8 @@ class Repeat(Construct):
     def is_at_last_job(self) -> bool:
         return self._opened >= self.step.node.bound
 
-    def dry_report(self, job: Job, token: str, arm: str | None) -> events.Report:
-        return events.Chose(self.step.id, token, "true" if self.is_at_last_job() else "false")
+    def dry_reports(self, job: Job, token: str, arm: str | None) -> list[events.Report]:
+        return [events.Chose(self.step.id, token, "true" if self.is_at_last_job() else "false")]
 
     def _open_iteration(self, value: Value) -> None:
         frame = frames.inner_frame(self.step, self.step.node.blocks[0], self._opened)

@@ -24,5 +24,5 @@ class Switch(Construct):
     def may_open_more(self) -> bool:
         return not self.has_chosen
 
-    def dry_report(self, job: Job, token: str, arm: str | None) -> events.Report:
-        return events.Chose(self.step.id, token, arm or self.step.node.blocks[0].label)
+    def dry_reports(self, job: Job, token: str, arm: str | None) -> list[events.Report]:
+        return [events.Chose(self.step.id, token, arm or self.step.node.blocks[0].label)]

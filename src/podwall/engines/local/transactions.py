@@ -81,6 +81,8 @@ class Transactions:
         dispatch.summary = run.summary
         if state.ended:
             return dispatch
+        if self._worker.divergence(state):
+            return self._give_up(tx, dispatch)
         timer = state.next_timer()
         dispatch.wake_at = timer[0] if timer else None
         soon = (
@@ -91,6 +93,16 @@ class Transactions:
         dispatch.held = soon or any(job.call for job in state.jobs.values())
         if not dispatch.held:
             workers.park(tx, run.id, self._worker.name, dispatch.wake_at)
+        return dispatch
+
+    def _give_up(self, tx: Tx, dispatch: Dispatch) -> Dispatch:
+        """Start nothing, and hand the run back once its attempts have ended, to be declined."""
+        run = dispatch.run
+        run.repeat_commands()
+        dispatch.attempts = [(attempt, begun) for attempt, begun in dispatch.attempts if begun]
+        dispatch.held = any(job.token for job in run.state.jobs.values())
+        if not dispatch.held:
+            workers.park(tx, run.id, self._worker.name, tx.now)
         return dispatch
 
     def _add_call(self, tx: Tx, dispatch: Dispatch, code: Code, call: Call) -> None:

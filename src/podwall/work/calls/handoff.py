@@ -43,7 +43,8 @@ def arguments_of(
 
 
 def refused(attempt: Attempt, value: Value, error: ContractError) -> Exception:
-    source = f"version {value.version} from '{value.stage}'" if value.digest else "a constant"
+    what = "an argument" if value.version is None else f"version {value.version}"
+    source = f"{what} from '{value.stage}'" if value.digest else "a constant"
     return breach(f"Stage '{attempt.call.node.stage}' refused {source}", error, fatal=True)
 
 
@@ -70,14 +71,13 @@ def sealed(
     if call.stands_in_for is not None:
         kind = call.node.kind
         fallback = f"use:{call.node.function}" if kind is NodeKind.STAGE else kind.value
-    parents = tuple(dict.fromkeys(v.version for v in call.inputs if v.version is not None))
     attempt.worker.payloads.put(payload.digest, payload.raw)
     event = events.Sealed(
         step=call.step,
         token=attempt.token,
         digest=payload.digest,
         contract=contract.label,
-        parents=parents,
+        parents=call.parents,
         versions=contract.versions,
         fallback=fallback,
         origin=origin,

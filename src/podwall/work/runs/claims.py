@@ -12,7 +12,7 @@ def code_for(tx: Tx, run: OpenRun, worker: WorkerContext, since: int = 0) -> Cod
     """The code that fits an unfinished run. If there is none, decline the run and return None."""
     state = run.state
     code = worker.programs.bind(run.stored)
-    incompatibility = code.incompatibility(tx, state, since) if code else None
+    incompatibility = code and (worker.divergence(state) or code.incompatibility(tx, state, since))
     if code and not incompatibility:
         if state.stranded:
             run.append(tx, events.Adopted(), worker.author(code))

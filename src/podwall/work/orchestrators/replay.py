@@ -1,0 +1,167 @@
+"""Holding an execution against the record: it gets the recorded outcomes, in their order, and must
+make the recorded calls. Nothing here waits or writes, so workers and `podwall check` share it.
+"""
+
+import json
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Any
+
+from podwall.base.errors import ContractError
+from podwall.core.commands import Call
+from podwall.core.subcalls import Subcall, SubcallLog, SubcallOutcome
+from podwall.core.values import Value
+from podwall.define.context import Context
+from podwall.define.orchestrator import CallError
+from podwall.ledger import payloads
+from podwall.work.orchestrators.execution import Execution, Made, OrchestratorHost
+from podwall.work.programs import Code
+
+RawOf = Callable[[Value], bytes]
+
+_SHOWN = 120  # characters of a call's arguments
+
+
+class DivergedError(Exception):
+    """Today's function does not do what the record says. Its text follows "Today's code"."""
+
+
+class Replay:
+    def __init__(self, code: Code, run_id: str, call: Call, arguments: list[Any]) -> None:
+        """It runs the function until it first waits."""
+        node = call.node
+        self.code, self._node = code, node
+        self.execution = Execution(code.function(node), node.bound, run_id, call.step)
+        self.received = 0
+        self.last_error: CallError | None = None  # if the last outcome was one, with its subcall
+        self.last_index = -1
+        self.versions: dict[int, int] = {}  # of the results so far, by subcall
+        self._matched = 0  # how many of its subcalls are known to be the recorded ones
+        self._recorded_cancels: set[int] = set()
+        self._cancels_read = self._cancels_recorded = 0
+        context = Context(run_id, node.stage, 1, call.iteration, call.step, OrchestratorHost())
+        self.execution.start(arguments, context)
+
+    def catch_up(self, log: SubcallLog, raw_of: RawOf) -> None:
+        """All the steps below at once, for a caller that may block."""
+        self.deliver(log, self.outstanding(log, log.outcome_count), raw_of)
+        self.compare(log, raw_of)
+
+    def outstanding(self, log: SubcallLog, most: int) -> list[SubcallOutcome]:
+        """The next outcomes that the function has not had."""
+        end = min(self.received + most, log.outcome_count)
+        return [] if self.execution.is_over else list(log.outcomes[self.received : end])
+
+    def deliver(self, log: SubcallLog, outcomes: Iterable[SubcallOutcome], raw_of: RawOf) -> None:
+        execution = self.execution
+        for outcome in outcomes:
+            if execution.is_over:
+                return
+            self.received += 1
+            made = execution.made[outcome.index] if outcome.index < len(execution.made) else None
+            if made is None or made.callee.label != log.subcalls[outcome.index].callee:
+                self.received = log.outcome_count  # `compare` finds the first call that differs
+                return
+            if made.future is not None:  # or else it was cancelled after it had ended
+                self._deliver(outcome, made, raw_of)
+
+    def doubtful(self, log: SubcallLog) -> list[Value]:
+        """The recorded arguments that `compare` will have to read."""
+        made, recorded = self.execution.made, log.subcalls[self._matched : log.subcall_count]
+        return [
+            subcall.arguments
+            for subcall in recorded
+            if subcall.index >= len(made) or not _is_identical(made[subcall.index], subcall)
+        ]
+
+    def compare(self, log: SubcallLog, raw_of: RawOf) -> None:
+        """Raise `DivergedError` at the first recorded call that the function has not made."""
+        execution = self.execution
+        for subcall in log.subcalls[self._matched : log.subcall_count]:
+            made = execution.made[subcall.index] if subcall.index < len(execution.made) else None
+            if made is None or not (
+                _is_identical(made, subcall) or _is_same(made, subcall, raw_of)
+            ):
+                raise self._diverged(subcall, made, raw_of(subcall.arguments))
+            made.arguments = None
+            self._matched += 1
+        for index in log.cancelled[self._cancels_read : log.cancelled_count]:
+            if index in execution.open and not execution.is_over:
+                raise DivergedError(
+                    f"waits for call {index} of '{self._node.stage}', to "
+                    f"'{log.subcalls[index].callee}', which the run had cancelled"
+                )
+            self._recorded_cancels.add(index)
+        self._cancels_read = log.cancelled_count
+        for made in execution.made[log.subcall_count :]:
+            self._check_wired(made)
+
+    def new_cancels(self) -> list[int]:
+        """The subcalls that it has cancelled or left open, beyond those on record."""
+        execution, recorded = self.execution, self._recorded_cancels
+        cancelled = execution.cancelled
+        while (
+            self._cancels_recorded < len(cancelled)
+            and cancelled[self._cancels_recorded] in recorded
+        ):
+            self._cancels_recorded += 1
+        left_open = execution.open if execution.is_over else ()
+        return [i for i in (*cancelled[self._cancels_recorded :], *left_open) if i not in recorded]
+
+    def _deliver(self, outcome: SubcallOutcome, made: Made, raw_of: RawOf) -> None:
+        result, self.last_error, self.last_index = None, None, outcome.index
+        if (value := outcome.result) is None:
+            assert outcome.failure is not None
+            self.last_error = CallError(outcome.failure, outcome.may_have_happened)
+        else:
+            try:
+                result = made.callee.output.read(raw_of(value), self.code.versions_of(value))
+            except ContractError as error:
+                raise DivergedError(
+                    f"cannot read the result of call {outcome.index} of '{self._node.stage}' as "
+                    f"{made.callee.output.label}: {error}"
+                ) from None
+            if value.version is not None:
+                self.versions[outcome.index] = value.version
+        self.execution.deliver(outcome.index, result, self.last_error)
+
+    def _check_wired(self, made: Made) -> None:
+        """A run keeps the graph that it started with, which may lack what today's code calls."""
+        label = made.callee.label
+        block = next((block for block in self._node.blocks if block.label == label), None)
+        if block is None or made.given > block.arity:
+            lacks = "does not have" if block is None else "has with fewer inputs"
+            raise DivergedError(
+                f"has '{self._node.stage}' call '{label}', which the run's graph {lacks}"
+            )
+
+    def _diverged(self, subcall: Subcall, made: Made | None, recorded: bytes) -> DivergedError:
+        now = "makes none" if made is None else f"is {_shown(made.callee.label, made.arguments)}"
+        return DivergedError(
+            f"does not repeat call {subcall.index} of '{self._node.stage}': it was "
+            f"{_shown(subcall.callee, recorded)}, and now it {now}. An orchestrator must make the "
+            "same calls at every replay, so clocks, chance and I/O belong in stages"
+        )
+
+
+def _is_identical(made: Made, subcall: Subcall) -> bool:
+    return (made.callee.label, made.digest) == (subcall.callee, subcall.arguments.digest)
+
+
+def _is_same(made: Made, subcall: Subcall, raw_of: RawOf) -> bool:
+    """Today's contracts may spell the same arguments differently, as after an `upgrade=`."""
+    callee, versions = made.callee, subcall.arguments.contract_versions
+    if callee.label == subcall.callee:
+        recorded = json.loads(raw_of(subcall.arguments))
+        with suppress(ContractError):
+            values = [
+                wanted.contract.read(payloads.compact(item), versions)
+                for wanted, item in zip(callee.inputs, recorded, strict=False)
+            ]
+            return len(values) == len(recorded) and callee.seal(values).digest == made.digest
+    return False
+
+
+def _shown(callee: str, arguments: bytes | None) -> str:
+    text = (arguments or b"[]")[1:-1].decode()
+    return f"{callee}({text if len(text) <= _SHOWN else text[:_SHOWN] + '...'})"
