@@ -1,5 +1,6 @@
 """Input for mypy, and never run. Each line that it must refuse says so, and why."""
 
+import asyncio
 from typing import Annotated, assert_type
 
 from pydantic import BaseModel
@@ -139,3 +140,20 @@ def miswired(app: Ref[Application], scores: Ref[list[Score]], score: Ref[Score])
 @pipeline
 def wrong_result(app: Ref[Application]) -> Ref[Decision]:
     return credit_score(app)  # refused: not the declared result
+
+
+@orchestrator(uses=[credit_score, assess_risk, loan], at_most=10)
+async def planned(app: Application) -> Score:
+    score = await credit_score.call(app)
+    assert_type(score, Score)
+    assert_type(await credit_score.or_skip().call(app), Score | None)
+    assert_type(await asyncio.create_task(loan.call(app)), Decision)
+    await credit_score.call(score)  # refused: an argument of the wrong type
+    await credit_score.call()  # refused: missing
+    await loan.call(app, app)  # refused: one too many
+    return await loan.call(app)  # refused: a result of the wrong type
+
+
+def wired_like_a_stage(app: Ref[Application], score: Ref[Score]) -> None:
+    assert_type(planned(app), Ref[Score])
+    planned(score)  # refused: of the wrong type for an orchestrator

@@ -17,6 +17,7 @@ from podwall.define.program import Program
 from podwall.ledger import graphs, history, runs
 from podwall.ledger.runs import RunSummary
 from podwall.ledger.sql import Tx
+from podwall.work.orchestrators.replay import divergence
 from podwall.work.programs import ProgramRegistry
 
 
@@ -59,7 +60,8 @@ def check(tx: Tx, programs: Sequence[Program]) -> Findings:
     for run in reversed(runs.search(tx, statuses=set(Status) - ENDED)):
         graph = stored(run.graph).graph
         if code := registry.bind(stored(run.graph)):
-            incompatibility = code.incompatibility(tx, history.load(tx, run.id).state)
+            state = history.load(tx, run.id).state
+            incompatibility = code.incompatibility(tx, state) or divergence(tx, code, state)
         elif (incompatibility := _renamed(run, graph, unused)) is None:
             foreign[run.pipeline] = foreign.get(run.pipeline, 0) + 1
             continue

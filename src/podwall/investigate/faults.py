@@ -152,5 +152,8 @@ class Scenario:
                 dry.append(events.Compensated(*place))
         else:
             job, arm = dry.state.jobs[step.id], self._route.get(node.id)
-            report = step.construct.dry_report(job, place[1], arm) if step.construct else None
-            dry.append(report or events.Sealed(*place, "", "", version=dry.state.version_count))
+            reports = step.construct.dry_reports(job, place[1], arm) if step.construct else []
+            for report in reports or [
+                events.Sealed(*place, "", "", version=dry.state.version_count)
+            ]:
+                dry.append(report)

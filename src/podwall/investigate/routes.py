@@ -83,10 +83,11 @@ class Routes:
 
     def _choose(self, block: Block, fixed: Route, taken: set[Arm], route: Route) -> None:
         for node, blocks in self._options(block, fixed):
-            chosen = next((b for b in blocks if self._is_new(node, b, fixed, taken)), blocks[0])
-            if not _is_loop(node):
-                route[node.id] = chosen.label
-            self._choose(chosen, fixed, taken, route)
+            if not _is_loop(node):  # which opens every one of its blocks
+                chosen = next((b for b in blocks if self._is_new(node, b, fixed, taken)), blocks[0])
+                route[node.id], blocks = chosen.label, [chosen]
+            for inner in blocks:
+                self._choose(inner, fixed, taken, route)
 
     def _is_new(self, node: Node, block: Block, fixed: Route, taken: set[Arm]) -> bool:
         is_new = not _is_loop(node) and (node.id, block.label) not in taken

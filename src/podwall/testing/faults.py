@@ -105,7 +105,7 @@ class FaultyRegistry(ProgramRegistry):
 
     def _overridden(self, function: Function, alias: str = "") -> Function:
         function = super()._overridden(function, alias)
-        if isinstance(function.fn, PodCode):
+        if isinstance(function.fn, PodCode) or function.callees:
             return function
         names = (function.name, alias)
         undo = function.compensate and self._wrapped(function.compensate, names)

@@ -84,6 +84,7 @@ class Sandbox(Runtime):
         await super().__aenter__()
         self._worker.ledger.journal.followers.append(self._clock.skip_backoffs)
         self._worker.context.variables_of = self._variables_of
+        self._worker.context.replays_orchestrators = True
         return self
 
     async def __aexit__(self, *raised: object) -> None:

@@ -21,6 +21,7 @@ from podwall.ledger.sql import Tx
 from podwall.ledger.store import settle
 from podwall.ledger.writer import Write
 from podwall.work.calls.attempt import Attempt
+from podwall.work.orchestrators.lookahead import look_ahead
 from podwall.work.runs.starts import Start
 from podwall.work.runs.watcher import RunWatcher
 from podwall.work.tasks import perform
@@ -175,9 +176,10 @@ class LocalEngine:
 
     async def _perform(self, attempt: Attempt) -> None:
         ending = await perform(attempt)
-        await self._commit(
-            partial(self._transactions.finish, attempt=attempt, ending=ending), attempt
-        )
+        finish = partial(self._transactions.finish, attempt=attempt, ending=ending)
+        committed = self._commit(finish, attempt)
+        look_ahead(attempt, ending)
+        await committed
 
     def _on_task_done(self, attempt: Attempt, begun: bool, task: asyncio.Task[None]) -> None:
         if begun:

@@ -6,10 +6,9 @@ Otherwise it is replayed from its start.
 
 import asyncio
 import weakref
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from podwall.core import events
 from podwall.core.subcalls import CallCancelled, CallMade, CallUncaught, SubcallLog, Suspended
@@ -23,50 +22,71 @@ from podwall.work.orchestrators.execution import Execution
 from podwall.work.orchestrators.replay import DivergedError, Replay
 from podwall.work.programs import incompatible
 
-T = TypeVar("T")
-
 _AT_ONCE = 200  # outcomes, after which a long replay lets the worker's other tasks run
 
 
 async def orchestrate(attempt: Attempt) -> Ending:
-    call, worker = attempt.call, attempt.worker
-    assert call.log is not None
-    run = worker.ledger.journal.in_memory(attempt.run_id)
-    kept = run.orchestrators if run else {}
+    call, worker, log = attempt.call, attempt.worker, attempt.call.log
+    assert log is not None
+    kept = kept_of(attempt)
     # Taken out while in use, so that an attempt which has lost its token cannot share it.
     replay: Replay | None = kept.pop(call.step, None)
     try:
-        if replay is None or replay.code is not attempt.code:
+        if replay is None or replay.code is not attempt.code or not replay.follows(log):
             replay = await _start(attempt)
-        await _catch_up(attempt, replay, call.log)
+        await _catch_up(attempt, replay, log)
         if replay.execution.is_over and worker.replays_orchestrators:
-            await _replay_once_more(attempt, call.log)
+            # So that a test finds a function that would go wrong only after a crash.
+            await _catch_up(attempt, await _start(attempt), log)
     except DivergedError as error:
         failure = incompatible(attempt.run_id, call.node.stage, str(error))
         worker.diverged[attempt.run_id] = call.step, failure
         return Ending(events.Interrupted(call.step, attempt.token, called=False))
-    if not replay.execution.is_over:
+    if replay.execution.is_over:
+        result, raised = replay.execution.outcome()
+        if raised is not None:
+            return _failed(attempt, replay, raised)
+        ending = _sealed(attempt, replay, log, result)
+    else:
         kept[call.step] = replay
-        _report_calls(attempt, replay, call.log)
-        return Ending(Suspended(call.step, attempt.token, replay.received))
-    result, error = replay.execution.outcome()
-    if error is not None:
-        return _failed(attempt, replay, error)
-    contract = replay.execution.function.output
-    ending = handoff.sealed(attempt, contract, handoff.checked(attempt, contract, result))
-    _report_calls(attempt, replay, call.log)
-    waited_for = (replay.versions.get(index) for index in replay.execution.waited_for())
-    if parents := tuple(dict.fromkeys(each for each in waited_for if each is not None)):
-        assert isinstance(ending.event, events.Sealed)
-        ending.event = replace(ending.event, parents=parents)
+        ending = Ending(Suspended(call.step, attempt.token, replay.received))
+    reports = Reports(attempt, replay, call.step, attempt.token, log.subcall_count)
+    attempt.with_ending.append(lambda tx, run, _: reports.append(tx, run))
     return ending
+
+
+def kept_of(attempt: Attempt) -> dict[str, Any]:
+    """The run's living functions, by step."""
+    run = attempt.worker.ledger.journal.in_memory(attempt.run_id)
+    return run.orchestrators if run else {}
+
+
+class Reports:
+    """What a function has done beyond the record. It enters the ledger whole, or not at all."""
+
+    def __init__(self, attempt: Attempt, replay: Replay, step: str, token: str, since: int) -> None:
+        self._author, self._replay, self._progress = attempt.author, replay, replay.progress
+        self._events: list[tuple[events.Report, bytes | None]] = []
+        for index, made in enumerate(replay.execution.made[since:], since):
+            callee = made.callee
+            event = CallMade(
+                step, token, index, callee.label, made.digest, made.after, callee.versions
+            )
+            self._events.append((event, made.arguments))
+            attempt.worker.payloads.put(made.digest, made.arguments or b"")
+        self._events += [(CallCancelled(step, token, i), None) for i in replay.new_cancels()]
+
+    def append(self, tx: Tx, run: OpenRun) -> None:
+        for event, payload in self._events:
+            run.append(tx, event, self._author, payload)
+        tx.on_commit.append(partial(setattr, self._replay, "recorded", self._progress))
 
 
 async def _start(attempt: Attempt) -> Replay:
     call, code = attempt.call, attempt.code
     raws = await handoff.raw_inputs(attempt, call.inputs)
     arguments = handoff.arguments_of(attempt, code.function(call.node), raws)
-    replay = await _outside_any_task(partial(Replay, code, attempt.run_id, call, arguments))
+    replay = Replay(code, attempt.run_id, call.step, call.iteration, arguments)
     weakref.finalize(replay, _close, replay.execution, asyncio.get_running_loop())
     return replay
 
@@ -74,30 +94,23 @@ async def _start(attempt: Attempt) -> Replay:
 async def _catch_up(attempt: Attempt, replay: Replay, log: SubcallLog) -> None:
     load = attempt.worker.payloads.parts
     while outcomes := replay.outstanding(log, _AT_ONCE):
+        replay.deliver(log, outcomes, await load([each.result for each in outcomes if each.result]))
+        if len(outcomes) == _AT_ONCE:
+            await asyncio.sleep(0)
         if attempt.interrupted:
             raise Stopped
-        raw_of = await load([outcome.result for outcome in outcomes if outcome.result])
-        await _outside_any_task(partial(replay.deliver, log, outcomes, raw_of))
     replay.compare(log, await load(replay.doubtful(log)))
 
 
-async def _replay_once_more(attempt: Attempt, log: SubcallLog) -> None:
-    """So that a test finds a function that would only go wrong after a crash."""
-    await _catch_up(attempt, await _start(attempt), log)
-
-
-def _report_calls(attempt: Attempt, replay: Replay, log: SubcallLog) -> None:
-    """They enter the ledger together with the attempt's ending, or not at all."""
-    step, token = attempt.call.step, attempt.token
-    reports: list[tuple[events.Report, bytes | None]] = []
-    for index in range(log.subcall_count, len(replay.execution.made)):
-        made = replay.execution.made[index]
-        callee = made.callee
-        event = CallMade(step, token, index, callee.label, made.digest, made.after, callee.versions)
-        reports.append((event, made.arguments))
-        attempt.worker.payloads.put(made.digest, made.arguments or b"")
-    reports += [(CallCancelled(step, token, index), None) for index in replay.new_cancels()]
-    attempt.with_ending.append(partial(_append, attempt, reports))
+def _sealed(attempt: Attempt, replay: Replay, log: SubcallLog, result: object) -> Ending:
+    """Its parents are the results that the function last waited for, if there are any."""
+    contract, waited_for = replay.execution.function.output, set(replay.execution.waited_for())
+    ending = handoff.sealed(attempt, contract, handoff.checked(attempt, contract, result))
+    results = (o.result for o in log.outcomes[: log.outcome_count] if o.index in waited_for)
+    if parents := {value.version for value in results if value and value.version is not None}:
+        assert isinstance(ending.event, events.Sealed)
+        ending.event = replace(ending.event, parents=tuple(sorted(parents)))
+    return ending
 
 
 def _failed(attempt: Attempt, replay: Replay, error: BaseException) -> Ending:
@@ -105,12 +118,10 @@ def _failed(attempt: Attempt, replay: Replay, error: BaseException) -> Ending:
     causes = _call_errors(error)
     if not causes:
         raise fault_of(error)
-    step, token = attempt.call.step, attempt.token
-    cause = replay.last_error if replay.last_error in causes else causes[0]
-    assert cause is not None
-    if cause is replay.last_error:
-        uncaught = CallUncaught(step, token, replay.last_index)
-        attempt.with_ending.append(partial(_append, attempt, [(uncaught, None)]))
+    step, token, cause = attempt.call.step, attempt.token, causes[0]
+    if replay.last and replay.last_error and replay.last_error in causes:
+        cause, uncaught = replay.last_error, CallUncaught(step, token, replay.last.index)
+        attempt.with_ending.append(lambda tx, run, _: run.append(tx, uncaught, attempt.author))
     return Ending(events.AttemptFailed(step, token, cause.failure, fatal=True))
 
 
@@ -119,27 +130,6 @@ def _call_errors(error: BaseException) -> list[CallError]:
     if isinstance(error, BaseExceptionGroup):
         return [found for inner in error.exceptions for found in _call_errors(inner)]
     return [error] if isinstance(error, CallError) else []
-
-
-def _append(attempt: Attempt, reports: Any, tx: Tx, run: OpenRun, _: Ending) -> None:
-    for event, payload in reports:
-        run.append(tx, event, attempt.author, payload)
-
-
-def _outside_any_task(work: Callable[[], T]) -> asyncio.Future[T]:
-    """asyncio does not let one loop's tasks run inside a task of another."""
-    loop = asyncio.get_running_loop()
-    future: asyncio.Future[T] = loop.create_future()
-
-    def run() -> None:
-        if not future.cancelled():
-            try:
-                future.set_result(work())
-            except Exception as error:
-                future.set_exception(error)
-
-    loop.call_soon(run)
-    return future
 
 
 def _close(execution: Execution, loop: asyncio.AbstractEventLoop) -> None:

@@ -40,7 +40,7 @@ class Execution:
         self.open: dict[int, None] = {}  # the subcalls that it waits for
         self.fault: Fault | None = None  # why it was stopped from outside, which it cannot catch
         self._callees = {id(callee.wireable): callee for callee in function.callees}
-        self._loop = Loop(zlib.crc32(f"{run_id} {step}".encode()))
+        self._loop = Loop(zlib.crc32(f"{run_id} {step}".encode()), 100_000 + 100 * at_most)
         self._main: asyncio.Task[Any] | None = None
         self._causes = Causes()
         self._is_closed = False

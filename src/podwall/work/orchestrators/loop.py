@@ -8,7 +8,8 @@ makes depend only on the order of the outcomes, which the ledger keeps.
 import asyncio
 import logging
 from collections import deque
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import contextmanager
 from contextvars import Context, ContextVar, copy_context
 from typing import Any, NoReturn
 
@@ -16,7 +17,6 @@ from podwall.base.errors import DefinitionError
 from podwall.define.functions import users_line
 from podwall.define.usercode import is_from_signal
 
-_MOST_CALLBACKS = 1_000_000  # for one outcome; a function that needs more is spinning
 _MOST_CAUSES = 64
 
 _log = logging.getLogger("podwall")
@@ -56,11 +56,15 @@ class _Task(asyncio.Task[Any]):
         return self._hash
 
 
-class Loop(asyncio.AbstractEventLoop):
-    def __init__(self, salt: int) -> None:
+class Loop(asyncio.BaseEventLoop):
+    """It has no selector, and nobody calls `run_forever`."""
+
+    def __init__(self, salt: int, most_callbacks: int) -> None:
         """`salt` is the same in every replay. It keeps many loops' hashes from colliding."""
+        super().__init__()
         self.tasks: dict[asyncio.Task[Any], None] = {}  # those that have not ended
-        self._ready: deque[tuple[asyncio.Handle, Context, Callable[..., object], Any]] = deque()
+        self._callbacks: deque[tuple[asyncio.Handle, Context, Callable[..., object], Any]] = deque()
+        self._most_callbacks = most_callbacks  # for one outcome; a function that needs more spins
         self._last_hash = salt << 29
 
     def next_hash(self) -> int:
@@ -69,13 +73,11 @@ class Loop(asyncio.AbstractEventLoop):
 
     def run_until_blocked(self, cause: int | None = None) -> bool:
         """False if it had to give up. `cause` is the subcall whose outcome has just been set."""
-        outer = asyncio._get_running_loop()
-        asyncio._set_running_loop(self)
-        try:
-            for _ in range(_MOST_CALLBACKS):
-                if not self._ready:
+        with self._in_place_of_the_running_loop():
+            for _ in range(self._most_callbacks):
+                if not self._callbacks:
                     return True
-                handle, context, callback, arguments = self._ready.popleft()
+                handle, context, callback, arguments = self._callbacks.popleft()
                 if not handle.cancelled():
                     # A callback runs in the context of the task that it works for, such as the one
                     # that called `gather`. So that task learns of all that it waited for.
@@ -83,8 +85,21 @@ class Loop(asyncio.AbstractEventLoop):
                         causes.add(cause)
                     self._run(context, callback, arguments)
             return False
+
+    @contextmanager
+    def _in_place_of_the_running_loop(self) -> Iterator[None]:
+        """asyncio allows a thread one running loop and one running task. These are its hooks."""
+        outer = asyncio._get_running_loop()
+        task = asyncio.current_task(outer) if outer else None
+        if outer and task:
+            asyncio._leave_task(outer, task)
+        asyncio._set_running_loop(self)
+        try:
+            yield
         finally:
             asyncio._set_running_loop(outer)
+            if outer and task:
+                asyncio._enter_task(outer, task)
 
     def _run(self, context: Context, callback: Callable[..., object], arguments: Any) -> None:
         try:
@@ -95,14 +110,11 @@ class Loop(asyncio.AbstractEventLoop):
         except BaseException:
             _log.exception("A callback in an orchestrator raised.")
 
-    def call_soon(self, callback: Any, *args: Any, context: Any = None) -> asyncio.Handle:
+    def call_soon(self, callback: Any, *args: Any, context: Any = None) -> asyncio.Handle:  # type: ignore[override]
         context = copy_context() if context is None else context
         handle = asyncio.Handle(callback, args, self, context)
-        self._ready.append((handle, context, callback, args))
+        self._callbacks.append((handle, context, callback, args))
         return handle
-
-    def create_future(self) -> asyncio.Future[Any]:
-        return asyncio.Future(loop=self)
 
     def create_task(self, coro: Any, *, name: Any = None, context: Any = None, **_: Any) -> Any:
         if context is None:
@@ -119,33 +131,34 @@ class Loop(asyncio.AbstractEventLoop):
     def get_debug(self) -> bool:
         return False
 
-    def get_task_factory(self) -> None:
-        return None
-
-    def is_running(self) -> bool:
-        return asyncio._get_running_loop() is self
-
-    def is_closed(self) -> bool:
-        return False
+    def __del__(self) -> None:
+        pass  # it has nothing to close
 
     def call_exception_handler(self, context: dict[str, Any]) -> None:
         """asyncio reports tasks that nobody awaited. Here that is routine, and in the ledger."""
 
-    def _refuse_timer(self, *_: Any, **__: Any) -> NoReturn:
-        raise DefinitionError(
-            f"{users_line()}: an orchestrator cannot use a timer, such as asyncio.sleep, timeout "
-            "or wait_for, since a replay would not see the same times. Give the stage timeout=, "
-            "or race against a call that waits, such as a pipeline with wait_for(timeout=)."
-        )
 
-    def _refuse_io(self, *_: Any, **__: Any) -> NoReturn:
-        raise DefinitionError(
-            f"{users_line()}: an orchestrator cannot use threads, processes or the network, since "
-            "it runs again at every replay. Move this into a stage, and call that."
-        )
+def _refuse_timer(*_: Any, **__: Any) -> NoReturn:
+    raise DefinitionError(
+        f"{users_line()}: an orchestrator cannot use a timer, such as asyncio.sleep, timeout "
+        "or wait_for, since a replay would not see the same times. Give the stage timeout=, "
+        "or race against a call that waits, such as a pipeline with wait_for(timeout=)."
+    )
 
-    call_later = call_at = _refuse_timer
-    run_in_executor = call_soon_threadsafe = add_reader = add_writer = _refuse_io
-    getaddrinfo = getnameinfo = sock_connect = create_connection = _refuse_io
-    create_unix_connection = create_datagram_endpoint = create_server = _refuse_io
-    subprocess_exec = subprocess_shell = add_signal_handler = _refuse_io
+
+def _refuse_io(*_: Any, **__: Any) -> NoReturn:
+    raise DefinitionError(
+        f"{users_line()}: an orchestrator cannot use threads, processes or the network, since "
+        "it runs again at every replay. Move this into a stage, and call that."
+    )
+
+
+_IO = """
+    run_in_executor call_soon_threadsafe add_reader add_writer getaddrinfo getnameinfo sock_connect
+    create_connection create_unix_connection create_datagram_endpoint create_server
+    subprocess_exec subprocess_shell add_signal_handler
+"""
+for _name in ("call_later", "call_at"):
+    setattr(Loop, _name, _refuse_timer)
+for _name in _IO.split():
+    setattr(Loop, _name, _refuse_io)

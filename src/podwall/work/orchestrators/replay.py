@@ -5,21 +5,31 @@ make the recorded calls. Nothing here waits or writes, so workers and `podwall c
 import json
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 from podwall.base.errors import ContractError
-from podwall.core.commands import Call
+from podwall.core.state import RunState
 from podwall.core.subcalls import Subcall, SubcallLog, SubcallOutcome
-from podwall.core.values import Value
+from podwall.core.values import Failure, Value
 from podwall.define.context import Context
 from podwall.define.orchestrator import CallError
 from podwall.ledger import payloads
+from podwall.ledger.sql import Tx
 from podwall.work.orchestrators.execution import Execution, Made, OrchestratorHost
-from podwall.work.programs import Code
+from podwall.work.programs import Code, incompatible
 
 RawOf = Callable[[Value], bytes]
 
 _SHOWN = 120  # characters of a call's arguments
+
+
+class Progress(NamedTuple):
+    """How many outcomes a function has had, and how many subcalls it has made and cancelled."""
+
+    received: int
+    made: int
+    cancelled: int
 
 
 class DivergedError(Exception):
@@ -27,25 +37,41 @@ class DivergedError(Exception):
 
 
 class Replay:
-    def __init__(self, code: Code, run_id: str, call: Call, arguments: list[Any]) -> None:
+    def __init__(
+        self, code: Code, run_id: str, step: str, iteration: int, arguments: list[Any]
+    ) -> None:
         """It runs the function until it first waits."""
-        node = call.node
+        node = code.graph.node_of(step)
         self.code, self._node = code, node
-        self.execution = Execution(code.function(node), node.bound, run_id, call.step)
-        self.received = 0
-        self.last_error: CallError | None = None  # if the last outcome was one, with its subcall
-        self.last_index = -1
-        self.versions: dict[int, int] = {}  # of the results so far, by subcall
-        self._matched = 0  # how many of its subcalls are known to be the recorded ones
+        self.execution = Execution(code.function(node), node.bound, run_id, step)
+        self.received = 0  # outcomes
+        self.last: SubcallOutcome | None = None  # the latest of them
+        self.last_error: CallError | None = None  # what that one raised
+        self.matched = 0  # how many of its subcalls are known to be the recorded ones
+        self.recorded: Progress | None = None  # how far its own reports have been committed
         self._recorded_cancels: set[int] = set()
         self._cancels_read = self._cancels_recorded = 0
-        context = Context(run_id, node.stage, 1, call.iteration, call.step, OrchestratorHost())
+        context = Context(run_id, node.stage, 1, iteration, step, OrchestratorHost())
         self.execution.start(arguments, context)
 
-    def catch_up(self, log: SubcallLog, raw_of: RawOf) -> None:
-        """All the steps below at once, for a caller that may block."""
-        self.deliver(log, self.outstanding(log, log.outcome_count), raw_of)
-        self.compare(log, raw_of)
+    @property
+    def progress(self) -> Progress:
+        return Progress(self.received, len(self.execution.made), len(self.execution.cancelled))
+
+    def follows(self, log: SubcallLog) -> bool:
+        """False if it was given an outcome ahead of the ledger, which then recorded another."""
+        if self.last is None:
+            return True
+        return self.received <= log.outcome_count and is_same_outcome(
+            self.last, log.outcomes[self.received - 1]
+        )
+
+    def skip_comparing(self) -> None:
+        """Call it when all that it has done is `recorded`, and so needs no comparing."""
+        made = self.execution.made
+        for each in made[self.matched :]:
+            each.arguments = None
+        self.matched, self._cancels_recorded = len(made), len(self.execution.cancelled)
 
     def outstanding(self, log: SubcallLog, most: int) -> list[SubcallOutcome]:
         """The next outcomes that the function has not had."""
@@ -57,17 +83,34 @@ class Replay:
         for outcome in outcomes:
             if execution.is_over:
                 return
-            self.received += 1
             made = execution.made[outcome.index] if outcome.index < len(execution.made) else None
             if made is None or made.callee.label != log.subcalls[outcome.index].callee:
                 self.received = log.outcome_count  # `compare` finds the first call that differs
                 return
-            if made.future is not None:  # or else it was cancelled after it had ended
-                self._deliver(outcome, made, raw_of)
+            self.deliver_one(outcome, raw_of)
+
+    def deliver_one(self, outcome: SubcallOutcome, raw_of: RawOf) -> None:
+        made = self.execution.made[outcome.index]
+        self.received, self.last, self.last_error = self.received + 1, outcome, None
+        if made.future is None:  # the function cancelled it just after it had ended
+            return
+        result = None
+        if (value := outcome.result) is None:
+            assert outcome.failure is not None
+            self.last_error = CallError(outcome.failure, outcome.may_have_happened)
+        else:
+            try:
+                result = made.callee.output.read(raw_of(value), self.code.versions_of(value))
+            except ContractError as error:
+                raise DivergedError(
+                    f"cannot read the result of call {outcome.index} of '{self._node.stage}' as "
+                    f"{made.callee.output.label}: {error}"
+                ) from None
+        self.execution.deliver(outcome.index, result, self.last_error)
 
     def doubtful(self, log: SubcallLog) -> list[Value]:
         """The recorded arguments that `compare` will have to read."""
-        made, recorded = self.execution.made, log.subcalls[self._matched : log.subcall_count]
+        made, recorded = self.execution.made, log.subcalls[self.matched : log.subcall_count]
         return [
             subcall.arguments
             for subcall in recorded
@@ -77,14 +120,14 @@ class Replay:
     def compare(self, log: SubcallLog, raw_of: RawOf) -> None:
         """Raise `DivergedError` at the first recorded call that the function has not made."""
         execution = self.execution
-        for subcall in log.subcalls[self._matched : log.subcall_count]:
+        for subcall in log.subcalls[self.matched : log.subcall_count]:
             made = execution.made[subcall.index] if subcall.index < len(execution.made) else None
             if made is None or not (
                 _is_identical(made, subcall) or _is_same(made, subcall, raw_of)
             ):
                 raise self._diverged(subcall, made, raw_of(subcall.arguments))
             made.arguments = None
-            self._matched += 1
+            self.matched += 1
         for index in log.cancelled[self._cancels_read : log.cancelled_count]:
             if index in execution.open and not execution.is_over:
                 raise DivergedError(
@@ -93,8 +136,7 @@ class Replay:
                 )
             self._recorded_cancels.add(index)
         self._cancels_read = log.cancelled_count
-        for made in execution.made[log.subcall_count :]:
-            self._check_wired(made)
+        self.check_wired(log.subcall_count)
 
     def new_cancels(self) -> list[int]:
         """The subcalls that it has cancelled or left open, beyond those on record."""
@@ -108,32 +150,16 @@ class Replay:
         left_open = execution.open if execution.is_over else ()
         return [i for i in (*cancelled[self._cancels_recorded :], *left_open) if i not in recorded]
 
-    def _deliver(self, outcome: SubcallOutcome, made: Made, raw_of: RawOf) -> None:
-        result, self.last_error, self.last_index = None, None, outcome.index
-        if (value := outcome.result) is None:
-            assert outcome.failure is not None
-            self.last_error = CallError(outcome.failure, outcome.may_have_happened)
-        else:
-            try:
-                result = made.callee.output.read(raw_of(value), self.code.versions_of(value))
-            except ContractError as error:
-                raise DivergedError(
-                    f"cannot read the result of call {outcome.index} of '{self._node.stage}' as "
-                    f"{made.callee.output.label}: {error}"
-                ) from None
-            if value.version is not None:
-                self.versions[outcome.index] = value.version
-        self.execution.deliver(outcome.index, result, self.last_error)
-
-    def _check_wired(self, made: Made) -> None:
+    def check_wired(self, since: int) -> None:
         """A run keeps the graph that it started with, which may lack what today's code calls."""
-        label = made.callee.label
-        block = next((block for block in self._node.blocks if block.label == label), None)
-        if block is None or made.given > block.arity:
-            lacks = "does not have" if block is None else "has with fewer inputs"
-            raise DivergedError(
-                f"has '{self._node.stage}' call '{label}', which the run's graph {lacks}"
-            )
+        for made in self.execution.made[since:]:
+            label = made.callee.label
+            block = next((block for block in self._node.blocks if block.label == label), None)
+            if block is None or made.given > block.arity:
+                lacks = "does not have" if block is None else "has with fewer inputs"
+                raise DivergedError(
+                    f"has '{self._node.stage}' call '{label}', which the run's graph {lacks}"
+                )
 
     def _diverged(self, subcall: Subcall, made: Made | None, recorded: bytes) -> DivergedError:
         now = "makes none" if made is None else f"is {_shown(made.callee.label, made.arguments)}"
@@ -142,6 +168,35 @@ class Replay:
             f"{_shown(subcall.callee, recorded)}, and now it {now}. An orchestrator must make the "
             "same calls at every replay, so clocks, chance and I/O belong in stages"
         )
+
+
+def divergence(tx: Tx, code: Code, state: RunState) -> Failure | None:
+    """Replay every orchestrator that a run still needs. Nothing is called, and nothing written."""
+    raw_of = partial(payloads.raw, tx)
+    for step in state.steps.values():
+        log = step.construct.log() if step.construct else None
+        if log is None or step.result or step.frame.saga.outermost_halted():
+            continue
+        try:
+            inputs = zip(code.function(step.node).inputs, step.inputs, strict=False)
+            arguments = [one.contract.read(raw_of(v), code.versions_of(v)) for one, v in inputs]
+        except ContractError:  # the run will fail here, which strands nothing
+            continue
+        replay = Replay(code, state.run_id, step.id, step.frame.iteration, arguments)
+        try:
+            replay.deliver(log, replay.outstanding(log, log.outcome_count), raw_of)
+            replay.compare(log, raw_of)
+        except DivergedError as error:
+            return incompatible(state.run_id, step.node.stage, str(error))
+        finally:
+            replay.execution.close()
+    return None
+
+
+def is_same_outcome(one: SubcallOutcome, other: SubcallOutcome) -> bool:
+    """A result's version is left out, since one that is not yet sealed has none."""
+    digests = (each.result and each.result.digest for each in (one, other))
+    return (one.index, one.failure) == (other.index, other.failure) and len(set(digests)) == 1
 
 
 def _is_identical(made: Made, subcall: Subcall) -> bool:
