@@ -9,6 +9,7 @@ from podwall.core.values import Failure
 from podwall.define.context import Resource, context
 from podwall.define.contracts import Require
 from podwall.define.flow import branch, each, recover, repeat, switch
+from podwall.define.orchestrator import orchestrator
 from podwall.define.pipeline import pipeline
 from podwall.define.policies import Breaker, Retry
 from podwall.define.refs import Ref, pick
