@@ -20,15 +20,17 @@ The states of a step
 
     state       recorded as                 on                       it goes to
     ----------  --------------------------  -----------------------  ---------------------------
-    blocked     step.missing > 0            its last input arrives   issued, or waiting
+    pending     step.missing > 0            its last input arrives   issued, or waiting
     issued      job.call, without a token   AttemptStarted           running
     running     job.token                   Sealed                   done
                                             AttemptFailed            backoff, or else failed;
                                                                      in doubt if irreversible
+                                            AttemptFailed, if fatal  failed, at once
                                             Crashed, Interrupted     issued, using no attempt;
                                                                      in doubt if irreversible
                                             the fifth Crashed        failed
-                                            Overran                  running, with the run stuck
+                                            Overran                  running, with the run stuck;
+                                                                     a crash now uses an attempt
     backoff     job, without a call         TimerFired               issued
     waiting     state.waits                 Answered, Signalled      issued, to check the value
                                             TimerFired               issued for its default, or
@@ -39,8 +41,9 @@ The states of a step
                                                                      else its saga halts
     done        step.result
 
-`frames` begins steps, `reports` and `requests` handle the events, `jobs.retry` decides whether and
-when there is another attempt, and `failures` what follows the last one.
+`frames` begins steps, and `reports` and `requests` handle the events. A retry is decided in
+`reports.attempt_failed`, which rules out fatal errors and doubt, and then asks `jobs.retry` whether
+an attempt is left, and when. `failures` says what follows the last one.
 
 The states of a saga
 --------------------
@@ -66,9 +69,10 @@ orchestrator (`saga`).
 Invariants
 ----------
 
-1. A step has at most one job, and only the job's current token may report on it. `jobs.close`
+1. A step has at most one job, and only the job's current token may report on it. `jobs.end_call`
    clears the token, and `admission` refuses every report with another. So a worker that was taken
-   for dead cannot overwrite what its successor did.
+   for dead cannot overwrite what its successor did. That worker asks `admission` in
+   `Attempt.finish`, drops its result, and pages the owner if the stage may have had an effect.
 2. A start is in the ledger before its function is called. So after a crash the run knows which
    stages may have had an effect, and compensates each, even one that gave no result.
 3. A sealed step is never issued again, and neither is one that was undone: its idempotency key is

@@ -21,7 +21,7 @@ def give_up(state: RunState, job: Job, failure: Failure) -> None:
             f"If it has been undone by hand: {resolve_command(state.run_id, step.id, '--undone')}"
         )
         state.enter(step)
-        state.block(step, Failure(step.node.stage, ErrorKind.COMPENSATION, message), job)
+        state.mark_stuck(step, Failure(step.node.stage, ErrorKind.COMPENSATION, message), job)
     elif step.construct is not None:
         # A construct keeps its place: if the saga is sent forward, only this job is done again.
         sagas.halt(state, step.frame.saga, failure)
@@ -52,7 +52,7 @@ def _block_in_doubt(state: RunState, step: Step, remark: str) -> None:
         f"If it has been undone by hand: {resolve('--undone')}"
     )
     state.enter(step)
-    state.block(step, Failure(step.node.stage, ErrorKind.IN_DOUBT, message))
+    state.mark_stuck(step, Failure(step.node.stage, ErrorKind.IN_DOUBT, message))
 
 
 def fail(state: RunState, step: Step, failure: Failure) -> None:
@@ -64,7 +64,7 @@ def fail(state: RunState, step: Step, failure: Failure) -> None:
         return
     tried = [state.steps[name + step.frame.suffix] for name in chain]
     failure = _summary(tried)
-    restart = _restart(tried)
+    restart = _restart_index(tried)
     if restart == len(tried):
         frames.fail_for_good(state, step, failure)
     else:
@@ -77,7 +77,7 @@ def _chain(step: Step) -> tuple[str, ...]:
     return (node.id, *node.fallbacks)
 
 
-def _restart(tried: list[Step]) -> int:
+def _restart_index(tried: list[Step]) -> int:
     """Where in a chain of fallbacks an operator's retry begins."""
     last = tried[-1]
     if last in last.frame.saga.effects:  # no other may serve while its effect stands

@@ -75,7 +75,7 @@ class Cap:
     pipeline: str
     use: str  # the prefix of its nodes' ids
     tokens: int
-    depth: int  # how many loops of that pipeline's own are around the node
+    depth: int  # how many loops are around the node within the inlined pipeline
 
 
 @dataclass(frozen=True, slots=True)

@@ -52,7 +52,7 @@ def _whole_subcall(step: Step) -> tuple[str, int] | None:
     return (opener.id, frame.index) if is_whole else None
 
 
-def close(state: RunState, job: Job) -> None:
+def end_call(state: RunState, job: Job) -> None:
     """The job's attempt or its backoff is over."""
     step = job.step
     del state.jobs[step.id]
@@ -62,7 +62,7 @@ def close(state: RunState, job: Job) -> None:
         state.spending.forfeit(step.id)
     if step.id in state.overrun:
         state.overrun.remove(step.id)
-        state.unblock(step)
+        state.clear_stuck(step)
     state.leave(step)
 
 
@@ -75,7 +75,7 @@ def halt(state: RunState, job: Job) -> None:
     if job.call is not None:
         state.commands.append(Interrupt(job.call.id))
     if job.token is None:
-        close(state, job)
+        end_call(state, job)
         issue(state, job)  # which the halt defers, in case the saga is sent forward
     else:
         job.interrupted = True

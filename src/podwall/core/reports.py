@@ -70,7 +70,7 @@ def compensated(state: RunState, event: events.Compensated) -> None:
 def attempt_failed(state: RunState, event: events.AttemptFailed) -> None:
     job = _end(state, event, called=event.called)
     if job.task is Task.ACCEPT:
-        _refuse_offer(state, job, event.failure.message)
+        _refuse_given_value(state, job, event.failure.message)
     elif jobs.is_irreversible(job) and event.called and not event.fatal:
         failures.doubt(state, job.step, event.failure.message)
     elif event.fatal or not jobs.retry(state, job, event.retry_after):
@@ -99,7 +99,7 @@ def crashed(state: RunState, event: events.Crashed) -> None:
         job.crashes += 1
         jobs.issue(state, job)
     elif job.task is Task.ACCEPT:
-        _refuse_offer(state, job, "checking it killed the worker")
+        _refuse_given_value(state, job, "checking it killed the worker")
     else:
         message = f"Its worker died {CRASHES_TO_FAIL} times while it ran."
         failures.give_up(state, job, Failure(stage, ErrorKind.CRASH, message))
@@ -112,12 +112,12 @@ def overran(state: RunState, event: events.Overran) -> None:
         "It is past its timeout and still running, so it can be neither retried nor undone. "
         "The run goes on when it ends, or when its worker is restarted."
     )
-    state.block(step, Failure(step.node.stage, ErrorKind.TIMEOUT, message))
+    state.mark_stuck(step, Failure(step.node.stage, ErrorKind.TIMEOUT, message))
 
 
 def timer_fired(state: RunState, event: events.TimerFired) -> None:
     if (job := state.jobs.get(event.step)) is not None:
-        jobs.close(state, job)
+        jobs.end_call(state, job)
         jobs.issue(state, job)
         return
     step = state.waits[event.step]
@@ -145,7 +145,7 @@ def adopted(state: RunState, event: events.Event) -> None:
 def _end(state: RunState, event: events.Report, *, called: bool) -> Job:
     """Close the attempt's job. A stage that was entered may have had an effect, even in failing."""
     job = state.jobs[event.step]
-    jobs.close(state, job)
+    jobs.end_call(state, job)
     if called and job.task is Task.STAGE:
         sagas.add_effect(job.step)
         node = job.step.node
@@ -162,7 +162,7 @@ def _says_not_done(event: events.Report) -> bool:
     return event.fatal and event.failure.kind is ErrorKind.EXCEPTION
 
 
-def _refuse_offer(state: RunState, job: Job, reason: str) -> None:
+def _refuse_given_value(state: RunState, job: Job, reason: str) -> None:
     step = job.step
     if step.node.irreversible:
         failures.refuse_result(state, step, reason)

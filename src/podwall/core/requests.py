@@ -27,7 +27,7 @@ def retry_requested(state: RunState, event: events.RetryRequested) -> None:
     for blocker in list(state.blockers.values()):
         step, job = blocker.step, blocker.job
         if job is not None:
-            state.unblock(step)
+            state.clear_stuck(step)
             job.attempt, job.failures, job.crashes = job.attempt + 1, 0, 0
             jobs.issue(state, job)
         elif can_go_forward(blocker) and (saga := step.frame.saga.outermost_halted()) is not None:
@@ -37,7 +37,7 @@ def retry_requested(state: RunState, event: events.RetryRequested) -> None:
 def resolved(state: RunState, event: events.Resolved) -> None:
     blocker = state.blockers[event.step]
     step = blocker.step
-    state.unblock(step)
+    state.clear_stuck(step)
     state.leave(step)
     if event.digest is not None:
         waits.accept(state, step, event.digest)

@@ -32,7 +32,7 @@ def resume(state: RunState, saga: Saga) -> None:
     """Send a halted saga forward again. Nothing of it has been undone."""
     saga.halted, saga.failure, saga.is_undone = False, None, False
     for step in saga.landed:
-        state.unblock(step)
+        state.clear_stuck(step)
     held, state.deferred = state.deferred, []
     for inner, action in held:
         state.pending.append(partial(state.unless_halted, inner, action))
@@ -113,7 +113,7 @@ def _block_on_landed(state: RunState, saga: Saga) -> None:
                 f"{retrying}: {command('retry', state.run_id)}\n"
                 f"If it has been undone by hand: {resolve}"
             )
-            state.block(step, Failure(step.node.stage, ErrorKind.IN_DOUBT, message))
+            state.mark_stuck(step, Failure(step.node.stage, ErrorKind.IN_DOUBT, message))
 
 
 def _end_run(state: RunState, failure: Failure | None) -> None:

@@ -73,7 +73,9 @@ class Frame:
     parent: Frame | None = None
     opener: Step | None = None
     suffix: str = ""  # what its steps' ids end in: an index for each loop around it
-    lane: str = ""  # waits that differ only outside their lane take signals in turn
+    # The part of the suffix that `each` adds. Every item sees every signal, whereas the iterations
+    # of a `repeat` share a lane, and so take one signal each.
+    lane: str = ""
     index: int = 0  # among the frames that its opener has opened
     iteration: int = 0  # of the innermost `repeat`
     waited_for: tuple[int, ...] = ()  # in a subcall: the versions that its arguments follow from
@@ -197,7 +199,7 @@ class Construct:
         raise NotImplementedError
 
     def may_open_more(self) -> bool:
-        """Whether, until it ends, it may still open any of its blocks."""
+        """Whether more frames may open."""
         return True
 
     def items(self) -> list[Value | None] | None:
@@ -205,7 +207,7 @@ class Construct:
         return None
 
     def is_at_last_job(self) -> bool:
-        """False while a dry run should let its job pass, and strike a later one."""
+        """False if a drill should inject its fault into a later job than the present one."""
         return True
 
     def dry_reports(self, job: Job, token: str, arm: str | None) -> list[Report]:
@@ -327,10 +329,10 @@ class RunState:
         )
         self.note(Paged(owner, cause, text))
 
-    def block(self, step: Step, failure: Failure, job: Job | None = None) -> None:
+    def mark_stuck(self, step: Step, failure: Failure, job: Job | None = None) -> None:
         self.blockers[step.id] = Blocker(step, failure, job)
         self.page(f"stuck:{step.id}", "is stuck", failure)
 
-    def unblock(self, step: Step) -> None:
+    def clear_stuck(self, step: Step) -> None:
         if self.blockers.pop(step.id, None) is not None:
             self.note(PageCleared(f"stuck:{step.id}"))

@@ -11,7 +11,7 @@ from podwall.ledger import workers
 from podwall.ledger.files import ReplacedError
 from podwall.ledger.liveness import Lease
 from podwall.ledger.sql import Tx
-from podwall.ledger.store import settle
+from podwall.ledger.store import complete_future
 from podwall.work.worker_context import WorkerContext
 
 _POLL = 0.125  # seconds; a shorter one wakes runs sooner, and makes an idle worker cost more
@@ -55,7 +55,7 @@ class Poller:
             self._task.cancel()
 
     def poll_now(self) -> None:
-        settle(self._wakeup, None, None)
+        complete_future(self._wakeup, None, None)
 
     def ignore(self, run_id: str) -> None:
         self._ignored.add(run_id)

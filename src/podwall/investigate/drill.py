@@ -7,8 +7,8 @@ from podwall.choreography.rules import ChoreographySpec, Subscriber
 from podwall.core.graph import Graph, Node, NodeKind
 from podwall.core.requests import has_landed
 from podwall.core.state import Step
-from podwall.investigate.faults import Fault, Scenario, faults_of
-from podwall.investigate.routes import Route, Routes, shortened
+from podwall.investigate.faults import DrillFault, Scenario, faults_of
+from podwall.investigate.routes import ArmChoices, Routes, shortened
 from podwall.investigate.views import View
 from podwall.ledger.analysis import listing
 
@@ -75,8 +75,10 @@ def _downstream(choreography: ChoreographySpec, first: Subscriber) -> list[Subsc
     return found
 
 
-def _distinct(node: Node, fault: Fault, scenarios: Iterable[tuple[Route, Scenario]]) -> list[View]:
-    found: dict[str, tuple[View, Route]] = {}
+def _distinct(
+    node: Node, fault: DrillFault, scenarios: Iterable[tuple[ArmChoices, Scenario]]
+) -> list[View]:
+    found: dict[str, tuple[View, ArmChoices]] = {}
     for route, scenario in scenarios:
         if scenario.was_injected:
             ending = _ending(scenario)
@@ -93,7 +95,7 @@ def _distinct(node: Node, fault: Fault, scenarios: Iterable[tuple[Route, Scenari
     ]
 
 
-def _distinguishing_arms(route: Route, routes: list[Route]) -> Route:
+def _distinguishing_arms(route: ArmChoices, routes: list[ArmChoices]) -> ArmChoices:
     return {at: arm for at, arm in route.items() if any(other.get(at) != arm for other in routes)}
 
 

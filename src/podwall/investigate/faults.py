@@ -15,10 +15,10 @@ from podwall.core.state import Step
 from podwall.core.values import ErrorKind, Failure
 from podwall.define.wall import Reason
 from podwall.investigate.dry_run import DryRun
-from podwall.investigate.routes import Route
+from podwall.investigate.routes import ArmChoices
 
 
-class Fault(StrEnum):
+class DrillFault(StrEnum):
     FAILS = "fails"
     REFUSES = "refuses"  # an irreversible stage raises Fatal, which says "not done"
     TIMES_OUT = "times_out"
@@ -29,24 +29,24 @@ class Fault(StrEnum):
     REJECTED = "rejected"  # by a pod's wall
 
 
-_ERROR_KINDS: dict[Fault | None, ErrorKind] = {
-    Fault.TIMES_OUT: ErrorKind.TIMEOUT,
-    Fault.BREAKER_OPEN: ErrorKind.BREAKER_OPEN,
+_ERROR_KINDS: dict[DrillFault | None, ErrorKind] = {
+    DrillFault.TIMES_OUT: ErrorKind.TIMEOUT,
+    DrillFault.BREAKER_OPEN: ErrorKind.BREAKER_OPEN,
 }
 
 
-def faults_of(node: Node) -> Iterator[Fault]:
+def faults_of(node: Node) -> Iterator[DrillFault]:
     is_stage = node.kind is NodeKind.STAGE
     is_wait = node.kind in (NodeKind.ASK, NodeKind.WAIT)
     possible = {
-        Fault.FAILS: is_stage or bool(node.blocks and node.function),
-        Fault.REFUSES: node.irreversible,
-        Fault.TIMES_OUT: is_stage or (is_wait and node.timeout is not None),
-        Fault.BREAKER_OPEN: node.breaker is not None,
-        Fault.UNDO_FAILS: node.compensation is not None,
-        Fault.MISSES: node.kind is NodeKind.CACHED,
-        Fault.REACHES_LIMIT: construct_of(node).tests_each_frame,
-        Fault.REJECTED: node.kind is NodeKind.POD,
+        DrillFault.FAILS: is_stage or bool(node.blocks and node.function),
+        DrillFault.REFUSES: node.irreversible,
+        DrillFault.TIMES_OUT: is_stage or (is_wait and node.timeout is not None),
+        DrillFault.BREAKER_OPEN: node.breaker is not None,
+        DrillFault.UNDO_FAILS: node.compensation is not None,
+        DrillFault.MISSES: node.kind is NodeKind.CACHED,
+        DrillFault.REACHES_LIMIT: construct_of(node).tests_each_frame,
+        DrillFault.REJECTED: node.kind is NodeKind.POD,
     }
     return (fault for fault, can in possible.items() if can)
 
@@ -55,7 +55,11 @@ class Scenario:
     """A dry run along `route`, with `fault` injected at the step `target`, if one is given."""
 
     def __init__(
-        self, graph: Graph, route: Route, target: str | None = None, fault: Fault | None = None
+        self,
+        graph: Graph,
+        route: ArmChoices,
+        target: str | None = None,
+        fault: DrillFault | None = None,
     ) -> None:
         self.dry = DryRun.started("drill", graph)
         self.was_injected = False
@@ -90,9 +94,9 @@ class Scenario:
 
     def _inject(self, step: Step) -> None:
         dry, fault, self.was_injected = self.dry, self._fault, True
-        if fault is Fault.REACHES_LIMIT:
+        if fault is DrillFault.REACHES_LIMIT:
             dry.append(events.Chose(*dry.begin(step), "false"))
-        elif fault is Fault.REJECTED:
+        elif fault is DrillFault.REJECTED:
             place = dry.begin(step)
             dry.append(pods.DebateOpened(*place, ""))
             dry.append(pods.WallDecided(*place, Reason.NO_AGREEMENT, "", 1, 0))
@@ -100,14 +104,14 @@ class Scenario:
         else:
             self._fail(step, fault)
 
-    def _fail(self, step: Step, fault: Fault | None) -> None:
+    def _fail(self, step: Step, fault: DrillFault | None) -> None:
         dry = self.dry
         if dry.call_of(step) is None:
             dry.append(events.TimerFired(step.id))
             return
         failure = Failure(step.node.stage, _ERROR_KINDS.get(fault, ErrorKind.EXCEPTION), "")
-        called = fault is not Fault.BREAKER_OPEN
-        fatal = fault in (Fault.BREAKER_OPEN, Fault.REFUSES)
+        called = fault is not DrillFault.BREAKER_OPEN
+        fatal = fault in (DrillFault.BREAKER_OPEN, DrillFault.REFUSES)
         dry.append(events.AttemptFailed(*dry.begin(step), failure, called, fatal))
 
     def _must_fail(self, step: Step) -> bool:
@@ -138,11 +142,11 @@ class Scenario:
         assert call is not None
         can_fail = call.task in (Task.STAGE, Task.RECALL, Task.CHOOSE) and node.pod is None
         if can_fail and self._must_fail(step):
-            self._fail(step, Fault.REFUSES)
+            self._fail(step, DrillFault.REFUSES)
             return
         place = dry.begin(step)
         if call.task is Task.COMPENSATE:
-            if step.id == self.target and self._fault is Fault.UNDO_FAILS:
+            if step.id == self.target and self._fault is DrillFault.UNDO_FAILS:
                 failure = Failure(node.stage, ErrorKind.EXCEPTION, "")
                 dry.append(events.CompensationFailed(*place, failure))
             else:

@@ -14,7 +14,7 @@ from podwall.investigate.effects import has_effect
 
 # The label of the block that each switch and recover ends in, and the node that serves for each
 # stage that has a compensable or irreversible fallback.
-Route = dict[str, str]
+ArmChoices = dict[str, str]
 Arm = tuple[str, str]
 
 
@@ -48,7 +48,7 @@ class Routes:
             if _is_loop(outer)
         )
 
-    def through(self, node: Node | None) -> Iterator[Route]:
+    def through(self, node: Node | None) -> Iterator[ArmChoices]:
         """Routes that reach the node, and between them take every arm that goes with it."""
         enclosing = self._enclosing[node.id] if node else []
         fixed = {outer.id: block.label for outer, block in enclosing if not _is_loop(outer)}
@@ -56,7 +56,7 @@ class Routes:
             fixed[self._first[node.id]] = self._first[node.id]
         taken: set[Arm] = set()
         while True:
-            route: Route = {}
+            route: ArmChoices = {}
             self._choose(self._graph.root, fixed, taken, route)
             yield route
             taken.update(route.items())
@@ -71,7 +71,7 @@ class Routes:
             for inner in node.blocks:
                 self._index(inner, [*enclosing, (node, inner)])
 
-    def _options(self, block: Block, fixed: Route) -> Iterator[tuple[Node, list[Block]]]:
+    def _options(self, block: Block, fixed: ArmChoices) -> Iterator[tuple[Node, list[Block]]]:
         for node in map(self._graph.nodes.__getitem__, block.nodes):
             if blocks := node.blocks or self._fallback_arms(node):
                 yield node, [b for b in blocks if fixed.get(node.id, b.label) == b.label]
@@ -81,7 +81,7 @@ class Routes:
         names = [name for name in node.fallbacks if has_effect(self._graph.nodes[name])]
         return tuple(Block((), Source(), name) for name in (node.id, *names) if names)
 
-    def _choose(self, block: Block, fixed: Route, taken: set[Arm], route: Route) -> None:
+    def _choose(self, block: Block, fixed: ArmChoices, taken: set[Arm], route: ArmChoices) -> None:
         for node, blocks in self._options(block, fixed):
             if not _is_loop(node):  # which opens every one of its blocks
                 chosen = next((b for b in blocks if self._is_new(node, b, fixed, taken)), blocks[0])
@@ -89,10 +89,10 @@ class Routes:
             for inner in blocks:
                 self._choose(inner, fixed, taken, route)
 
-    def _is_new(self, node: Node, block: Block, fixed: Route, taken: set[Arm]) -> bool:
+    def _is_new(self, node: Node, block: Block, fixed: ArmChoices, taken: set[Arm]) -> bool:
         is_new = not _is_loop(node) and (node.id, block.label) not in taken
         return is_new or self._has_untaken(block, fixed, taken)
 
-    def _has_untaken(self, block: Block, fixed: Route, taken: set[Arm]) -> bool:
+    def _has_untaken(self, block: Block, fixed: ArmChoices, taken: set[Arm]) -> bool:
         options = self._options(block, fixed)
         return any(self._is_new(node, b, fixed, taken) for node, some in options for b in some)

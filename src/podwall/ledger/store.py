@@ -49,17 +49,19 @@ class Ledger:
     def write(self, write: Callable[[Tx], T], *, retry_forever: bool = False) -> asyncio.Future[T]:
         """The write is queued at once, and happens even if nobody awaits it."""
         future: asyncio.Future[T] = self.loop.create_future()
-        self.writer.submit(Write(write, partial(settle, future), retry_forever))
+        self.writer.submit(Write(write, partial(complete_future, future), retry_forever))
         return future
 
     def write_blocking(self, write: Callable[[Tx], T], *, retry_forever: bool = False) -> T:
         future: Future[T] = Future()
-        self.writer.submit(Write(write, partial(settle, future), retry_forever, on_loop=False))
+        self.writer.submit(
+            Write(write, partial(complete_future, future), retry_forever, on_loop=False)
+        )
         return future.result()
 
     def give_up(self, error: LedgerError) -> None:
         """Tell everyone who waits on this ledger that it will never be usable again."""
-        settle(self.lost, error, None)
+        complete_future(self.lost, error, None)
         for listener in self.writer.on_stall:
             listener(error)
 
@@ -69,7 +71,7 @@ class Ledger:
         self.database.close()
 
 
-def settle(
+def complete_future(
     future: asyncio.Future[Any] | Future[Any], result: object, error: BaseException | None
 ) -> None:
     """Give a future its result or its error, unless it is done already."""

@@ -1,7 +1,7 @@
 """Constructs: the nodes that hold blocks, and decide when to open them.
 
 Each is a subclass of `state.Construct`, in a module of its own, and is listed in `CONSTRUCTS`. Code
-outside this folder asks the class for what it needs to know, and does not test a node's kind.
+outside this folder asks the class how a construct runs, and names a kind only to word or draw it.
 docs/architecture.md lists what else a new construct needs.
 """
 

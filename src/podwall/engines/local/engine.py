@@ -18,7 +18,7 @@ from podwall.ledger.journal import OpenRun
 from podwall.ledger.liveness import lease_for
 from podwall.ledger.runs import RunSummary
 from podwall.ledger.sql import Tx
-from podwall.ledger.store import settle
+from podwall.ledger.store import complete_future
 from podwall.ledger.writer import Write
 from podwall.work.calls.attempt import Attempt
 from podwall.work.orchestrators.lookahead import look_ahead
@@ -118,7 +118,7 @@ class LocalEngine:
                 if ended is not None:
                     self._forget(ended)
                 self._apply(dispatch)
-            settle(future, dispatch, error)
+            complete_future(future, dispatch, error)
 
         transactions = self._transactions
         queued = Write(lambda tx: transactions.begin_at_once(tx, write(tx)), done, retry_forever)

@@ -15,7 +15,7 @@ from podwall.ledger.runs import RunSummary
 from podwall.ledger.sql import Tx
 from podwall.work.calls.attempt import Attempt, Ending
 from podwall.work.programs import Code
-from podwall.work.runs import claims
+from podwall.work.runs import code_fit
 from podwall.work.runs.starts import Start
 from podwall.work.worker_context import WorkerContext
 
@@ -51,7 +51,7 @@ class Transactions:
         if holder == me:
             code = self._worker.programs.bind(run.stored)
         else:
-            code = claims.code_for(tx, run, self._worker)
+            code = code_fit.code_for(tx, run, self._worker)
             run.repeat_commands()
         if code is None:
             return Dispatch(run, run.summary)

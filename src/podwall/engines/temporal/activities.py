@@ -182,8 +182,8 @@ class Activities:
     @contextmanager
     def _waiting_at_limits(self, call: _TrackedCall, pipeline: str) -> Iterator[None]:
         if self._waiting >= _MOST_WAITING and not call.detached.done():
-            adopt = partial(self._transactions.adopt, run_id=call.run_id)
-            self._ledger.writer.submit(Write(adopt, lambda *_: None, retry_forever=True))
+            hold_run = partial(self._transactions.hold_run, run_id=call.run_id)
+            self._ledger.writer.submit(Write(hold_run, lambda *_: None, retry_forever=True))
             self.detached[pipeline] += 1
             call.detached.set_result(pipeline)
         has_activity = not call.detached.done()

@@ -24,7 +24,7 @@ from podwall.ledger.sql import Tx
 from podwall.work.calls.attempt import Attempt, Ending
 from podwall.work.limits.limiter import is_limited
 from podwall.work.programs import Code
-from podwall.work.runs import claims
+from podwall.work.runs import code_fit
 from podwall.work.runs.starts import Start
 from podwall.work.worker_context import WorkerContext, worker_of
 
@@ -113,7 +113,7 @@ class Transactions:
             self._checked[run] = run.state.version_count  # this code can read what it has written
         return self._plan(tx, run, attempt.code)
 
-    def adopt(self, tx: Tx, run_id: str) -> None:
+    def hold_run(self, tx: Tx, run_id: str) -> None:
         """Hold a run whose call only this worker knows of, so that it is woken if this one dies."""
         run = self._journal.open(tx, run_id)
         if not run.state.ended:
@@ -130,7 +130,7 @@ class Transactions:
         return {call: (job.token or "", job.interrupted) for call, job in jobs.items() if job}
 
     def _code(self, tx: Tx, run: OpenRun) -> Code | None:
-        code = claims.code_for(tx, run, self._worker, self._checked.get(run, 0))
+        code = code_fit.code_for(tx, run, self._worker, self._checked.get(run, 0))
         if code is None:
             workers.assign(tx, run.id, None, None if run.state.stranded else tx.now)
         else:

@@ -22,10 +22,12 @@ def close(
     for delivery in _deliveries(tx, spec.name, closing.correlation):
         if delivery.state is DeliveryState.PENDING and delivery.run:
             cancel_if_idle(tx, journal, by, delivery.run)
-    settle(tx, journal, by, spec, closing.correlation)
+    undo_if_drained(tx, journal, by, spec, closing.correlation)
 
 
-def settle(tx: Tx, journal: Journal, by: Author, spec: ChoreographySpec, correlation: str) -> None:
+def undo_if_drained(
+    tx: Tx, journal: Journal, by: Author, spec: ChoreographySpec, correlation: str
+) -> None:
     """Start undoing a closed correlation, if none of its deliveries runs any more."""
     closure = messages.closures_of(tx, correlation)[spec.name]
     if not closure.settled and not messages.has_any(tx, closure, DeliveryState.PENDING):

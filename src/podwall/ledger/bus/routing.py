@@ -146,7 +146,7 @@ class Bus:
             closing.cancel_if_idle(tx, self._journal, self._by, run.id)
         if closure:
             spec = self._specs[delivery.choreography]
-            closing.settle(tx, self._journal, self._by, spec, delivery.correlation)
+            closing.undo_if_drained(tx, self._journal, self._by, spec, delivery.correlation)
 
     def redeliver(self, delivery_id: str) -> Delivery:
         tx, delivery = self._tx, self._get_dead_letter(delivery_id)

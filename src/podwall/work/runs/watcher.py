@@ -1,4 +1,4 @@
-"""Waiting for runs to settle, whichever process moves them."""
+"""Waiting for runs to complete_future, whichever process moves them."""
 
 import asyncio
 import itertools
@@ -10,7 +10,7 @@ from podwall.base.errors import LedgerError
 from podwall.core.values import ACTIVE, ENDED
 from podwall.ledger import runs
 from podwall.ledger.runs import RunSummary
-from podwall.ledger.store import settle
+from podwall.ledger.store import complete_future
 from podwall.work.worker_context import WorkerContext
 
 POLL = 0.05
@@ -51,7 +51,7 @@ class RunWatcher:
 
     def fail(self, run_id: str, error: BaseException) -> None:
         for future in self._waiters.get(run_id, ()):
-            settle(future, None, error)
+            complete_future(future, None, error)
 
     def fail_all(self, error: BaseException) -> None:
         for run_id in self._waiters:
@@ -70,7 +70,7 @@ class RunWatcher:
         is_settled = summary.status not in ACTIVE and not self._is_about_to_move(summary)
         for future, needs_end in waiters.items():
             if summary.status in ENDED or (is_settled and not needs_end):
-                settle(future, summary, None)
+                complete_future(future, summary, None)
 
     def _is_about_to_move(self, summary: RunSummary) -> bool:
         worker = self._worker
