@@ -2,6 +2,8 @@
 
 import asyncio
 import itertools
+import os
+import signal
 from uuid import uuid4
 
 import pytest
@@ -407,3 +409,25 @@ async def test_a_kill_at_any_write_repeats_no_sealed_call_and_doubles_no_effect(
         if "shop" in sealed:
             break
     assert seen == {0, 1, 2, 3}
+
+
+@orchestrator(uses=[a], at_most=1)
+async def fragile(n: int) -> int:
+    await a.call(n)
+    os.kill(os.getpid(), signal.SIGKILL)
+    return n
+
+
+@pipeline
+def dying(n: Ref[int]) -> Ref[int]:
+    return fragile(n)
+
+
+@pytest.mark.servers
+@pytest.mark.parametrize("site", ["local"], indirect=True)
+async def test_a_function_that_kills_its_worker_is_blamed_and_loses_no_result(site, runtime):
+    for _ in range(5):
+        await site.spawn(dying, start={"r": 0}).killed()
+    site.spawn(dying)
+    assert error_of(await runtime.wait("r")) == ("failed", "fragile", "crash")
+    assert site.world.notes("a ") + site.world.notes("undo") == ["a 0", "undo a 1"]

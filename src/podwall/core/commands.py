@@ -42,7 +42,6 @@ class Call:
     origin: tuple[str, str] | None = None  # another run and step, whose keys it must use
     parents: tuple[int, ...] = ()  # the versions that its result follows from
     log: SubcallLog | None = None  # of an orchestrator
-    subcall: tuple[str, int] | None = None  # the orchestrator and index whose whole callee it is
 
     @property
     def is_suspect(self) -> bool:

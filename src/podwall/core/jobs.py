@@ -5,8 +5,8 @@ from functools import partial
 
 from podwall.core.commands import Call, Interrupt, Task
 from podwall.core.events import RetryScheduled
-from podwall.core.graph import Backoff, Source
-from podwall.core.state import Job, RunState, Step
+from podwall.core.graph import Backoff
+from podwall.core.state import Job, RunState
 
 _ONCE = Backoff()
 _JITTER = 0.25
@@ -36,20 +36,11 @@ def issue(state: RunState, job: Job) -> None:
         stands_in_for=step.primary.node if step.primary else None,
         origin=step.origin,
         parents=step.parents(job.inputs),
-        subcall=_whole_subcall(step),
         log=step.construct.log() if step.construct else None,
     )
     state.jobs[step.id] = job
     state.enter(step)
     state.commands.append(job.call)
-
-
-def _whole_subcall(step: Step) -> tuple[str, int] | None:
-    frame, opener = step.frame, step.frame.opener
-    if opener is None or opener.construct is None or not opener.construct.has_own_result:
-        return None
-    is_whole = frame.block.nodes == (step.node.id,) and frame.block.result == Source(step.node.id)
-    return (opener.id, frame.index) if is_whole else None
 
 
 def end_call(state: RunState, job: Job) -> None:

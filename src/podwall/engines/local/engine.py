@@ -21,7 +21,6 @@ from podwall.ledger.sql import Tx
 from podwall.ledger.store import complete_future
 from podwall.ledger.writer import Write
 from podwall.work.calls.attempt import Attempt
-from podwall.work.orchestrators.lookahead import look_ahead
 from podwall.work.runs.starts import Start
 from podwall.work.runs.watcher import RunWatcher
 from podwall.work.tasks import perform
@@ -177,9 +176,7 @@ class LocalEngine:
     async def _perform(self, attempt: Attempt) -> None:
         ending = await perform(attempt)
         finish = partial(self._transactions.finish, attempt=attempt, ending=ending)
-        committed = self._commit(finish, attempt)
-        look_ahead(attempt, ending)
-        await committed
+        await self._commit(finish, attempt)
 
     def _on_task_done(self, attempt: Attempt, begun: bool, task: asyncio.Task[None]) -> None:
         if begun:

@@ -27,7 +27,6 @@ from podwall.ledger import runs, workers
 from podwall.ledger.sql import Tx
 from podwall.ledger.writer import Write
 from podwall.work.calls.attempt import Attempt
-from podwall.work.orchestrators.lookahead import look_ahead
 from podwall.work.tasks import perform
 from podwall.work.worker_context import WorkerContext, worker_of
 
@@ -198,9 +197,7 @@ class Activities:
     async def _perform(self, attempt: Attempt) -> Plan:
         ending = await perform(attempt)
         finish = partial(self._transactions.finish, attempt=attempt, ending=ending)
-        committed = self._ledger.write(finish, retry_forever=True)
-        look_ahead(attempt, ending)
-        return await committed
+        return await self._ledger.write(finish, retry_forever=True)
 
     def _stop_waiting(self, call: _TrackedCall) -> None:
         is_elsewhere = call.claim is not None and call.claim.attempt is None

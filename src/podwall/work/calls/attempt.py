@@ -65,7 +65,6 @@ class Attempt:
         self.other_records: RecordKeeper | None = None  # a replay's, in place of the ledger's
         # Writes that share the ending's commit and come just before it, unless it is refused.
         self.with_ending: list[Callable[[Tx, OpenRun, Ending], None]] = []
-        self.after_ending: Callable[[Tx, OpenRun], None] | None = None  # see `lookahead`
         self._was_accepted = False
 
     def begin(self, tx: Tx, run: OpenRun) -> bool:
@@ -92,8 +91,6 @@ class Attempt:
             write(tx, run, ending)
         raw = ending.payload.raw if ending.payload else None
         run.append(tx, ending.event, self.author, raw, call_key=ending.call_key)
-        if self.after_ending is not None:
-            self.after_ending(tx, run)
         return True
 
     def check_token(self, run: OpenRun) -> None:

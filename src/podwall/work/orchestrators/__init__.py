@@ -4,5 +4,4 @@ loop        an event loop with no clock and no I/O, which runs until everything 
 execution   one living run of the function on such a loop
 replay      holding an execution against the ledger's record of its calls
 attempt     one attempt: catch up, and report what is new
-lookahead   a shortcut that saves calls in a row one commit each
 """

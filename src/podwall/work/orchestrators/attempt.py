@@ -2,19 +2,19 @@
 
 The function stays alive between attempts, for as long as its run is in this worker's memory.
 Otherwise it is replayed from its start.
+
+It is given a result only once that is committed, so calls in a row take two commits each. Giving it
+the result early would save one, but a crash in the function would then lose the stage's work.
 """
 
 import asyncio
 import weakref
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from podwall.core import events
 from podwall.core.subcalls import CallCancelled, CallMade, CallUncaught, SubcallLog, Suspended
 from podwall.define.orchestrator import CallError
-from podwall.ledger.journal import OpenRun
-from podwall.ledger.sql import Tx
 from podwall.work.calls import handoff
 from podwall.work.calls.attempt import Attempt, Ending
 from podwall.work.calls.faults import Stopped, fault_of
@@ -32,7 +32,7 @@ async def orchestrate(attempt: Attempt) -> Ending:
     # Taken out while in use, so that an attempt which has lost its token cannot share it.
     replay: Replay | None = kept.pop(call.step, None)
     try:
-        if replay is None or replay.code is not attempt.code or not replay.follows(log):
+        if replay is None or replay.code is not attempt.code:
             replay = await _start(attempt)
         await _catch_up(attempt, replay, log)
         if replay.execution.is_over and worker.replays_orchestrators:
@@ -50,8 +50,7 @@ async def orchestrate(attempt: Attempt) -> Ending:
     else:
         kept[call.step] = replay
         ending = Ending(Suspended(call.step, attempt.token, replay.received))
-    reports = Reports(attempt, replay, call.step, attempt.token, log.subcall_count)
-    attempt.with_ending.append(lambda tx, run, _: reports.append(tx, run))
+    _report_calls(attempt, replay, log.subcall_count)
     return ending
 
 
@@ -61,25 +60,21 @@ def kept_of(attempt: Attempt) -> dict[str, Any]:
     return run.orchestrators if run else {}
 
 
-class Reports:
-    """What a function has done beyond the record. It enters the ledger whole, or not at all."""
+def _report_calls(attempt: Attempt, replay: Replay, since: int) -> None:
+    """Its new calls and cancels enter the ledger together with the ending, or not at all."""
+    step, token = attempt.call.step, attempt.token
+    for index, made in enumerate(replay.execution.made[since:], since):
+        callee = made.callee
+        event = CallMade(step, token, index, callee.label, made.digest, made.after, callee.versions)
+        attempt.worker.payloads.put(made.digest, made.arguments or b"")
+        _report(attempt, event, made.arguments)
+    for index in replay.new_cancels():
+        _report(attempt, CallCancelled(step, token, index))
 
-    def __init__(self, attempt: Attempt, replay: Replay, step: str, token: str, since: int) -> None:
-        self._author, self._replay, self._progress = attempt.author, replay, replay.progress
-        self._events: list[tuple[events.Report, bytes | None]] = []
-        for index, made in enumerate(replay.execution.made[since:], since):
-            callee = made.callee
-            event = CallMade(
-                step, token, index, callee.label, made.digest, made.after, callee.versions
-            )
-            self._events.append((event, made.arguments))
-            attempt.worker.payloads.put(made.digest, made.arguments or b"")
-        self._events += [(CallCancelled(step, token, i), None) for i in replay.new_cancels()]
 
-    def append(self, tx: Tx, run: OpenRun) -> None:
-        for event, payload in self._events:
-            run.append(tx, event, self._author, payload)
-        tx.on_commit.append(partial(setattr, self._replay, "recorded", self._progress))
+def _report(attempt: Attempt, event: events.Report, payload: bytes | None = None) -> None:
+    author = attempt.author
+    attempt.with_ending.append(lambda tx, run, _: run.append(tx, event, author, payload))
 
 
 async def _start(attempt: Attempt) -> Replay:
@@ -120,8 +115,8 @@ def _failed(attempt: Attempt, replay: Replay, error: BaseException) -> Ending:
         raise fault_of(error)
     step, token, cause = attempt.call.step, attempt.token, causes[0]
     if replay.last and replay.last_error and replay.last_error in causes:
-        cause, uncaught = replay.last_error, CallUncaught(step, token, replay.last.index)
-        attempt.with_ending.append(lambda tx, run, _: run.append(tx, uncaught, attempt.author))
+        cause = replay.last_error
+        _report(attempt, CallUncaught(step, token, replay.last.index))
     return Ending(events.AttemptFailed(step, token, cause.failure, fatal=True))
 
 

@@ -6,7 +6,7 @@ import json
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from podwall.base.errors import ContractError
 from podwall.core.state import RunState
@@ -24,14 +24,6 @@ RawOf = Callable[[Value], bytes]
 _SHOWN = 120  # characters of a call's arguments
 
 
-class Progress(NamedTuple):
-    """How many outcomes a function has had, and how many subcalls it has made and cancelled."""
-
-    received: int
-    made: int
-    cancelled: int
-
-
 class DivergedError(Exception):
     """Today's function does not do what the record says. Its text follows "Today's code"."""
 
@@ -47,31 +39,11 @@ class Replay:
         self.received = 0  # outcomes
         self.last: SubcallOutcome | None = None  # the latest of them
         self.last_error: CallError | None = None  # what that one raised
-        self.matched = 0  # how many of its subcalls are known to be the recorded ones
-        self.recorded: Progress | None = None  # how far its own reports have been committed
+        self._matched = 0  # how many of its subcalls are known to be the recorded ones
         self._recorded_cancels: set[int] = set()
         self._cancels_read = self._cancels_recorded = 0
         context = Context(run_id, node.stage, 1, iteration, step, OrchestratorHost())
         self.execution.start(arguments, context)
-
-    @property
-    def progress(self) -> Progress:
-        return Progress(self.received, len(self.execution.made), len(self.execution.cancelled))
-
-    def follows(self, log: SubcallLog) -> bool:
-        """False if it was given an outcome ahead of the ledger, which then recorded another."""
-        if self.last is None:
-            return True
-        return self.received <= log.outcome_count and is_same_outcome(
-            self.last, log.outcomes[self.received - 1]
-        )
-
-    def skip_comparing(self) -> None:
-        """Call it when all that it has done is `recorded`, and so needs no comparing."""
-        made = self.execution.made
-        for each in made[self.matched :]:
-            each.arguments = None
-        self.matched, self._cancels_recorded = len(made), len(self.execution.cancelled)
 
     def outstanding(self, log: SubcallLog, most: int) -> list[SubcallOutcome]:
         """The next outcomes that the function has not had."""
@@ -87,9 +59,9 @@ class Replay:
             if made is None or made.callee.label != log.subcalls[outcome.index].callee:
                 self.received = log.outcome_count  # `compare` finds the first call that differs
                 return
-            self.deliver_one(outcome, raw_of)
+            self._deliver(outcome, raw_of)
 
-    def deliver_one(self, outcome: SubcallOutcome, raw_of: RawOf) -> None:
+    def _deliver(self, outcome: SubcallOutcome, raw_of: RawOf) -> None:
         made = self.execution.made[outcome.index]
         self.received, self.last, self.last_error = self.received + 1, outcome, None
         if made.future is None:  # the function cancelled it just after it had ended
@@ -110,7 +82,7 @@ class Replay:
 
     def doubtful(self, log: SubcallLog) -> list[Value]:
         """The recorded arguments that `compare` will have to read."""
-        made, recorded = self.execution.made, log.subcalls[self.matched : log.subcall_count]
+        made, recorded = self.execution.made, log.subcalls[self._matched : log.subcall_count]
         return [
             subcall.arguments
             for subcall in recorded
@@ -120,14 +92,14 @@ class Replay:
     def compare(self, log: SubcallLog, raw_of: RawOf) -> None:
         """Raise `DivergedError` at the first recorded call that the function has not made."""
         execution = self.execution
-        for subcall in log.subcalls[self.matched : log.subcall_count]:
+        for subcall in log.subcalls[self._matched : log.subcall_count]:
             made = execution.made[subcall.index] if subcall.index < len(execution.made) else None
             if made is None or not (
                 _is_identical(made, subcall) or _is_same(made, subcall, raw_of)
             ):
                 raise self._diverged(subcall, made, raw_of(subcall.arguments))
             made.arguments = None
-            self.matched += 1
+            self._matched += 1
         for index in log.cancelled[self._cancels_read : log.cancelled_count]:
             if index in execution.open and not execution.is_over:
                 raise DivergedError(
@@ -136,7 +108,7 @@ class Replay:
                 )
             self._recorded_cancels.add(index)
         self._cancels_read = log.cancelled_count
-        self.check_wired(log.subcall_count)
+        self._check_wired(log.subcall_count)
 
     def new_cancels(self) -> list[int]:
         """The subcalls that it has cancelled or left open, beyond those on record."""
@@ -150,7 +122,7 @@ class Replay:
         left_open = execution.open if execution.is_over else ()
         return [i for i in (*cancelled[self._cancels_recorded :], *left_open) if i not in recorded]
 
-    def check_wired(self, since: int) -> None:
+    def _check_wired(self, since: int) -> None:
         """A run keeps the graph that it started with, which may lack what today's code calls."""
         for made in self.execution.made[since:]:
             label = made.callee.label
@@ -191,12 +163,6 @@ def divergence(tx: Tx, code: Code, state: RunState) -> Failure | None:
         finally:
             replay.execution.close()
     return None
-
-
-def is_same_outcome(one: SubcallOutcome, other: SubcallOutcome) -> bool:
-    """A result's version is left out, since one that is not yet sealed has none."""
-    digests = (each.result and each.result.digest for each in (one, other))
-    return (one.index, one.failure) == (other.index, other.failure) and len(set(digests)) == 1
 
 
 def _is_identical(made: Made, subcall: Subcall) -> bool:
