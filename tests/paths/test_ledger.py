@@ -9,6 +9,7 @@ from podwall.ledger import schema
 from podwall.ledger.database import Database
 from podwall.paths.readers.sources import read_log
 from podwall.paths.report import report_on
+from tests import orchestrated
 
 
 def passing_on(name):
@@ -144,3 +145,16 @@ def test_another_programs_database_is_refused_and_left_as_it_was(tmp_path):
     with pytest.raises(PodwallError, match="is a database, but not a podwall ledger"):
         read_log([str(path)])
     assert path.read_bytes() == before
+
+
+async def test_an_orchestrators_calls_follow_those_that_it_waited_for(tmp_path):
+    async with Runtime(tmp_path / "ledger.db") as runtime:
+        await runtime.run(orchestrated.trip, 0, id="r")
+        await orchestrated.finish(runtime, "r")
+    assert report_on(read_log([str(tmp_path / "ledger.db")])).traffic == {
+        ("input", "booked_approval.book"): 1,
+        ("input", "book"): 2,
+        ("book", "approval.ask"): 2,  # by way of the call that failed
+        ("approval.ask", "book"): 1,
+        ("book", "plan"): 1,
+    }

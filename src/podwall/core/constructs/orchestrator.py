@@ -40,7 +40,7 @@ class Orchestrator(Construct):
         self.outcomes: list[SubcallOutcome] = []
         self.cancelled: list[int] = []
         self._is_cancelled: set[int] = set()
-        self._results: dict[int, Value] = {}
+        self.results: dict[int, Value] = {}
         self._unfinished: set[int] = set()  # subcalls that still run, or are being undone
         self._indexes: dict[Saga, int] = {}
         self._is_suspended = False
@@ -95,7 +95,7 @@ class Orchestrator(Construct):
             self._deliver_if_done()
 
     def frame_closed(self, frame: Frame, value: Value) -> None:
-        self._results[frame.index] = value
+        self.results[frame.index] = value
         self._finish(SubcallOutcome(frame.index, result=value))
 
     def saga_undone(self, saga: Saga) -> None:
@@ -119,9 +119,14 @@ class Orchestrator(Construct):
 
     def parents_after(self, waited_for: tuple[int, ...]) -> tuple[int, ...]:
         """The versions that follow from waiting for some subcalls, or else the function's own."""
-        results = (self._results[index] for index in waited_for if index in self._results)
-        versions = tuple(dict.fromkeys(v.version for v in results if v.version is not None))
-        return versions or self.step.parents(self.step.inputs)
+        versions: list[int] = []
+        for index in waited_for:
+            result = self.results.get(index)
+            if result is None or result.version is None:  # it failed, say: lineage passes through
+                versions += self.frames[index].waited_for
+            else:
+                versions.append(result.version)
+        return tuple(dict.fromkeys(versions)) or self.step.parents(self.step.inputs)
 
     def is_at_last_job(self) -> bool:
         return len(self.subcalls) == len(self.step.node.blocks)
@@ -154,7 +159,7 @@ class Orchestrator(Construct):
         saga = self.frames[index].saga
         if not saga.halted and not self._is_past_return(saga):
             sagas.halt(self.state, saga, None)
-        elif saga.is_undone or index in self._results:
+        elif saga.is_undone or index in self.results:
             self._finish(SubcallOutcome(index))
 
     def _is_past_return(self, saga: Saga) -> bool:
