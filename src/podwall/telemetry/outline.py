@@ -10,6 +10,8 @@ from podwall.core import budget, events, pods
 from podwall.core.breaker import BreakerChanged
 from podwall.core.commands import Task
 from podwall.core.events import Entry
+from podwall.core.graph import NodeKind
+from podwall.core.subcalls import CallCancelled, CallMade
 from podwall.core.values import ACTIVE, Failure, Status, Value
 from podwall.ledger import codec
 from podwall.ledger.analysis import AttemptRecord, RunAnalysis
@@ -78,13 +80,16 @@ class SpanBuilder:
         self._spans: list[Span] = []
         self._run = self._open_run()
         self._attempts: dict[str, Span] = {}  # those under way, by step
+        self._orchestrators: dict[str, Span] = {}  # by step: its latest, even if that has ended
         self._turns: dict[tuple[str, str], Span] = {}  # by step and member
         self._calls: dict[int, Span] = {}  # by the seq of the reservation
         self._unfinished: dict[str, list[Span]] = {}  # by step: what ends with its attempt
         self._last_turn_ended: dict[str, float] = {}  # when each pod's latest turn ended
         begun = {each.start.seq: each for tries in analysis.attempts.values() for each in tries}
         for entry in self._entries:
-            if entry.seq in begun:
+            if self._is_of_orchestrator(entry.event):
+                self._read_orchestrator(entry)
+            elif entry.seq in begun:
                 self._open_attempt(begun[entry.seq])
             else:
                 self._read(entry)
@@ -116,6 +121,10 @@ class SpanBuilder:
         run, state = self._run, self._analysis.state
         for step in list(self._attempts):
             self._end_attempt(step, self._entries[-1])
+        for span in self._orchestrators.values():
+            if span.end is None:  # it was halted while it waited, so no event ends it
+                span.end = self._entries[-1]
+                span.attributes["podwall.outcome"] = events.Interrupted.kind
         run.end, run.output = self._entries[-1], state.output
         run.attributes["podwall.status"] = state.status.value
         if account := state.spending.accounts.get(""):
@@ -143,9 +152,47 @@ class SpanBuilder:
         }
         name = node.stage if begun.task is Task.STAGE else f"{begun.task} {node.stage}"
         span = self._attempts[started.step] = self._open(
-            "attempt", entry, self._run, name, attributes
+            "attempt", entry, self._parent_of(started.step), name, attributes
         )
         span.inputs = begun.inputs
+
+    def _parent_of(self, step: str) -> Span:
+        """The span of the nearest orchestrator around a step, or else the run's."""
+        opener = self._analysis.state.steps[step].frame.opener
+        while opener and opener.id not in self._orchestrators:
+            opener = opener.frame.opener
+        return self._orchestrators[opener.id] if opener else self._run
+
+    def _is_of_orchestrator(self, event: events.Event) -> bool:
+        return (
+            isinstance(event, events.AttemptStarted | events.Report)
+            and self._analysis.state.steps[event.step].node.kind is NodeKind.ORCHESTRATOR
+        )
+
+    def _read_orchestrator(self, entry: Entry) -> None:
+        """One span covers all its short attempts. Only a retry after a failure opens another."""
+        event = entry.event
+        assert isinstance(event, events.AttemptStarted | events.Report)
+        span = self._orchestrators.get(event.step)
+        if span is None or span.end is not None:
+            step = self._analysis.state.steps[event.step]
+            attributes = {
+                "podwall.stage": step.node.stage,
+                "podwall.step": step.id,
+                "podwall.task": Task.ORCHESTRATE.value,
+                "podwall.revision": entry.revision,
+                "podwall.input.versions": [v.version for v in step.inputs if v.version is not None],
+                "podwall.calls": 0,
+            }
+            parent = self._parent_of(step.id)
+            span = self._open("orchestrator", entry, parent, step.node.stage, attributes)
+            span.inputs, self._orchestrators[step.id] = step.inputs, span
+        if isinstance(event, CallMade):
+            span.attributes["podwall.calls"] += 1
+        elif isinstance(event, CallCancelled):
+            span.events.append((event.kind, entry.at, {"podwall.index": event.index}))
+        elif isinstance(event, events.Sealed | events.AttemptFailed):
+            _end(span, entry)
 
     def _read(self, entry: Entry) -> None:
         event = entry.event
@@ -162,24 +209,10 @@ class SpanBuilder:
                 self._read_inside(step, entry)
 
     def _end_attempt(self, step: str, entry: Entry) -> None:
-        span, event = self._attempts.pop(step), entry.event
-        span.end, span.attributes["podwall.outcome"] = entry, event.kind
+        _end(self._attempts.pop(step), entry)
         for child in self._unfinished.pop(step, ()):
             if child.end is None:
                 child.end, child.error = entry, "cut_off"
-        match event:
-            case events.Sealed():
-                span.output = Value(event.version, event.digest)
-                span.attributes["podwall.output.version"] = event.version
-                span.attributes["podwall.output.contract"] = event.contract
-                span.attributes["podwall.fallback"] = event.fallback
-            case events.Chose():
-                span.attributes["podwall.arm"] = event.arm
-            case events.AttemptFailed():
-                span.fail(event.failure)
-                span.traceback = event.traceback
-            case events.Crashed():
-                span.error = "crash"
 
     def _read_inside(self, step: str, entry: Entry) -> None:
         match event := entry.event:
@@ -226,6 +259,24 @@ class SpanBuilder:
             span.start = max(pod.start, self._last_turn_ended.get(step, entry.at))
             span.end, span.inputs = entry, (Value(digest=event.digest),)
             span.message = event.detail
+
+
+def _end(span: Span, entry: Entry) -> None:
+    event = entry.event
+    span.end, span.attributes["podwall.outcome"] = entry, event.kind
+    match event:
+        case events.Sealed():
+            span.output = Value(event.version, event.digest)
+            span.attributes["podwall.output.version"] = event.version
+            span.attributes["podwall.output.contract"] = event.contract
+            span.attributes["podwall.fallback"] = event.fallback
+        case events.Chose():
+            span.attributes["podwall.arm"] = event.arm
+        case events.AttemptFailed():
+            span.fail(event.failure)
+            span.traceback = event.traceback
+        case events.Crashed():
+            span.error = "crash"
 
 
 def _settle(call: Span, entry: Entry, event: budget.Settled) -> None:

@@ -12,8 +12,12 @@ from typing import NamedTuple
 
 from opentelemetry import context
 
+from podwall.choreography.rules import span_of
 from podwall.core import events
+from podwall.core.commands import Task
 from podwall.core.events import Entry
+from podwall.core.graph import NodeKind
+from podwall.core.subcalls import Suspended
 from podwall.ledger.journal import OpenRun
 from podwall.ledger.sql import Tx
 from podwall.ledger.store import Ledger
@@ -83,13 +87,15 @@ class Telemetry:
         event, sender, metrics = entry.event, self._sender, self._metrics
         if isinstance(event, events.AttemptStarted):
             span = span_id(run.id, "attempt", entry.seq)
+            if task == Task.ORCHESTRATE:  # such an attempt has no span to be a parent
+                span = int(span_of(run.id), 16)
             current = sender.context_of(run.summary, run.state.links, span) if sender else None
             self._begun[event.token] = _StartedAttempt(entry.at, task, current)
             if len(self._begun) > _REMEMBERED:
                 self._begun.popitem(last=False)
-        elif isinstance(event, ATTEMPT_ENDS):
+        elif isinstance(event, (*ATTEMPT_ENDS, Suspended)):
             begun = self._begun.pop(event.token, None)
-            if metrics:
+            if metrics and run.stored.graph.node_of(event.step).kind is not NodeKind.ORCHESTRATOR:
                 took = begun and entry.at - begun.at
                 metrics.attempt_ended(run.stored.graph, event, took, begun and begun.task)
         elif metrics:
