@@ -27,6 +27,7 @@ from podwall.base.trace_context import trace_id
 from podwall.integrations.delta.export import Exporter
 from podwall.ledger import runs
 from podwall.ledger.database import Database
+from tests import orchestrated
 from tests.cli.shell import Shell, finish, until
 from tests.ledger import direct
 
@@ -327,3 +328,17 @@ def test_a_url_with_a_credential_is_refused_without_being_quoted(url):
     with pytest.raises(InputError, match="cannot hold a password") as refusal:
         Exporter(None, url)
     assert "hunter2" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("with_payloads", [True, False])
+async def test_a_calls_arguments_are_exported_like_other_payloads(site, with_payloads):
+    async with Runtime(site.ledger) as runtime:
+        await runtime.run(orchestrated.trip, 0, id="r")
+        await orchestrated.finish(runtime, "r")
+    site.exporter(with_payloads=with_payloads).catch_up()
+
+    site.assert_holds_the_ledger_once()
+    made = site.rows("events", rest="WHERE kind = 'call_made' ORDER BY seq")
+    last = json.loads(made[-1]["body"])
+    assert (len(made), made[-1]["stage"], last["callee"], last["after"]) == (6, "plan", "book", [4])
+    assert last.get("arguments") == ([7] if with_payloads else None)

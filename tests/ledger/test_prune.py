@@ -4,16 +4,19 @@ import json
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 
-from podwall import ConflictError, NotFoundError
+from podwall import ConflictError, NotFoundError, Runtime
 from podwall.core import events
 from podwall.ledger import inbox, references, runs, schema
 from podwall.ledger import prune as pruning
+from podwall.ledger.database import Database
 from podwall.ledger.prune import Pruned, prune
 from podwall.ledger.verify import verify
+from tests import orchestrated
 from tests.ledger.direct import execute, past_the_triggers
 from tests.ledger.recorder import RunRecorder
 
@@ -123,3 +126,21 @@ def test_the_commands(database, ledger_location):
     checked = podwall("verify", "--json")
     report = json.loads(checked.stdout)
     assert (checked.returncode, report["ok"], report["problems"][0]["run"]) == (1, False, "paged")
+
+
+async def test_a_calls_arguments_are_kept_checked_and_pruned_with_their_run(tmp_path):
+    location, argument = str(tmp_path / "orchestrated.db"), b'["<b>only an argument</b>"]'
+    async with Runtime(location) as runtime:
+        for run_id in ("ended", "open"):
+            await runtime.run(orchestrated.trip, 0, id=run_id)
+        await orchestrated.finish(runtime, "ended")
+    with closing(Database(location)) as database:
+        prune(database, 0, "me")
+        assert left(database) == {"open"}
+        kept = {
+            data: digest for digest, data in execute(location, "SELECT digest, data FROM payloads")
+        }
+        assert argument in kept and b"[7]" not in kept
+        past_the_triggers(location, f"DELETE FROM payloads WHERE digest = '{kept[argument]}'")
+        [problem] = verify(database).problems
+        assert (problem.run, problem.kind) == ("open", "payload")

@@ -6,6 +6,7 @@ from typing import Any
 
 from podwall.core.breaker import Circuit, CircuitState
 from podwall.core.events import Entry, Progress
+from podwall.core.subcalls import CallMade
 from podwall.investigate.debates import debates
 from podwall.ledger import breakers, codec, graphs, payloads, runs
 from podwall.ledger.history import History, Version
@@ -63,6 +64,8 @@ def event(tx: Tx, entry: Entry) -> View:
     view |= {key: value for key, value in codec.plain(entry.event).items() if key not in view}
     if isinstance(entry.event, Progress):
         view["data"] = payloads.data(tx, entry.event.digest)
+    if isinstance(entry.event, CallMade):
+        view["arguments"] = payloads.data(tx, entry.event.digest)
     if isinstance(view.get("until"), float):
         view["until"] = timestamp(view["until"])
     return view

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from podwall.core import events
+from podwall.core.subcalls import CallMade
 from podwall.core.values import Failure, Status
 from podwall.ledger import codec, graphs, history, inbox, payloads, runs
 from podwall.ledger.sql import Tx
@@ -65,6 +66,7 @@ class RunEvent:
         stage: The name of the stage that it is about, if any.
         actor: The worker or the person who caused it.
         data: The event's fields, or for "progress" what the stage gave to `context().progress`.
+            An orchestrator's "call_made" also has the call's `arguments`, as a list.
     """
 
     seq: int
@@ -103,6 +105,8 @@ def events_after(tx: Tx, run_id: str, after: int) -> tuple[list[RunEvent], Statu
             data = payloads.data(tx, event.digest)
         else:
             data = codec.plain(event)
+        if isinstance(event, CallMade):
+            data["arguments"] = payloads.data(tx, event.digest)
         step = getattr(event, "step", None)
         stage = graph.node_of(step).stage if step else None
         run_events.append(RunEvent(seq, at, event.kind, stage, actor, data))

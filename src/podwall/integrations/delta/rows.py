@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from podwall.base.trace_context import trace_id
 from podwall.core.events import Entry, Progress, RunStarted, Sealed
 from podwall.core.graph import Graph
+from podwall.core.subcalls import CallMade
 from podwall.ledger import codec, payloads
 from podwall.ledger.history import Version
 from podwall.ledger.runs import RunSummary
@@ -88,6 +89,8 @@ class RunRows:
         body = codec.plain(entry.event)
         if isinstance(entry.event, Progress) and self._with_payloads:
             body["data"] = payloads.data(self._tx, entry.event.digest)
+        if isinstance(entry.event, CallMade) and self._with_payloads:
+            body["arguments"] = payloads.data(self._tx, entry.event.digest)
         step = body.get("step")
         return self._common | {
             "seq": entry.seq,
