@@ -16,6 +16,8 @@ Both leave files in ./research-out: cache/, drafts/ and reports/. The settings:
     RESEARCH_MODEL       a model, such as openai:gpt-5, to write the summary in place of a rule
     RESEARCH_DOWN        if it is `reports`, the last stage fails: the draft is deleted first,
                          and the cached research second
+
+planner.py has another shape, for a question whose steps are known only as the run goes.
 """
 
 import os

@@ -131,6 +131,7 @@ class Runtime:
         self._opened: Worker | None = None
 
     async def __aenter__(self) -> Self:
+        refuse_inside_orchestrator()
         if self._opened is not None:
             raise PodwallError("This Runtime is open already.")
         if pending := OPTION_OVERRIDES.get(None):
@@ -149,6 +150,7 @@ class Runtime:
             self._opened = None
 
     def __enter__(self) -> Self:
+        refuse_inside_orchestrator()  # here too, while the user's line is on the stack
         loop = asyncio.new_event_loop()
         threading.Thread(target=_run_loop, args=[loop], name="podwall", daemon=True).start()
         try:

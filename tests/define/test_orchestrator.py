@@ -96,8 +96,9 @@ async def test_a_function_that_cannot_end_fails_and_leaves_the_worker_alone(misu
 
 async def test_it_cannot_start_runs():
     async with Sandbox() as sandbox:
-        run = await sandbox.run(around(lambda: sandbox.start(plain, 1)), 1)
-    assert "cannot use a Runtime" in run.error.message
+        other = Sandbox()
+        for misuse in (lambda: sandbox.start(plain, 1), other.__aenter__, other.__enter__):
+            assert "cannot use a Runtime" in (await sandbox.run(around(misuse), 1)).error.message
 
 
 async def test_a_sandbox_finds_a_function_that_would_not_repeat_itself():

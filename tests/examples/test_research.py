@@ -1,12 +1,15 @@
-"""The research example, as a pipeline and as a choreography."""
+"""The research example, as a pipeline, as a choreography and with a planner."""
 
 import importlib.util
 import json
+import runpy
 import sys
+import threading
 
 import pytest
 
 from podwall.investigate import traces
+from podwall.testing import Sandbox
 from tests.cli.shell import ROOT, Shell
 
 EXAMPLE = ROOT / "examples/research"
@@ -101,6 +104,49 @@ async def test_a_configured_model_writes_the_summary_and_not_the_sources(load, a
     assert shelved(tmp_path) == ["cache", "drafts", "reports"]
 
 
+@pytest.fixture
+def plan(load, monkeypatch):
+    """Runs the planner on its sample. Gives the run, and the steps in the order of their starts."""
+
+    def plan(arrange=lambda sandbox, app: None, **settings):
+        monkeypatch.setitem(sys.modules, "app", app := load(**settings))
+        planner = runpy.run_path(EXAMPLE / "planner.py")
+        question = app.Question.model_validate_json((EXAMPLE / "questions.json").read_text())
+        with Sandbox(resources=app.runtime()._options["resources"]) as sandbox:
+            arrange(sandbox, app)
+            run = sandbox.run_sync(planner["deep_research"], question)
+        return run, [call.step for call in sandbox.calls if not call.undoing]
+
+    return plan
+
+
+def test_a_worker_waits_only_for_what_it_needs_and_the_critic_gets_another_round(plan):
+    asked, follow_up_began = [], threading.Event()
+
+    def arrange(sandbox, app):
+        def gather(question):
+            asked.append(question.text)
+            if "complaints" in question.text:
+                follow_up_began.set()
+            elif "refunds" in question.text:
+                assert follow_up_began.wait(20), "the follow-up waited for an unrelated task"
+            return app.gather.fn(question)
+
+        sandbox.override(app.gather, gather)
+
+    run, steps = plan(arrange)
+    assert run.output.sources == ["fleet.txt", "operations-review.md", "support-notes.md"]
+    assert asked[2].endswith("stood still for nine days. What did that do to complaints?")
+    assert sorted(asked[3:]) == ["What did refunds cost", "what about frost?"]
+    assert [step for step in steps if "criticise" in step] == ["criticise[4]", "criticise[7]"]
+
+
+def test_one_budget_bounds_all_rounds_and_a_run_past_it_leaves_nothing(plan, tmp_path):
+    run, steps = plan(RESEARCH_TOKENS=1500)
+    assert (run.status, run.error.kind, steps[-1]) == ("failed", "limit", "criticise[7]")
+    assert shelved(tmp_path) == []
+
+
 def test_documents_read_alike_however_they_were_saved(load, tmp_path):
     text = "# Café\n\nIntro\n\n- The café opens\n  at nine\n- Tea is free.\n"
     library, file = load().Library(tmp_path), tmp_path / "a.TXT"
@@ -122,3 +168,7 @@ def test_the_commands_at_the_top_of_the_app_work(tmp_path):
     outputs = [podwall(*line.split()[1:]).out for line in lines if line.startswith("    podwall ")]
     assert "from desk.report: published" in outputs[-1]
     assert shelved(tmp_path).count("reports") == 2
+    for line in (tmp_path / "planner.py").read_text().splitlines():
+        if line.startswith("    podwall "):
+            podwall(*line.split()[1:])
+    assert shelved(tmp_path).count("reports") == 3

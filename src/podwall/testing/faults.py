@@ -1,21 +1,25 @@
 """A registry that wraps each user's function, to record its calls and to inject faults."""
 
+import asyncio
 import inspect
+import re
 import threading
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 from podwall.base.errors import InputError
 from podwall.core import events
 from podwall.core.commands import Task
 from podwall.core.constructs import looped_nodes
+from podwall.core.graph import NodeKind
 from podwall.core.values import ErrorKind
 from podwall.define.context import CURRENT
 from podwall.define.functions import Function, is_async
 from podwall.define.pod_code import PodCode
+from podwall.define.stage import Stage
 from podwall.ledger.journal import OpenRun
 from podwall.ledger.sql import Tx
 from podwall.work.calls.attempt import Attempt, Ending
@@ -62,6 +66,7 @@ class Injection:
 class FaultyRegistry(ProgramRegistry):
     def __init__(self, overrides: Overrides | None = None) -> None:
         super().__init__(overrides)
+        self._names = [name for name in self._names if "[" not in name]  # `check_names` has steps
         self.injections: list[Injection] = []
         self.calls: list[Call] = []
         # The latest exception of each run whose id `Sandbox.acall` has entered here.
@@ -79,6 +84,7 @@ class FaultyRegistry(ProgramRegistry):
         functions: set[str] = set()
         steps: set[str] = set()
         looped: set[str] = set()
+        orchestrators: set[str | None] = set()
         compensable: set[str | None] = set()
         for program in self._own:
             for name, function in program.functions.items():
@@ -88,16 +94,23 @@ class FaultyRegistry(ProgramRegistry):
                 )
             graph = program.outline
             for node in graph.nodes.values():
-                if node.function and not node.pod:
+                if node.kind is NodeKind.ORCHESTRATOR:
+                    orchestrators |= {node.id, node.function}
+                elif node.function and not node.pod:
                     steps.add(node.id)
                 if node.compensation:
                     compensable |= {node.id, node.function}
             looped |= {node.id for node in looped_nodes(graph)}
         for name in self.overrides if functions else ():
-            if name not in functions:
+            node_id, is_item, _ = name.partition("[")
+            if is_item and node_id not in looped & steps:
+                raise _unknown("a stage with numbered steps, as in", name, looped & steps)
+            if not is_item and name not in functions:
                 raise _unknown("a function to override named", name, functions)
         for fault in self.injections if functions else ():
             name, is_item, _ = fault.name.partition("[")
+            if name in orchestrators:
+                raise orchestrator_fault_error(name)
             if name not in (looped if is_item else functions | steps):
                 raise _unknown("a stage or a member", fault.name, functions | steps)
             if fault.undoing and name not in compensable:
@@ -112,11 +125,13 @@ class FaultyRegistry(ProgramRegistry):
         return replace(function, fn=self._wrapped(function.fn, names), compensate=undo, rate=None)
 
     def _wrapped(self, fn: Callable[..., Any], names: tuple[str, str]) -> Callable[..., Any]:
+        fakes = {step: fake for step, fake in self.overrides.items() if "[" in step}
+
         def intercept(*arguments: Any) -> Any:
-            injection = self._record_call(names)
+            injection, chosen = self._record_call(names), _for_this_step(fn, fakes)
             if injection is None:
-                return fn(*arguments)
-            result = fn(*arguments) if injection.after else None
+                return chosen(*arguments)
+            result = chosen(*arguments) if injection.after else None
             if inspect.isawaitable(result):
                 return _fire_after(injection, result)
             raise _fire(injection, result)
@@ -147,7 +162,7 @@ class FaultyRegistry(ProgramRegistry):
         """Record the current call, and return the fault that it should fire, if any."""
         current, known = _call_of(names[0]), set(names)
         if current is not None:
-            known |= {current.step, current.step.partition("[")[0]}
+            known |= {current.step, before_retries(current.step), current.step.partition("[")[0]}
         with self._lock:
             self.calls += filter(None, [current])
             for one in self.injections:
@@ -157,6 +172,31 @@ class FaultyRegistry(ProgramRegistry):
                     one.fired += 1
                     return one
         return None
+
+
+def before_retries(step: str) -> str:
+    """An operator's retry of the compensated call "fetch[3]" makes the step "fetch[3.1]"."""
+    return re.sub(r"\.\d+]", "]", step)
+
+
+def orchestrator_fault_error(name: str) -> InputError:
+    return InputError(
+        f"A fault cannot strike orchestrator '{name}', whose function is replayed and not retried. "
+        "Aim it at a stage that it calls, or override it with a function that raises."
+    )
+
+
+def _for_this_step(fn: Callable[..., Any], fakes: Overrides) -> Callable[..., Any]:
+    """What to call in the place of `fn`, given the overrides that name one step each."""
+    current = _call_of("")
+    fake = fakes.get(before_retries(current.step)) if current else None
+    if current is None or fake is None:
+        return fn
+    if current.undoing:
+        chosen = (fake._function.compensate if isinstance(fake, Stage) else None) or fn
+    else:
+        chosen = fake.fn if isinstance(fake, Stage) else fake
+    return partial(asyncio.to_thread, chosen) if is_async(fn) and not is_async(chosen) else chosen
 
 
 def _unknown(what: str, name: str, known: set[str]) -> InputError:

@@ -127,9 +127,8 @@ def drill(
         for point in (point for point in points if point not in tried):
             tried.add(point)
             pending += ((*faults, one) for one in faults_at(point, graph.node_of(point.step)))
-    callable_nodes = (
-        n for n in graph.nodes.values() if n.function and n.kind is not NodeKind.CACHED
-    )
+    never_struck = (NodeKind.CACHED, NodeKind.ORCHESTRATOR)
+    callable_nodes = (n for n in graph.nodes.values() if n.function and n.kind not in never_struck)
     report = Report(trials, [node.id for node in callable_nodes if node.id not in called])
     if report.broken:
         raise DrillError(report)

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from podwall.core.graph import Node, NodeKind
-from podwall.testing.faults import Injection
+from podwall.core.state import Step
+from podwall.testing.faults import Injection, before_retries
 from podwall.testing.sandbox import Sandbox
 
 
@@ -61,18 +62,28 @@ class PlannedFault:
 
 
 def points_of(sandbox: Sandbox, run_id: str) -> list[Point]:
-    """The points that a run reached. For a node in a loop, only its first and last step."""
+    """The points that a run reached. In an `each` or a `repeat`, only the first and last."""
     state = sandbox._blocking(sandbox._state(run_id))
     calls = (call for call in sandbox.calls if call.run == run_id)
     reached = [Point(c.step, c.stage, c._is_stage, c.undoing, c._has_result) for c in calls]
     waits = (s for s in state.steps.values() if s.node.kind in (NodeKind.ASK, NodeKind.WAIT))
     reached += (Point(step.id) for step in waits if step.missing == 0)
+    # A call that is made again is no new point, or each retry would lead to another trial.
+    reached = [point for point in reached if point.step == before_retries(point.step)]
     by_node: dict[object, list[Point]] = {}
     for point in sorted(reached, key=lambda point: (len(point.step), point.step)):
-        node = point.step.partition("[")[0]
+        node = point.step.partition("[")[0], *_subcalls_around(state.steps[point.step])
         by_node.setdefault((node, point.name, point.undoing, point.has_result), []).append(point)
     ends = {point for points in by_node.values() for point in (points[0], points[-1])}
     return [point for point in dict.fromkeys(reached) if point in ends]
+
+
+def _subcalls_around(step: Step) -> Iterator[int]:
+    """The index of the call that a step belongs to, for each orchestrator that it is inside."""
+    while (opener := step.frame.opener) is not None:
+        if opener.node.kind is NodeKind.ORCHESTRATOR:
+            yield step.frame.index
+        step = opener
 
 
 def faults_at(point: Point, node: Node) -> Iterator[PlannedFault]:

@@ -15,6 +15,7 @@ from podwall.core.state import RunState
 from podwall.core.values import ErrorKind, Status
 from podwall.define.choreography import Choreography
 from podwall.define.context import Resource
+from podwall.define.orchestrator import Orchestrator
 from podwall.define.pipeline import AnyPipeline, Pipeline, pipeline
 from podwall.define.policies import Duration, count, seconds
 from podwall.define.positions import Claim, Position, Transcript, artifacts_in
@@ -25,7 +26,7 @@ from podwall.ledger.location import MEMORY
 from podwall.ledger.runs import RunSummary
 from podwall.runtime import Runtime
 from podwall.testing.clock import SkippingClock
-from podwall.testing.faults import Call, FaultyRegistry, Injection
+from podwall.testing.faults import Call, FaultyRegistry, Injection, orchestrator_fault_error
 from podwall.work.calls.faults import Fault
 from podwall.work.programs import Overrides, name_of_key
 from podwall.work.results import Run
@@ -44,8 +45,8 @@ class Sandbox(Runtime):
     the code that started it, so `agent.override(...)` around `run` holds inside them.
 
     Its methods take a stage as itself or by name. A test, a member or a checkpoint will do too, and
-    for a fault one step, such as "check[2]". A name that no pipeline has raises `InputError` when
-    the Sandbox closes.
+    one step, such as "check[2]" for an item of an `each` or an orchestrator's call. A name that no
+    pipeline has raises `InputError` when the Sandbox closes.
 
     Args:
         resources: The value of each `Resource`. `provide` adds more.
@@ -106,7 +107,7 @@ class Sandbox(Runtime):
         """Call `fake` in the place of `stage`, in the runs that start from now on.
 
         The stage keeps its contracts and options. That includes its real compensation, unless
-        `fake` is a stage with one of its own.
+        `fake` is a stage with one of its own. An orchestrator's fake may call what that one uses.
         """
         self._programs.override(name_of_key(stage), fake)
 
@@ -191,16 +192,17 @@ class Sandbox(Runtime):
         """
         return await self._replied(await super().run(pipeline, value, id=id))
 
-    def call(self, stage: Stage[R, *Ts], *arguments: *Ts) -> R:
+    def call(self, stage: Stage[R, *Ts] | Orchestrator[R, *Ts], *arguments: *Ts) -> R:
         """Run `stage` on `arguments` as a run of its own. Return its result, or raise its error.
 
         Unlike `stage.fn`, this has `context()`, resources, contracts, retries and fallbacks. It
-        blocks, so for a Sandbox in `async with` use `acall`.
+        blocks, so for a Sandbox in `async with` use `acall`. It takes an orchestrator too, whose
+        failure raises a `PodwallError` that names the stage.
         """
         __tracebackhide__ = True
         return self._blocking(self.acall(stage, *arguments), "acall")
 
-    async def acall(self, stage: Stage[R, *Ts], *arguments: *Ts) -> R:
+    async def acall(self, stage: Stage[R, *Ts] | Orchestrator[R, *Ts], *arguments: *Ts) -> R:
         """Run `stage` on `arguments`, and return its result or raise its error: `call`, awaited."""
         __tracebackhide__ = True
         run_id, raised = new_id(), self._programs.raised
@@ -210,9 +212,13 @@ class Sandbox(Runtime):
         if run.status is Status.COMPLETED:
             return run.output  # type: ignore[return-value]
         if run.error is None:
-            raise PodwallError(f"Stage '{stage.name}' waits for an answer. Give one with reply.")
+            raise PodwallError(f"'{stage.name}' waits for an answer. Give one with reply.")
         if run.error.kind is ErrorKind.CONTRACT:
             raise ContractError(run.error.message)
+        if isinstance(stage, Orchestrator):  # `error` may be one that it caught
+            raise PodwallError(
+                f"Orchestrator '{stage.name}' failed at '{run.error.stage}': {run.error.message}"
+            )
         if error is not None and run.error.kind is not ErrorKind.TIMEOUT:
             raise PodwallError(error.message) if isinstance(error, Fault) else error
         raise PodwallError(f"Stage '{stage.name}' failed: {run.error.message}")
@@ -278,6 +284,8 @@ class Sandbox(Runtime):
         after: bool,
         undoing: bool,
     ) -> None:
+        if isinstance(stage, Orchestrator):
+            raise orchestrator_fault_error(stage.name)
         most = None if times is None else count(times, "times=")
         self._programs.injections.append(Injection(name_of_key(stage), error, most, after, undoing))
 
@@ -320,8 +328,8 @@ def _scripted_member(said: Sequence[object]) -> Callable[[Any, Transcript[Any]],
 
 def _one_stage_pipeline(stage: Any, arguments: int) -> Pipeline[Any, Any]:
     """A pipeline for `Sandbox.call`. Its input is a tuple of the stage's arguments."""
-    if not isinstance(stage, Stage):
-        raise InputError(f"call takes a stage, not {stage!r:.60}.")
+    if not isinstance(stage, Stage | Orchestrator):
+        raise InputError(f"call takes a stage or an orchestrator, not {stage!r:.60}.")
     inputs = stage._function.inputs
     if not sum(each.required for each in inputs) <= arguments <= len(inputs):
         names = ", ".join(each.name for each in inputs) or "nothing"

@@ -13,6 +13,7 @@ from podwall.core.state import RunState
 from podwall.core.values import ErrorKind, Failure, Value
 from podwall.define.contracts import Contract
 from podwall.define.functions import Function
+from podwall.define.orchestrator import Orchestrator
 from podwall.define.pod_code import Member, PodCode
 from podwall.define.program import DEFINED_NAMES, Program
 from podwall.define.stage import Stage
@@ -187,6 +188,8 @@ class ProgramRegistry:
         override = self.overrides.get(function.name) or self.overrides.get(alias)
         if isinstance(override, Member):
             return replace(function, fn=override.fn)
+        if isinstance(override, Orchestrator):
+            return replace(function, fn=override._function.fn)
         if isinstance(override, Stage):
             undo = override._function.compensate or function.compensate
             return replace(function, fn=override.fn, compensate=undo)
