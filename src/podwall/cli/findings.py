@@ -23,6 +23,8 @@ def show_inputs(inputs: Sequence[View], indent: str, most: int | None = 8) -> No
         producer = f"from {one['stage']}" if one["version"] is not None else ""
         fallback = f" ({one['fallback']})" if one["fallback"] else ""
         name = "constant" if one["version"] is None else f"v{one['version']}{part}"
+        if one["version"] is None and one["stage"]:  # an orchestrator's argument is no version
+            name, producer = f"arguments{part}", f"from {one['stage']}"
         rows.append((name, producer + fallback, output.brief(one["data"], most and WIDTH - 25)))
     output.table((), rows, indent)
     show_rest(len(inputs) - len(rows), indent)

@@ -81,7 +81,7 @@ class Inherited(AttemptStarted):
 
 @event("reused")
 class Reused(Event):
-    """A fork is about to seal this step without calling it, so it has no effect in this run."""
+    """A fork is about to end this step without calling it, so it has no effect in this run."""
 
     step: str
 

@@ -6,7 +6,7 @@ from podwall.core import events, failures, frames, jobs, waits
 from podwall.core import saga as sagas
 from podwall.core.commands import Task
 from podwall.core.constructs import CONSTRUCTS
-from podwall.core.graph import NodeKind
+from podwall.core.graph import Node, NodeKind
 from podwall.core.limits import CRASHES_TO_FAIL
 from podwall.core.state import Frame, Job, RunState
 from podwall.core.values import ErrorKind, Failure, Value
@@ -148,11 +148,16 @@ def _end(state: RunState, event: events.Report, *, called: bool) -> Job:
     jobs.end_call(state, job)
     if called and job.task is Task.STAGE:
         sagas.add_effect(job.step)
-        node = job.step.node
-        is_plain = not (node.compensation or node.irreversible or node.pod)
-        if is_plain and not _says_not_done(event):
-            sagas.add_lasting_effect(job.step)
+    # A step that a fork reuses was entered in the original, and an orchestrator must hear so.
+    may_have_acted = job.step.reused or (called and not _says_not_done(event))
+    if may_have_acted and job.task is Task.STAGE and is_plain(job.step.node):
+        sagas.add_lasting_effect(job.step)
     return job
+
+
+def is_plain(node: Node) -> bool:
+    """Whether a stage declares nothing about its effects."""
+    return not (node.compensation or node.irreversible or node.pod)
 
 
 def _says_not_done(event: events.Report) -> bool:

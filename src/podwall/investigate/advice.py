@@ -8,10 +8,10 @@ from podwall.core import events
 from podwall.core.graph import NodeKind
 from podwall.core.state import Step
 from podwall.core.values import ACTIVE, Status
-from podwall.investigate.effects import GONE, effect_handed_to, effects_of, has_effect
+from podwall.investigate.effects import GONE, effects_handed_on, effects_of, has_effect
 from podwall.investigate.offers import Offer, offers
 from podwall.ledger import inbox, liveness
-from podwall.ledger.analysis import RunAnalysis
+from podwall.ledger.analysis import RunAnalysis, subcalls_around
 from podwall.ledger.bus import closing, messages
 from podwall.ledger.sql import Tx
 
@@ -72,7 +72,7 @@ def _to_replay(analysis: RunAnalysis) -> Advice:
     step = analysis.failed_step(analysis.state.saga)
     if step is None or step.node.kind is not NodeKind.STAGE:
         return []
-    if has_effect(step.node) or effect_handed_to(analysis, step):
+    if has_effect(step.node) or step in effects_handed_on(analysis):
         return []
     reason = "to try today's code on the same inputs"
     return _suggest(reason, "replay", "APP", analysis.id, options=["--stage", step.id])
@@ -99,7 +99,11 @@ def _after_failure(analysis: RunAnalysis) -> Advice:
     if step is None:
         return []
     undone = [one.primary or one for one, effect in effects_of(analysis).items() if effect in GONE]
-    options = [word for name in earliest(analysis, [*undone, step]) for word in ("--from", name)]
+    names = earliest(analysis, [*undone, step])
+    if subcalls_around(step) and all(one.node is not step.node for one in undone):
+        # Its stage's other calls may be many, and their results are good.
+        names = [step.id if name == step.node.id else name for name in names]
+    options = [word for name in names for word in ("--from", name)]
     reason = "to run it again from there" + (", making the undone effects anew" if undone else "")
     return _to_replay(analysis) + _suggest(reason, "fork", "APP", analysis.id, options=options)
 

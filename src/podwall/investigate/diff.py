@@ -9,10 +9,11 @@ from typing import Any
 from podwall.core import events
 from podwall.core.commands import Task
 from podwall.core.state import Step
+from podwall.core.subcalls import Suspended
 from podwall.core.values import Value
 from podwall.investigate.views import View
 from podwall.ledger import codec, payloads
-from podwall.ledger.analysis import RunAnalysis
+from podwall.ledger.analysis import RunAnalysis, orchestrator_of
 from podwall.ledger.history import History, Version
 from podwall.ledger.sql import Tx
 
@@ -79,6 +80,9 @@ def _steps(analysis: RunAnalysis) -> dict[str, _Ended]:
         step = step.primary or step
         asked = analysis.last(step.id, Task.CHOOSE, Task.GATHER)
         given = [identity(value) for value in (asked.inputs if asked else step.inputs)]
+        if orchestrator := orchestrator_of(step):  # its calls' outcomes are inputs too
+            got = orchestrator.outcomes
+            given.append({o.index: identity(o.result) if o.result else o.failure for o in got})
         found[step.id] = (_ending(analysis, analysis.chain(step)), given)
     return found
 
@@ -101,7 +105,7 @@ def _ending(analysis: RunAnalysis, chain: list[Step]) -> View:
             return _side("chose", arm=arm)
         case events.AttemptFailed(failure=failure):
             return _side("failed", error=codec.plain(chain[0].failure or failure))
-        case events.Counted():  # an `each` that never gathered its items
+        case events.Counted() | Suspended():  # a construct whose frames did not all close
             return _side("unfinished")
     return _side(ending.kind if ending else "running")
 

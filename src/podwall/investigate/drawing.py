@@ -40,7 +40,7 @@ class Drawing:
 
 
 def draw(graph: Graph) -> Drawing:
-    """Fallbacks are notes on their stage. A construct's value comes from its blocks' results."""
+    """Fallbacks are notes on their stage. Most constructs' values come from their blocks."""
     drawing = Drawing([Box(INPUT, "input", "input", _label(graph, graph.input))], [])
     producers: dict[str | None, list[str]] = {INPUT: [INPUT], None: []}
 
@@ -65,6 +65,8 @@ def draw(graph: Graph) -> Drawing:
                     results.append(node.id)
                 if inner.result.node not in (source.node for source in node.inputs):
                     results += producers[inner.result.node]
+            if construct_of(node).has_own_result:
+                results = []
             producers[node.id] = list(dict.fromkeys(results)) or [node.id]
 
     add(graph.root, None)
@@ -122,7 +124,7 @@ def _arm(block: Block) -> str:
 def _block_lines(graph: Graph, block: Block, indent: str) -> Iterator[str]:
     for node in map(graph.nodes.__getitem__, block.nodes):
         line = f"{indent}{node.id}({', '.join(map(_named, node.inputs))})"
-        if node.contract and not node.blocks:
+        if node.contract and (not node.blocks or construct_of(node).has_own_result):
             line += f" -> {_label(graph, node.contract)}"
         notes = [*(f"after {_named(Source(name))}" for name in node.after), *_notes(graph, node)]
         yield line + (f"  [{'; '.join(notes)}]" if notes else "")

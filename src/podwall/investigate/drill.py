@@ -1,6 +1,7 @@
 """What each failure of a graph would leave behind, as JSON data. No stage is called."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 
 from podwall.base.text import count
 from podwall.choreography.rules import ChoreographySpec, Subscriber
@@ -11,6 +12,10 @@ from podwall.investigate.faults import DrillFault, Scenario, faults_of
 from podwall.investigate.routes import ArmChoices, Routes, shortened
 from podwall.investigate.views import View
 from podwall.ledger.analysis import listing
+
+FailsAfter = dict[str, dict[str, None]]  # by irreversible node: those that can fail after it
+# By node, and then by orchestrator around it: the callee that it is part of. None is the function.
+Callees = dict[str, dict[str, str | None]]
 
 
 def drill(graph: Graph) -> View:
@@ -34,13 +39,20 @@ def drill(graph: Graph) -> View:
             dry_runs += len(scenarios)
             outcomes += _distinct(node, fault, zip(through, scenarios, strict=True))
     faultless = [Scenario(short, route) for route in routes.through(None)]
+    callees = _callees_around(graph)
+    certain = _fails_after(outcomes, lambda *pair: not _is_order_assumed(callees, *pair))
+    assumed = _fails_after(outcomes, partial(_is_order_assumed, callees))
     return {
         "pipeline": graph.name,
         "owner": graph.owner,
         "dry_runs": dry_runs + len(faultless),
         "outcomes": outcomes,
-        "hazards": [*_after_irreversible(outcomes)],
-        "warnings": [*_endless_waits(graph, faultless), *_single_attempt_compensations(graph)],
+        "hazards": [*_after_irreversible(certain)],
+        "warnings": [
+            *_assumed_orders(graph, assumed),
+            *_endless_waits(graph, faultless),
+            *_single_attempt_compensations(graph),
+        ],
     }
 
 
@@ -118,7 +130,8 @@ def _served(scenario: Scenario) -> str | None:
     steps = scenario.dry.state.steps
     target = steps[scenario.target or ""]
     if target.promise.value is None:
-        caught = [s.opener for s in target.frame.saga.lineage if s.opener and s.is_undone]
+        openers = [s.opener for s in target.frame.saga.lineage if s.opener and s.is_undone]
+        caught = [one for one in openers if one.node.kind is not NodeKind.ORCHESTRATOR]
         return caught[-1].node.id if caught else None
     fallbacks = (target.primary or target).node.fallbacks
     reached = filter(None, (steps.get(name + target.frame.suffix) for name in fallbacks))
@@ -129,11 +142,51 @@ def _names(steps: Iterable[Step]) -> list[str]:
     return list(dict.fromkeys(step.node.id for step in steps))
 
 
-def _after_irreversible(outcomes: list[View]) -> Iterator[View]:
-    later: dict[str, dict[str, None]] = {}
+def _fails_after(outcomes: list[View], counts: Callable[[str, str], bool]) -> FailsAfter:
+    later: FailsAfter = {}
     for outcome in outcomes:
         for name in outcome["after"]:
-            later.setdefault(name, {})[outcome["node"]] = None
+            if counts(name, outcome["node"]):
+                later.setdefault(name, {})[outcome["node"]] = None
+    return later
+
+
+def _callees_around(graph: Graph) -> Callees:
+    found: Callees = {name: {} for name in graph.nodes}
+    for node in _orchestrators(graph):
+        found[node.id][node.id] = None
+        for block in node.blocks:
+            for inner in graph.within(block):
+                found[inner.id][node.id] = block.label
+    return found
+
+
+def _orchestrators(graph: Graph) -> list[Node]:
+    return [node for node in graph.nodes.values() if node.kind is NodeKind.ORCHESTRATOR]
+
+
+def _is_order_assumed(callees: Callees, first: str, second: str) -> bool:
+    """Whether only an orchestrator's function knows which of two nodes comes first."""
+    return any(callees[second].get(at, label) != label for at, label in callees[first].items())
+
+
+def _assumed_orders(graph: Graph, later: FailsAfter) -> Iterator[View]:
+    for node in _orchestrators(graph):
+        labels = [block.label for block in node.blocks]
+        text = (
+            f"{node.id} picks its calls as it goes. The drill assumed that it calls each of these "
+            f"once, in this order, and catches nothing: {listing(labels)}."
+        )
+        yield {"kind": "assumed_order", "node": node.id, "nodes": labels, "text": text}
+    for name, nodes in later.items():
+        text = (
+            f"In the assumed order, {listing([*nodes])} can fail after {name}, which cannot be "
+            f"undone, and leave the run stuck. Call {name} last, or catch what fails after it."
+        )
+        yield {"kind": "may_fail_after_irreversible", "node": name, "nodes": [*nodes], "text": text}
+
+
+def _after_irreversible(later: FailsAfter) -> Iterator[View]:
     for name, nodes in later.items():
         others = [node for node in nodes if node != name]
         if others:

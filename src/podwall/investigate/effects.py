@@ -10,7 +10,7 @@ from podwall.core.graph import Node
 from podwall.core.state import Step
 from podwall.core.values import Value
 from podwall.define.context import Context
-from podwall.ledger.analysis import RunAnalysis
+from podwall.ledger.analysis import RunAnalysis, orchestrator_of, subcalls_around
 
 
 class Effect(StrEnum):
@@ -39,12 +39,40 @@ def effects_of(analysis: RunAnalysis) -> dict[Step, Effect]:
     return {step: effect for step, effect in found.items() if effect is not None}
 
 
-def effect_handed_to(analysis: RunAnalysis, step: Step) -> Step | None:
-    """A step with an effect whose result `step` takes, if there is one.
+def effects_handed_on(analysis: RunAnalysis) -> dict[Step, Step]:
+    """By step, one with an effect whose result it takes, if there is one.
 
-    A stage that is given, say, a hold may act on it although it declares no effect itself.
+    A stage that is given, say, a hold may act on it although it declares no effect itself. The
+    ledger cannot see into an orchestrator, so it is taken to hand on any result that it has had.
     """
-    return next((one for one in producers_of(analysis, step.inputs) if has_effect(one.node)), None)
+    steps, found = analysis.state.steps, dict[Step, Step]()
+    first_in: dict[Step, tuple[int, Step]] = {}  # by orchestrator: the first to seal, with its seq
+    for version in analysis.history.versions[1:]:
+        if has_effect((sealer := steps[version.step]).node):
+            for _, caller in subcalls_around(sealer):
+                first_in.setdefault(caller.step, (version.seq, sealer))
+
+    def candidates(step: Step) -> Iterator[Step | None]:
+        for producer in producers_of(analysis, step.inputs):
+            if has_effect(producer.node):
+                yield producer
+            elif orchestrator_of(producer):
+                yield first_in[producer][1] if producer in first_in else found.get(producer)
+        if _takes_arguments(step):
+            saga, caller = subcalls_around(step)[-1]
+            yield found.get(caller.step)
+            seq, first = first_in.get(caller.step, (0, None))
+            yield first if seq < analysis.made_at.get(saga, analysis.state.seq) else None
+
+    for step in map(steps.__getitem__, analysis.attempts):
+        if producer := next(filter(None, candidates(step)), None):
+            found[step] = producer
+    return found
+
+
+def _takes_arguments(step: Step) -> bool:
+    """Whether one of its inputs comes from the arguments of an orchestrator's call."""
+    return any(value.version is None and value.digest for value in step.inputs)
 
 
 def producers_of(analysis: RunAnalysis, values: Sequence[Value | None]) -> Iterator[Step]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from podwall.base.errors import ConflictError, InputError
 from podwall.core import events
 from podwall.core.state import RunState, Step
-from podwall.core.values import ENDED
+from podwall.core.values import ENDED, Value
 from podwall.define.program import Program
 from podwall.investigate.effects import GONE, Effect, effects_of, has_effect, producers_of
 from podwall.investigate.reuse import NOTHING, Reuse
@@ -96,6 +96,7 @@ class Fork:
                 "fork would run nothing. Fork from the test that chose the way."
             )
         new_id = self._free_id(tx) if self.id is None else check_id(self.id)
+        reuse.check_orchestrators(new_id)
         effects = [*_fates(tx, analysis, reuse.dry.state)]
         listed = {(one["run"], one["step"]) for one in effects}
         for other in _family(tx, analysis.history):
@@ -174,9 +175,16 @@ def _consumers(analysis: RunAnalysis) -> dict[Step, list[str]]:
     found: dict[Step, list[str]] = {}
     for step in analysis.state.steps.values():
         if step.called and not step.node.pod:
-            for producer in set(producers_of(analysis, step.inputs)):
+            given = [*step.inputs, *map(Value, _waited_for(step))]
+            for producer in set(producers_of(analysis, given)):
                 found.setdefault(producer, []).append(step.id)
     return found
+
+
+def _waited_for(step: Step) -> tuple[int, ...]:
+    """The versions that stand in for an orchestrator's arguments among the step's inputs."""
+    own = {value.version for value in step.inputs}
+    return tuple(version for version in step.parents(step.inputs) if version not in own)
 
 
 def _family(tx: Tx, run: History) -> list[str]:

@@ -13,17 +13,18 @@ from podwall.core import events
 from podwall.core.commands import Task
 from podwall.core.constructs import construct_of
 from podwall.core.events import RecordRead, RecordWritten
-from podwall.core.graph import OTHERWISE
+from podwall.core.graph import OTHERWISE, NodeKind
 from podwall.core.state import Step
 from podwall.define.context import Resource
 from podwall.define.program import Program
 from podwall.investigate.debates import replay_checkpoint
 from podwall.investigate.diff import changes
-from podwall.investigate.effects import effect_handed_to, has_effect
+from podwall.investigate.effects import effects_handed_on, has_effect
 from podwall.investigate.replay_call import PastAttempt, RecordKey, replay_call, scratch_worker
+from podwall.investigate.replay_orchestrator import replay_orchestrator
 from podwall.investigate.views import View
 from podwall.ledger import codec, graphs, history, payloads
-from podwall.ledger.analysis import AttemptRecord, RunAnalysis, is_named, listing
+from podwall.ledger.analysis import AttemptRecord, RunAnalysis, is_named, listing, subcalls_around
 from podwall.ledger.database import Database
 from podwall.work.calls.attempt import Ending
 from podwall.work.programs import Code, Overrides, ProgramRegistry
@@ -95,6 +96,7 @@ class _Replay:
                 f"Run '{run_id}' is of '{run.pipeline}', which this app does not have."
             )
         self._code: Code = code
+        self._handed_on = effects_handed_on(self._analysis)
         self._records: dict[str, dict[RecordKey, int]] = {}
         for _, _, event, *_ in self._analysis.history.entries:
             if isinstance(event, RecordRead):
@@ -127,13 +129,15 @@ class _Replay:
         tries = [
             one
             for one in self._analysis.attempts[step.id]
-            if one.task in (Task.STAGE, Task.CHOOSE) and isinstance(one.ending, ended)
+            if one.task in (Task.STAGE, Task.CHOOSE, Task.ORCHESTRATE)
+            and isinstance(one.ending, ended)
         ]
         return tries if construct_of(step.node).tests_each_frame else tries[-1:]
 
     async def _replay_attempt(self, step: Step, attempt: AttemptRecord, *, is_named: bool) -> View:
         node = step.node
         kind = "pod" if node.pod else "test" if node.blocks else "stage"
+        kind = node.kind.value if attempt.task is Task.ORCHESTRATE else kind
         view: View = {
             "run": self._analysis.id,
             "step": step.id,
@@ -146,8 +150,7 @@ class _Replay:
             return view | {"reason": reason}
         if node.pod:
             return view | await asyncio.to_thread(self._checkpoint, step)
-        past = PastAttempt(self._analysis.id, step, attempt, self._records.get(step.id, {}))
-        after = _outcome(await replay_call(self._source, self._worker, self._code, past))
+        after = await self._today(step, attempt)
         before = self._stored(step, attempt)
         if "result" in before and "result" in after:
             view["changes"] = changes(before["result"], after["result"])
@@ -156,6 +159,13 @@ class _Replay:
             same = before == after
         return view | {"verdict": "same" if same else "changed", "before": before, "after": after}
 
+    async def _today(self, step: Step, attempt: AttemptRecord) -> View:
+        if attempt.task is Task.ORCHESTRATE:
+            with self._source.read() as tx:
+                return replay_orchestrator(tx, self._code, self._analysis.id, step, attempt)
+        past = PastAttempt(self._analysis.id, step, attempt, self._records.get(step.id, {}))
+        return _outcome(await replay_call(self._source, self._worker, self._code, past))
+
     def _reason_to_skip(self, step: Step, *, is_named: bool) -> str | None:
         node, today = step.node, self._code.program.graph.nodes.values()
         if any(has_effect(one) for one in (node, *today) if one.function == node.function):
@@ -163,14 +173,17 @@ class _Replay:
         if (function := self._code.functions.get(node.function or "")) is None:
             return "today's code does not have it"
         least = sum(wanted.required for wanted in function.inputs)
-        if not node.blocks and not least <= len(step.inputs) <= len(function.inputs):
+        is_test = node.blocks and node.kind is not NodeKind.ORCHESTRATOR
+        if not is_test and not least <= len(step.inputs) <= len(function.inputs):
             return "today's code takes other inputs"
+        if node.kind is NodeKind.ORCHESTRATOR:  # its function has no effects of its own
+            return None
         if not (is_named or node.pod) and function.has_tools():
             return "its tools may have effects; --stage calls it"
-        if not (is_named or node.pod) and (producer := effect_handed_to(self._analysis, step)):
-            return (
-                f"it takes the result of {producer.node.stage}, and may act on it; --stage calls it"
-            )
+        if not (is_named or node.pod) and (producer := self._handed_on.get(step)):
+            takes = "may take" if subcalls_around(step) else "takes"
+            stage = producer.node.stage
+            return f"it {takes} the result of {stage}, and may act on it; --stage calls it"
         return None
 
     def _checkpoint(self, step: Step) -> View:

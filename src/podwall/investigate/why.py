@@ -13,6 +13,7 @@ from podwall.investigate import views
 from podwall.investigate.advice import advice
 from podwall.investigate.debates import debates
 from podwall.investigate.effects import effects_of, key_of
+from podwall.investigate.subcalls import canceller_of, caught_calls, is_suspended
 from podwall.investigate.verdicts import verdict
 from podwall.investigate.views import View, timestamp
 from podwall.ledger import breakers, codec, inbox, lookups, payloads
@@ -35,7 +36,7 @@ def why(tx: Tx, history: History) -> View:
     """The run's summary, and these lists, each of which may be empty:
 
     causes      what stops or stopped it, the first cause first, with inputs and attempts
-    fallbacks   the stages that failed, and what served in their place
+    fallbacks   the stages that failed, and what served in their place or caught the failure
     breakers    those that the run met, with their last transitions and their state now
     effects     of compensable and irreversible stages, with their idempotency keys
     records     the shared records that it read and wrote
@@ -99,24 +100,32 @@ def _step(tx: Tx, analysis: RunAnalysis, name: str) -> View:
     if step.doubt and step.result is None:  # a refused result is not how the stage ended
         tries = [one for one in tries if one.task is Task.STAGE]
     last, view = tries[-1], dict[str, Any](version=None, origin=None, detail="")
+    outcome, inputs = _outcome(last), step.parents(last.inputs)
+    seconds = last.end and last.end.at - tries[0].start.at
     match last.ending:
         case events.Sealed() as sealed:
             view = {"version": sealed.version, "detail": _preview(tx, sealed.digest)}
             view["origin"] = _origin(sealed)
+            inputs = sealed.parents if last.task is Task.ORCHESTRATE else inputs
         case events.Chose(arm=arm):
             view["detail"] = arm
         case events.Counted(items=items):
             view["detail"] = str(items)
         case events.AttemptFailed(failure=failure):
             view["detail"] = failure.message
+        case events.Interrupted() if canceller := canceller_of(step):
+            view["detail"] = f"by {canceller.id}, which cancelled the call"
+    if is_suspended(analysis, step):
+        is_stopped = step.frame.saga.outermost_halted() is not None
+        outcome, seconds = events.Interrupted.kind if is_stopped else "running", None
     return view | {
         "step": name,
         "stage": step.node.stage,
-        "outcome": _outcome(last),
-        "inputs": list(dict.fromkeys(v.version for v in last.inputs if v.version is not None)),
+        "outcome": outcome,
+        "inputs": list(inputs),
         "attempts": sum(one.task is Task.STAGE for one in tries),
         "began": timestamp(tries[0].start.at),
-        "seconds": last.end and last.end.at - tries[0].start.at,
+        "seconds": seconds,
     }
 
 
@@ -189,7 +198,7 @@ def _cause(tx: Tx, analysis: RunAnalysis, step: Step, failure: Failure, *, undoi
         "fallbacks": [{"step": s.id, **codec.plain(s.failure)} for s in fallbacks if s.failure],
         "traceback": next((e.traceback for e in reversed(endings) if e.traceback), None),
         "inputs": [source(tx, analysis, v) for v in (tries[-1].inputs if tries else step.inputs)],
-        "attempts": [_attempt(one) for one in tries],
+        "attempts": [_attempt(one) for one in tries if one.task is not Task.ORCHESTRATE],
         "refused": [e.failure.message for e in checks if isinstance(e, events.AttemptFailed)],
         "finding": _finding(analysis, step),
     }
@@ -205,9 +214,13 @@ def _finding(analysis: RunAnalysis, step: Step) -> str | None:
 
 
 def _fallbacks(analysis: RunAnalysis) -> list[View]:
-    """The failures that a fallback made up for, or that a `recover` caught."""
+    """The failures that a fallback made up for, or that a `recover` or an orchestrator caught."""
     found = []
     for step in analysis.state.steps.values():
+        for saga in caught_calls(analysis, step):
+            if saga.failure and (failed := analysis.failed_step(saga)):
+                caught = {"version": None, "origin": None, "served": f"caught:{step.id}"}
+                found.append(_made_up_for(analysis, failed, saga.failure) | caught)
         if step.primary or step.failure is None:
             continue
         last, view = analysis.chain(step)[-1], dict[str, Any](version=None, origin=None)
@@ -221,9 +234,13 @@ def _fallbacks(analysis: RunAnalysis) -> list[View]:
             if last.result and last.result.version is not None:
                 sealed = analysis.sealing(analysis.history.versions[last.result.version])
                 view |= {"version": last.result.version, "origin": sealed and _origin(sealed)}
-        tries = sum(one.task is Task.STAGE for one in analysis.attempts.get(step.id, []))
-        found.append({"step": step.id, **codec.plain(step.failure), "attempts": tries, **view})
+        found.append(_made_up_for(analysis, step, step.failure) | view)
     return found
+
+
+def _made_up_for(analysis: RunAnalysis, step: Step, failure: Failure) -> View:
+    tries = sum(one.task is Task.STAGE for one in analysis.attempts.get(step.id, []))
+    return {"step": step.id, **codec.plain(failure), "attempts": tries}
 
 
 def _breakers(tx: Tx, analysis: RunAnalysis) -> list[View]:

@@ -69,9 +69,11 @@ def verdict(found: View) -> str:
     """The end of a sentence that begins "This run". `found` is what `why.why` returns."""
     status, error = found["status"], found["error"]
     if status == "completed":
-        fell_back = found["fallbacks"] and count(len(found["fallbacks"]), "fallback")
+        caught = sum(one["served"].startswith("caught:") for one in found["fallbacks"])
+        fell_back = len(found["fallbacks"]) - caught
         refused = rejected(found)
-        caveats = [fell_back, refused and count(refused, "rejected verdict")]
+        numbers = {"fallback": fell_back, "caught failure": caught, "rejected verdict": refused}
+        caveats = [number and count(number, what) for what, number in numbers.items()]
         return "completed" + (f", with {text}" if (text := _joined(caveats)) else "")
     if status == "stuck" and all(
         cause["stage"] != error["stage"] or cause["kind"] != error["kind"] or cause["finding"]
@@ -142,6 +144,7 @@ def served(one: View) -> str:
         "cached": "cached result",
         "ask": "asked a person",
         "recover": f"caught {one['stage']}",
+        "caught": f"caught by {other}",
     }[way]
 
 

@@ -1,20 +1,31 @@
 """A run's events, sorted by step: what was tried, how each try ended, and what halted the run."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import chain
 
 from podwall.base.errors import InputError, NotFoundError
 from podwall.core import events
 from podwall.core.commands import Task
+from podwall.core.constructs.orchestrator import Orchestrator
 from podwall.core.decide import decide
 from podwall.core.events import Entry
 from podwall.core.graph import INPUT, NodeKind
 from podwall.core.requests import is_cancelled
 from podwall.core.state import RunState, Saga, Step
-from podwall.core.values import ErrorKind, Value
+from podwall.core.subcalls import CallCancelled, CallMade, CallUncaught, SubcallLog
+from podwall.core.values import ErrorKind, Failure, Value
 from podwall.ledger.history import History, Version
 
 SET = "set"  # in place of a fallback, on a version that a person gave to a fork
 _MOST_LISTED = 30
+_ENDINGS = (
+    events.Sealed,
+    events.AttemptFailed,
+    events.Crashed,
+    events.Chose,
+    events.Counted,
+    events.TimerFired,
+)
 
 
 @dataclass(slots=True)
@@ -27,6 +38,8 @@ class AttemptRecord:
     token: str
     start: Entry
     end: Entry | None = None
+    log: SubcallLog | None = None  # of an orchestrator: what its function was given
+    reports: list[CallMade | CallCancelled | CallUncaught] = field(default_factory=list)
 
     @property
     def ending(self) -> events.Event | None:
@@ -42,6 +55,13 @@ class RunAnalysis:
         self.findings: dict[str, Entry] = {}  # by step: an operator's latest resolution
         self.refused: set[int] = set()  # the seq of each request whose value a worker refused
         self.cancels_taken_back: set[int] = set()  # the seq of each retry that reversed a cancel
+        # By orchestrator: the saga of the call whose failure it last failed with.
+        self.raised: dict[Step, Saga] = {}
+        self.made_at: dict[Saga, int] = {}  # by a subcall's saga: the seq of its `call_made`
+        # By step: the seq at which its last ending took effect. For the step that decides a
+        # subcall, that is when the outcome was ready for the orchestrator, after any compensation.
+        self.ended_at: dict[str, int] = {}
+        self._last_to_end: dict[Saga, str] = {}  # by a subcall's saga: that step
         self._offers: dict[tuple[str | None, str | None], int] = {}  # by step or signal, and digest
         self._halts: dict[Saga, Step] = {}  # by saga: the step whose event last halted it
         for entry in history.entries:
@@ -49,11 +69,15 @@ class RunAnalysis:
             if isinstance(event, events.AttemptStarted):
                 job = state.jobs[event.step]
                 begun = AttemptRecord(job.task, job.inputs, event.attempt, event.token, entry)
+                begun.log = job.call.log if job.call else None
                 self.attempts.setdefault(event.step, []).append(begun)
             elif isinstance(event, events.Resolved):
                 self.findings[event.step] = entry
             elif isinstance(event, events.AttemptFailed):
                 self._note_refusal(event)
+                self._note_raised(state.steps[event.step], event.failure)
+            elif isinstance(event, CallMade | CallCancelled | CallUncaught):
+                self.attempts[event.step][-1].reports.append(event)
             if isinstance(event, events.Answered | events.Resolved | events.Signalled):
                 name = event.name if isinstance(event, events.Signalled) else event.step
                 self._offers[name, event.digest] = entry.seq
@@ -62,7 +86,7 @@ class RunAnalysis:
                 [saga for saga in step.frame.saga.lineage if not saga.halted] if step else []
             )
             was_cancelled = is_cancelled(state)
-            decide(state, entry)
+            self._decide(entry, step, not_halted)
             if was_cancelled and not is_cancelled(state):
                 self.cancels_taken_back.add(entry.seq)
             self._halts |= {saga: step for saga in not_halted if step and saga.halted}
@@ -74,6 +98,33 @@ class RunAnalysis:
     @property
     def links(self) -> dict[str, str]:
         return self.state.links
+
+    def _decide(self, entry: Entry, step: Step | None, not_halted: list[Saga]) -> None:
+        """Apply an event, and note what it means for the subcalls around its step."""
+        around = subcalls_around(step) if step else []
+        counts = [len(orchestrator.outcomes) for _, orchestrator in around]
+        decide(self.state, entry)
+        if step is None:
+            return
+        if isinstance(entry.event, _ENDINGS):
+            self.ended_at[step.id] = entry.seq
+            self._last_to_end |= {saga: step.id for saga, _ in around if saga in not_halted}
+        elif isinstance(entry.event, CallMade) and (own := orchestrator_of(step)):
+            self.made_at[own.frames[-1].saga] = entry.seq
+        for (saga, orchestrator), count in zip(around, counts, strict=True):
+            if len(orchestrator.outcomes) > count and saga in self._last_to_end:
+                self.ended_at[self._last_to_end[saga]] = entry.seq
+
+    def _note_raised(self, step: Step, failure: Failure) -> None:
+        if (orchestrator := orchestrator_of(step)) is None:
+            return
+        self.raised.pop(step, None)
+        reports = self.attempts[step.id][-1].reports
+        indexes = [one.index for one in reports if isinstance(one, CallUncaught)]
+        # A function that made other calls before it raised, as in a `finally`, names no call.
+        indexes = indexes or [one.index for one in orchestrator.outcomes if one.failure == failure]
+        if indexes:
+            self.raised[step] = orchestrator.frames[indexes[-1]].saga
 
     def _note_refusal(self, event: events.AttemptFailed) -> None:
         job = self.state.jobs[event.step]
@@ -100,11 +151,13 @@ class RunAnalysis:
         return [first, *(self.state.steps[name] for name in names if name in self.state.steps)]
 
     def failed_step(self, saga: Saga) -> Step | None:
-        """The step whose failure halted a saga."""
+        """The step whose failure halted a saga. Behind an uncaught `CallError`, the callee's."""
         if saga.failure is None:
             return None
         steps = [self._halts[saga]] if saga in self._halts else []
-        firsts = (step.primary or step for step in (*steps, *self.state.steps.values()))
+        if steps and (call := self.raised.get(steps[0])) and call.failure == saga.failure:
+            return self.failed_step(call)
+        firsts = (step.primary or step for step in chain(steps, self.state.steps.values()))
         return next((step for step in firsts if step.node.stage == saga.failure.stage), None)
 
     def version_named(self, name: str) -> Version:
@@ -131,6 +184,17 @@ class RunAnalysis:
             return "input"
         step = self.state.steps[version.step]
         return (step.primary or step).id
+
+
+def orchestrator_of(step: Step | None) -> Orchestrator | None:
+    """The record of the step's calls, if it is an orchestrator that has begun."""
+    return step.construct if step and isinstance(step.construct, Orchestrator) else None
+
+
+def subcalls_around(step: Step) -> list[tuple[Saga, Orchestrator]]:
+    """The saga of each subcall that the step is part of, and its caller. The outermost is first."""
+    lineage = step.frame.saga.lineage
+    return [(saga, caller) for saga in lineage if (caller := orchestrator_of(saga.opener))]
 
 
 def is_named(step: Step, name: str) -> bool:

@@ -10,7 +10,8 @@ from podwall.base.errors import NotFoundError
 from podwall.cli import output, reports
 from podwall.cli.debates import show_debate
 from podwall.cli.options import Json, Ledger, RunId, Since, age, reading
-from podwall.core import budget, events, pods
+from podwall.core import budget, events, pods, subcalls
+from podwall.core.graph import NodeKind
 from podwall.core.values import ACTIVE, Status
 from podwall.investigate import views
 from podwall.investigate.debates import debates
@@ -133,17 +134,27 @@ def _show(tx: Tx, past: history.History) -> None:
             f"{e.at - run.created:.3f}",
             e.event.kind,
             getattr(e.event, "step", ""),
-            _event_detail(tx, e),
+            _event_detail(tx, past, e),
         )
         for e in past.entries
     ]
     output.table(("event", "seconds", "kind", "step", "detail"), happened)
 
 
-def _event_detail(tx: Tx, entry: events.Entry) -> str:
+def _event_detail(tx: Tx, past: history.History, entry: events.Entry) -> str:
     match event := entry.event:
         case events.AttemptStarted():
-            return f"attempt {event.attempt}"
+            is_orchestrator = past.graph.node_of(event.step).kind is NodeKind.ORCHESTRATOR
+            return "its function runs" if is_orchestrator else f"attempt {event.attempt}"
+        case subcalls.CallMade():
+            arguments = payloads.raw(tx, event.digest)[1:-1][:400].decode(errors="ignore")
+            waited = ", ".join(map(str, event.after[:8])) + ("..." if event.after[8:] else "")
+            call = f"call {event.index}: {event.callee}({output.line(arguments, 70)})"
+            return call + (f", after {waited}" if waited else "")
+        case subcalls.CallCancelled() | subcalls.CallUncaught():
+            return f"call {event.index}"
+        case subcalls.Suspended():
+            return f"waits, and has had {output.count(event.received, 'outcome')}"
         case events.Sealed():
             return f"version {event.version}"
         case events.AttemptFailed():

@@ -110,7 +110,7 @@ def _sealed(attempt: Attempt, replay: Replay, log: SubcallLog, result: object) -
 
 def _failed(attempt: Attempt, replay: Replay, error: BaseException) -> Ending:
     """Its last calls and cancels are not reported: the halt of its saga stops them all."""
-    causes = _call_errors(error)
+    causes = call_errors(error)
     if not causes:
         raise fault_of(error)
     step, token, cause = attempt.call.step, attempt.token, causes[0]
@@ -120,10 +120,10 @@ def _failed(attempt: Attempt, replay: Replay, error: BaseException) -> Ending:
     return Ending(events.AttemptFailed(step, token, cause.failure, fatal=True))
 
 
-def _call_errors(error: BaseException) -> list[CallError]:
+def call_errors(error: BaseException) -> list[CallError]:
     """A `TaskGroup` wraps them."""
     if isinstance(error, BaseExceptionGroup):
-        return [found for inner in error.exceptions for found in _call_errors(inner)]
+        return [found for inner in error.exceptions for found in call_errors(inner)]
     return [error] if isinstance(error, CallError) else []
 
 

@@ -3,13 +3,13 @@ make the recorded calls. Nothing here waits or writes, so workers and `podwall c
 """
 
 import json
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
 from podwall.base.errors import ContractError
-from podwall.core.state import RunState
+from podwall.core.state import RunState, Step
 from podwall.core.subcalls import Subcall, SubcallLog, SubcallOutcome
 from podwall.core.values import Failure, Value
 from podwall.define.context import Context
@@ -142,26 +142,45 @@ class Replay:
         )
 
 
-def divergence(tx: Tx, code: Code, state: RunState) -> Failure | None:
-    """Replay every orchestrator that a run still needs. Nothing is called, and nothing written."""
-    raw_of = partial(payloads.raw, tx)
+@contextmanager
+def replayed(
+    code: Code, run_id: str, step: Step, log: SubcallLog, raw_of: RawOf
+) -> Iterator[Execution]:
+    """The step's function once it has had the log's outcomes. Nothing is called or written.
+
+    Raises `DivergedError`, or `ContractError` if today's code cannot read the step's inputs.
+    """
+    inputs = zip(code.function(step.node).inputs, step.inputs, strict=False)
+    arguments = [one.contract.read(raw_of(v), code.versions_of(v)) for one, v in inputs]
+    replay = Replay(code, run_id, step.id, step.frame.iteration, arguments)
+    try:
+        replay.deliver(log, replay.outstanding(log, log.outcome_count), raw_of)
+        replay.compare(log, raw_of)
+        yield replay.execution
+    finally:
+        replay.execution.close()
+
+
+def divergences(
+    code: Code, run_id: str, state: RunState, raw_of: RawOf
+) -> Iterator[tuple[Step, DivergedError]]:
+    """Replay every orchestrator that a run still needs, and give those that leave the record."""
     for step in state.steps.values():
         log = step.construct.log() if step.construct else None
         if log is None or step.result or step.frame.saga.outermost_halted():
             continue
         try:
-            inputs = zip(code.function(step.node).inputs, step.inputs, strict=False)
-            arguments = [one.contract.read(raw_of(v), code.versions_of(v)) for one, v in inputs]
-        except ContractError:  # the run will fail here, which strands nothing
-            continue
-        replay = Replay(code, state.run_id, step.id, step.frame.iteration, arguments)
-        try:
-            replay.deliver(log, replay.outstanding(log, log.outcome_count), raw_of)
-            replay.compare(log, raw_of)
+            # An input that cannot be read makes the run fail here, which strands nothing.
+            with suppress(ContractError), replayed(code, run_id, step, log, raw_of):
+                pass
         except DivergedError as error:
-            return incompatible(state.run_id, step.node.stage, str(error))
-        finally:
-            replay.execution.close()
+            yield step, error
+
+
+def divergence(tx: Tx, code: Code, state: RunState) -> Failure | None:
+    """Why today's orchestrators would strand the run, if they would."""
+    for step, error in divergences(code, state.run_id, state, partial(payloads.raw, tx)):
+        return incompatible(state.run_id, step.node.stage, str(error))
     return None
 
 
