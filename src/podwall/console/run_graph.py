@@ -3,9 +3,11 @@
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
+from podwall.base import text
 from podwall.console.layout import HEIGHT, Layout, lay_out
 from podwall.core import events
 from podwall.core.commands import Task
+from podwall.core.constructs.orchestrator import Orchestrator
 from podwall.core.graph import INPUT, NodeKind
 from podwall.core.state import Step
 from podwall.core.values import ErrorKind
@@ -59,17 +61,22 @@ class RunGraph:
     node_height: int = HEIGHT
 
 
-def run_graph_of(analysis: RunAnalysis, found: View) -> RunGraph | None:
-    """`found` is what `why` says. None if the graph is too large to draw."""
+def short_title(title: str) -> str:
+    return title if len(title) <= _TITLE_LENGTH else title[: _TITLE_LENGTH - 1] + "…"
+
+
+def run_graph_of(analysis: RunAnalysis, reader: "NodeStates") -> RunGraph | None:
+    """None if the graph is too large to draw."""
     drawing = draw(analysis.history.graph)
     if len(drawing.boxes) > MAX_NODES + 2:
         return None
-    reader = _NodeStates(analysis, found)
     nodes = [reader.node(box) for box in drawing.boxes]
     return RunGraph(nodes, lay_out(drawing, {node.box.id: node.width for node in nodes}))
 
 
-class _NodeStates:
+class NodeStates:
+    """The state of each step, and of each node. `found` is what `why` says."""
+
     def __init__(self, analysis: RunAnalysis, found: View) -> None:
         self._analysis, self._state = analysis, analysis.state
         self._effects = {one["step"]: one["state"] for one in found["effects"]}
@@ -83,9 +90,7 @@ class _NodeStates:
 
     def node(self, box: Box) -> NodeBox:
         """Boxes come in the drawing's order, so a construct comes before what is in it."""
-        title = (
-            box.title if len(box.title) <= _TITLE_LENGTH else box.title[: _TITLE_LENGTH - 1] + "…"
-        )
+        title = short_title(box.title)
         if box.id in (INPUT, OUTPUT):
             value = self._state.input if box.id == INPUT else self._state.output
             state = "done" if value else "not_reached"
@@ -97,9 +102,11 @@ class _NodeStates:
             around = self._steps[box.parent or ""]
             if box.parent in self._skipped or (around and all(map(self._has_chosen, around))):
                 self._skipped.add(box.id)
-                return NodeBox(box, title, "skipped", "skipped", None, None)
+                is_callee = bool(around) and around[0].node.kind is NodeKind.ORCHESTRATOR
+                caption = "not called" if is_callee else "skipped"
+                return NodeBox(box, title, "skipped", caption, None, None)
             return NodeBox(box, title, "not_reached", "not reached", None, None)
-        states = [self._state_of(step) for step in steps]
+        states = [self.state_of(step) for step in steps]
         state, caption = min(states, key=lambda one: _WORST_FIRST.index(one[0]))
         worst = steps[states.index((state, caption))]
         version = worst.promise.value.version if worst.promise.value and len(steps) == 1 else None
@@ -113,7 +120,7 @@ class _NodeStates:
         has_chosen = choice is not None and isinstance(choice.ending, events.Chose)
         return step.promise.value is not None or (step.node.kind is NodeKind.SWITCH and has_chosen)
 
-    def _state_of(self, first: Step) -> tuple[str, str]:
+    def state_of(self, first: Step) -> tuple[str, str]:
         """A step's state, and a few words on it."""
         state, step = self._state, self._analysis.chain(first)[-1]
         effect, job = self._effects.get(step.id), state.jobs.get(step.id)
@@ -153,6 +160,8 @@ class _NodeStates:
             made = "done" if value.version is None else f"v{value.version}"
             if step.construct and (items := step.construct.items()) is not None:
                 return "done", f"{made} · {len(items):,} items"
+            if isinstance(step.construct, Orchestrator):
+                return "done", f"{made} · {text.count(len(step.construct.subcalls), 'call')}"
             attempts = sum(one.task is Task.STAGE for one in tries)
             return "done", made + (f" · {attempts} attempts" if attempts > 1 else "")
         if step.missing:

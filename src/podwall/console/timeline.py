@@ -8,6 +8,9 @@ from dataclasses import dataclass, replace
 
 from podwall.core import events
 from podwall.core.commands import Task
+from podwall.core.constructs.orchestrator import Orchestrator
+from podwall.core.state import Saga
+from podwall.core.subcalls import CallCancelled
 from podwall.ledger.analysis import AttemptRecord, RunAnalysis
 
 MAX_ROWS = 200
@@ -55,13 +58,16 @@ def timeline_of(analysis: RunAnalysis, now: float) -> Timeline:
     entries = analysis.history.entries
     now = entries[-1].at if analysis.state.ended else max(now, entries[-1].at)
     found: dict[tuple[str, bool], list[Bar]] = {}
-    for step, bar in _waits(analysis, now):
+    for step, bar in [*_orchestrators(analysis, now), *_waits(analysis, now)]:
         found.setdefault((step, False), []).append(bar)
+    busy = []  # an orchestrator only waits for its calls, so a pause under it is still a pause
     for step, tries in analysis.attempts.items():
         for one in tries:
-            found.setdefault((step, one.task is Task.COMPENSATE), []).append(_bar(one, now))
+            if one.task is not Task.ORCHESTRATE:
+                busy.append(_bar(one, now))
+                found.setdefault((step, one.task is Task.COMPENSATE), []).append(busy[-1])
     rows = [StepRow(*key, sorted(bars, key=lambda bar: bar.began)) for key, bars in found.items()]
-    axis = _Axis(entries[0].at, now, [b for row in rows for b in row.bars if b.state != "waiting"])
+    axis = _Axis(entries[0].at, now, busy)
     shown = sorted(rows, key=lambda row: row.succeeded)[:MAX_ROWS]
     shown.sort(key=lambda row: row.bars[0].began)
     placed = [replace(row, bars=list(map(axis.place, row.bars[-_MAX_BARS:]))) for row in shown]
@@ -78,14 +84,46 @@ def _bar(attempt: AttemptRecord, now: float) -> Bar:
     return Bar(attempt.start.at, ended, state, note, is_attempt=is_attempt)
 
 
+def _orchestrators(analysis: RunAnalysis, now: float) -> list[tuple[str, Bar]]:
+    """One bar covers all of an orchestrator's short attempts, up to its result or its failure."""
+    steps, bars = analysis.state.steps, []
+    unfinished: dict[str, Bar] = {}
+    for _, at, event, *_ in analysis.history.entries:
+        if not isinstance(event, events.AttemptStarted | events.Report):
+            continue
+        if not isinstance(steps[event.step].construct, Orchestrator):
+            continue
+        began = unfinished.pop(event.step).began if event.step in unfinished else at
+        if isinstance(event, events.Sealed):
+            bars.append((event.step, Bar(began, at, "sealed")))
+        elif isinstance(event, events.AttemptFailed):
+            bars.append((event.step, Bar(began, at, "failed", event.failure.message)))
+        else:
+            unfinished[event.step] = Bar(began, at, "stopped")
+    for step, bar in unfinished.items():
+        is_halted = steps[step].frame.saga.outermost_halted()
+        bars.append((step, bar if is_halted else Bar(bar.began, now, "running")))
+    return bars
+
+
 def _waits(analysis: RunAnalysis, now: float) -> list[tuple[str, Bar]]:
-    waits, since = [], dict[str, float]()
+    state, waits, since = analysis.state, [], dict[str, float]()
+    cancels: dict[Saga, float] = {}
     for _, at, event, *_ in analysis.history.entries:
         if isinstance(event, events.Asked | events.AwaitingSignal):
             since.setdefault(event.step, at)
         elif isinstance(event, _WAIT_ENDS) and event.step in since:
             waits.append((event.step, Bar(since.pop(event.step), at, "waiting")))
-    return waits + [(step, Bar(at, now, "waiting")) for step, at in since.items()]
+        elif isinstance(event, CallCancelled):
+            orchestrator = state.steps[event.step].construct
+            assert isinstance(orchestrator, Orchestrator)
+            cancels[orchestrator.frames[event.index].saga] = at
+    for step, at in since.items():
+        # No event closes a wait for a signal when its call is cancelled.
+        sagas = state.steps[step].frame.saga.lineage
+        ended = min((cancels.get(saga, now) for saga in sagas if saga.halted), default=now)
+        waits.append((step, Bar(at, max(at, ended), "waiting")))
+    return waits
 
 
 class _Axis:

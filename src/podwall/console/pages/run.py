@@ -6,13 +6,14 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Query, Request, Response
 
 from podwall.base.errors import ConflictError, InputError
+from podwall.console.calls import arguments_at, calls_of
 from podwall.console.forms import value_of
 from podwall.console.pages.actions import Posted, act
 from podwall.console.pages.choices import choices_of, form_for, signal_forms
 from podwall.console.pages.debate import show_debate
 from podwall.console.pages.version import show_version
 from podwall.console.rendering import page, url
-from podwall.console.run_graph import run_graph_of
+from podwall.console.run_graph import NodeStates, run_graph_of
 from podwall.console.site import site_of
 from podwall.console.timeline import timeline_of
 from podwall.core.events import Finding, Progress
@@ -39,6 +40,9 @@ def read_run(
     against: Number = None,
     raw: bool = False,
     first: Number = None,
+    calls: Number = None,
+    state: str = "",
+    arguments: Number = None,
 ) -> Response:
     def show(tx: Tx) -> Response:
         analysis = RunAnalysis(history.load(tx, run or id))
@@ -46,7 +50,9 @@ def read_run(
             return show_debate(request, tx, analysis, pod)
         if version is not None:
             return show_version(request, tx, analysis, version, against, raw=raw)
-        return _show(request, tx, analysis, first or 0)
+        if arguments is not None:
+            return Response(arguments_at(tx, analysis, arguments), media_type="application/json")
+        return _show(request, tx, analysis, first or 0, first_call=calls or 0, call_state=state)
 
     return site_of(request).read(show)
 
@@ -94,7 +100,15 @@ async def _signal_or_resolve(request: Request, run: str, posted: Posted, by: str
 
 
 def _show(
-    request: Request, tx: Tx, analysis: RunAnalysis, first: int, status: int = 200, **values: Any
+    request: Request,
+    tx: Tx,
+    analysis: RunAnalysis,
+    first: int,
+    status: int = 200,
+    *,
+    first_call: int = 0,
+    call_state: str = "",
+    **values: Any,
 ) -> Response:
     found, run, versions = (
         why(tx, analysis.history),
@@ -109,6 +123,7 @@ def _show(
             if isinstance(entry.event, Progress) and entry.event.step in analysis.state.jobs
         }.values()
     ]
+    states = NodeStates(analysis, found)
     needs_worker = run.status in ACTIVE or (run.due is not None and run.due <= tx.now)
     return page(
         request,
@@ -122,7 +137,8 @@ def _show(
         choices=choices_of(tx, analysis.history),
         question_of=partial(inbox.id_of, analysis.id, "question"),
         progress=progress,
-        graph=run_graph_of(analysis, found),
+        graph=run_graph_of(analysis, states),
+        calls=calls_of(tx, analysis, states, first_call, call_state),
         timeline=timeline_of(analysis, tx.now),
         versions=[(one, analysis.place_of(one)) for one in versions[first : first + _VERSIONS]],
         previews={step["version"]: step["detail"] for step in found["steps"]},

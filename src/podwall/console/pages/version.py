@@ -2,6 +2,7 @@
 
 from fastapi import Request, Response
 
+from podwall.console.calls import call_around
 from podwall.console.rendering import page
 from podwall.investigate import views
 from podwall.investigate.diff import diff_versions
@@ -33,6 +34,7 @@ def show_version(
         total=len(versions),
         parents=[versions[parent] for parent in sealed.parents],
         children=[one for one in versions if number in one.parents],
+        call=call_around(analysis, sealed.step),
         other=other,
         changes=diff_versions(tx, other, sealed)["changes"] if other else [],
     )
