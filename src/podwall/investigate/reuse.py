@@ -21,7 +21,7 @@ from podwall.core.constructs import construct_of
 from podwall.core.graph import NodeKind
 from podwall.core.reports import is_plain
 from podwall.core.state import Saga, Step
-from podwall.core.subcalls import CallMade, Suspended
+from podwall.core.subcalls import CallMade, SubcallOutcome, Suspended
 from podwall.core.values import Value
 from podwall.define import decimals
 from podwall.define.contracts import Contract, Payload
@@ -39,7 +39,7 @@ from podwall.ledger.analysis import (
     subcalls_around,
 )
 from podwall.ledger.sql import Tx
-from podwall.work.orchestrators.replay import divergences, is_same_outcome
+from podwall.work.orchestrators.replay import divergences
 from podwall.work.outside_values import as_json
 from podwall.work.programs import Code
 
@@ -223,7 +223,7 @@ class Reuse:
         new = slice(self._compared.get(step.id, 0), log.outcome_count)
         self._compared[step.id] = log.outcome_count
         return len(orchestrator.outcomes) >= log.outcome_count and all(
-            is_same_outcome(now, then) and now.may_have_happened == then.may_have_happened
+            _as_received(now) == _as_received(then)
             for now, then in zip(orchestrator.outcomes[new], log.outcomes[new], strict=True)
         )
 
@@ -314,6 +314,12 @@ class Reuse:
 
 def _arities(step: Step) -> dict[str, int]:
     return {block.label: block.arity for block in step.node.blocks}
+
+
+def _as_received(outcome: SubcallOutcome) -> tuple[object, ...]:
+    """What the function can see of it. A result's version is left out, since a fork renumbers."""
+    digest = outcome.result.digest if outcome.result else None
+    return outcome.index, digest, outcome.failure, outcome.may_have_happened
 
 
 def _may_have_happened(old: Step) -> bool:
