@@ -112,7 +112,7 @@ def test_a_fault_at_the_orchestrator_itself_is_refused(name):
 
 
 def test_an_override_of_a_step_that_nothing_has_is_refused():
-    refused = pytest.raises(InputError, match="They have double, hold")
+    refused = pytest.raises(InputError, match=r"They have .*hold, hold\[N]")
     with refused, Sandbox(overrides={"hlod[1]": abs}) as sandbox:
         sandbox.run_sync(booking, 1)
 

@@ -101,12 +101,11 @@ class FaultyRegistry(ProgramRegistry):
                 if node.compensation:
                     compensable |= {node.id, node.function}
             looped |= {node.id for node in looped_nodes(graph)}
+        replaceable = functions | {f"{node_id}[N]" for node_id in looped & steps}
         for name in self.overrides if functions else ():
             node_id, is_item, _ = name.partition("[")
-            if is_item and node_id not in looped & steps:
-                raise _unknown("a stage with numbered steps, as in", name, looped & steps)
-            if not is_item and name not in functions:
-                raise _unknown("a function to override named", name, functions)
+            if (f"{node_id}[N]" if is_item else name) not in replaceable:
+                raise _unknown("a function to override named", name, replaceable)
         for fault in self.injections if functions else ():
             name, is_item, _ = fault.name.partition("[")
             if name in orchestrators:
