@@ -8,7 +8,7 @@ from uuid import uuid4
 
 import pytest
 
-from podwall import DefinitionError, Ref, Resource, context, orchestrator, pipeline, stage
+from podwall import DefinitionError, Ref, Resource, ask, context, orchestrator, pipeline, stage
 from podwall.define.pipeline import program_of
 from podwall.testing import Sandbox
 
@@ -53,6 +53,8 @@ async def in_timeout():
         (lambda: other.call(1), "not in its uses="),
         (lambda: asyncio.gather(other.call(1)), "not in its uses="),
         (lambda: double.or_skip().call(1), "give it a name"),
+        (lambda: double(1), r"await its \.call"),
+        (lambda: ask("desk", "Well?", answer=int), "in a pipeline, and call that"),
         (lambda: double.call("one"), "'n' is no valid int"),
         (lambda: double.call(), r"takes \(n: int\)"),
         (lambda: asyncio.sleep(1), "cannot use a timer.*timeout="),
@@ -129,6 +131,15 @@ def test_what_cannot_be_an_orchestrator_is_refused_at_definition():
         orchestrator(uses=double, at_most=1)
     with pytest.raises(DefinitionError, match="at_most"):
         orchestrator(uses=[double], at_most=0)
+
+
+def test_it_cannot_be_run_without_a_pipeline():
+    @orchestrator(uses=[double], at_most=1)
+    async def alone(n: int) -> int:
+        return n
+
+    with pytest.raises(DefinitionError, match=r"'alone'> is not a pipeline.*Wire it into one"):
+        program_of(alone)
 
 
 def test_only_a_graph_that_has_one_needs_the_newer_rules():

@@ -17,6 +17,7 @@ from podwall.define.envelopes import Envelopes
 from podwall.define.functions import Function, Input, positional_count, users_line
 from podwall.define.naming import describe
 from podwall.define.refs import Ref, as_ref
+from podwall.define.wiring import CALLER
 
 _current: ContextVar["Builder"] = ContextVar("podwall_builder")
 
@@ -44,9 +45,14 @@ class Builder:
     def current(who: str) -> "Builder":
         builder = _current.get(None)
         if builder is None:
+            fix = "To call a stage as a plain function, use its .fn."
+            if CALLER.get(None) is not None:  # where .fn would run again at every replay
+                fix = (
+                    "In an orchestrator, list it in uses= and await its .call(...). "
+                    "Put an ask, a wait_for or a loop in a pipeline, and call that."
+                )
             raise DefinitionError(
-                f"{users_line()}: {who} is used outside a @pipeline function. "
-                "To call a stage as a plain function, use its .fn."
+                f"{users_line()}: {who} is used outside a @pipeline function. {fix}"
             )
         return builder
 

@@ -60,7 +60,8 @@ AnyPipeline = Pipeline[Any, *tuple[Any, ...]]
 def program_of(given: object) -> Program:
     """The program of a pipeline that can be run directly."""
     if not isinstance(given, Pipeline):
-        raise DefinitionError(f"{given!r:.80} is not a pipeline, which @pipeline makes.")
+        fix = " Wire it into one, and run that." if isinstance(given, Wireable) else ""
+        raise DefinitionError(f"{given!r:.80} is not a pipeline, which @pipeline makes.{fix}")
     if len(given._program.inputs) != 1:
         raise DefinitionError(
             f"Pipeline '{given.name}' has {len(given._program.inputs)} inputs, but one that is run "
