@@ -181,6 +181,12 @@ async def test_a_fork_sets_the_result_of_a_call(harness):
     assert "look" not in harness.world.calls
 
 
+async def test_a_fork_from_a_call_that_the_function_gave_up_is_told_so(harness):
+    await finished(harness)
+    with pytest.raises(InputError, match=r"'plan' went on without endless\[0].*from 'plan'"):
+        await harness.fork(research, "endless")
+
+
 async def test_a_changed_function_forks_only_from_itself(harness):
     await finished(harness)
     changed = research_with(first=9)
@@ -294,6 +300,7 @@ async def test_check_replays_a_parked_run(harness):
 def test_the_graph_takes_the_result_from_the_function():
     graph = program_of(research).graph
     assert "  plan(input) -> int  [orchestrator, at most 50 calls]" in as_text(graph).splitlines()
+    assert "      look(arguments[0]) -> int" in as_text(graph).splitlines()
     assert [one.source for one in draw(graph).arrows if one.target == "$output"] == ["plan"]
 
 

@@ -123,22 +123,26 @@ def _arm(block: Block) -> str:
 
 def _block_lines(graph: Graph, block: Block, indent: str) -> Iterator[str]:
     for node in map(graph.nodes.__getitem__, block.nodes):
-        line = f"{indent}{node.id}({', '.join(map(_named, node.inputs))})"
+        line = f"{indent}{node.id}({', '.join(_named(graph, one) for one in node.inputs)})"
         if node.contract and (not node.blocks or construct_of(node).has_own_result):
             line += f" -> {_label(graph, node.contract)}"
-        notes = [*(f"after {_named(Source(name))}" for name in node.after), *_notes(graph, node)]
+        notes = [f"after {_named(graph, Source(name))}" for name in node.after]
+        notes += _notes(graph, node)
         yield line + (f"  [{'; '.join(notes)}]" if notes else "")
         for inner in node.blocks:
             if inner.label:
                 yield f"{indent}  {inner.label}:"
             yield from _block_lines(graph, inner, indent + ("    " if inner.label else "  "))
-    yield f"{indent}gives {_named(block.result)}"
+    yield f"{indent}gives {_named(graph, block.result)}"
 
 
-def _named(source: Source) -> str:
+def _named(graph: Graph, source: Source) -> str:
     if source.node is None:
         return f"{source.literal:.40}"
     path = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in source.path)
+    holder, is_argument, _ = source.node.rpartition("$")
+    if is_argument and holder in graph.nodes and construct_of(graph.nodes[holder]).has_own_result:
+        return f"arguments{path}"  # of a call. With the callee's name it would read as a step's id
     return source.node.removeprefix("$").replace("$", ".") + path
 
 

@@ -14,7 +14,7 @@ from podwall.investigate.effects import GONE, Effect, effects_of, has_effect, pr
 from podwall.investigate.reuse import NOTHING, Reuse
 from podwall.investigate.views import View
 from podwall.ledger import history, lookups, payloads, runs, workers
-from podwall.ledger.analysis import SET, RunAnalysis
+from podwall.ledger.analysis import SET, RunAnalysis, is_named, subcalls_around
 from podwall.ledger.history import History
 from podwall.ledger.journal import Author, Journal
 from podwall.ledger.lookups import FORKED_FROM
@@ -91,10 +91,7 @@ class Fork:
             )
         reuse = Reuse(tx, analysis, code, self.names, self.change)
         if reuse.dry.state.ended and reuse.given is None:
-            raise InputError(
-                f"Run '{analysis.id}' took a way that does not pass {', '.join(self.names)}, so a "
-                "fork would run nothing. Fork from the test that chose the way."
-            )
+            raise InputError(self._why_nothing_would_run(analysis))
         new_id = self._free_id(tx) if self.id is None else check_id(self.id)
         reuse.check_orchestrators(new_id)
         effects = [*_fates(tx, analysis, reuse.dry.state)]
@@ -113,6 +110,21 @@ class Fork:
             "risky": any(effect["risky"] for effect in effects),
         }
         return plan, reuse
+
+    def _why_nothing_would_run(self, analysis: RunAnalysis) -> str:
+        for step in analysis.state.steps.values():
+            if any(is_named(step, name) for name in self.names) and (
+                callers := subcalls_around(step)
+            ):
+                caller = callers[0][1].step.id
+                return (
+                    f"In run '{analysis.id}', '{caller}' went on without {step.id}, so a fork "
+                    f"would run nothing. Fork from a call whose result it used, or from '{caller}'."
+                )
+        return (
+            f"Run '{analysis.id}' took a way that does not pass {', '.join(self.names)}, so a "
+            "fork would run nothing. Fork from the test that chose the way."
+        )
 
     def _free_id(self, tx: Tx) -> str:
         ids = (check_id(f"{self.original}-fork-{number}") for number in itertools.count(1))
