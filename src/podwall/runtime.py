@@ -337,24 +337,31 @@ class Runtime:
         result: object = _NO_RESULT,
         not_done: bool = False,
         undone: bool = False,
+        keep: bool = False,
         by: str | None = None,
     ) -> Run[Any]:
-        """Record what a person found out about the stage at which a run is stuck.
+        """Record what a person found out, or decided, about the stage at which a run is stuck.
 
-        Give exactly one of `result`, `not_done` and `undone`. It returns once that is stored.
+        Give exactly one of `result`, `not_done`, `undone` and `keep`. It returns once that is
+        stored.
 
         Args:
             id: The run's id.
-            stage: The stage's name, or the step's id if several steps of it are stuck.
+            stage: The stage's name, or the step's id if several steps of it are stuck. With
+                `keep`, the name means all of them.
             result: The stage in doubt did have its effect, and this is its result.
             not_done: The stage in doubt had no effect, so it counts as failed.
             undone: The effect has been undone by hand.
-            by: Who found it out, for the ledger. Default: your login name.
+            keep: The effect stands, and the rest is undone around it. It is for an irreversible
+                stage that succeeded, or a stage whose compensation gave up.
+            by: Who said so, for the ledger. Default: your login name.
         """
-        given = (result is not _NO_RESULT, not_done, undone)
+        given = (result is not _NO_RESULT, not_done, undone, keep)
         findings = [finding for finding, found in zip(Finding, given, strict=True) if found]
         if len(findings) != 1:
-            raise InputError("Resolving takes exactly one finding: a result, not done, or undone.")
+            raise InputError(
+                "Resolving takes exactly one finding: a result, not done, undone, or keep."
+            )
         requests = self._worker.requests
         return await self._woken(await requests.resolve(id, stage, findings[0], result, by))
 

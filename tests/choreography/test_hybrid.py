@@ -5,7 +5,9 @@ import asyncio
 import pytest
 
 from podwall import Choreography, ConflictError, Ref, ask, pipeline
-from podwall.ledger import prune
+from podwall.investigate import wording
+from podwall.investigate.why import why
+from podwall.ledger import history, prune
 from podwall.ledger.database import Database
 from tests.choreography.shop import (
     Charged,
@@ -123,6 +125,36 @@ async def test_an_irreversible_effect_stops_the_undoing_for_a_person(site):
         await undo_is(site, "cancelled")
     assert calls(site, "undo") == ["undo ship 1", "undo reserve 1"]
     assert calls(site, "pay") == ["pay 1"]
+
+
+async def test_the_undoing_goes_around_an_effect_that_a_person_keeps(site):
+    pay = subscriber("pay", Reserved, Charged, undo=False, irreversible=True)
+    site.world.set("fail ship")
+    async with site.runtime(Choreography("shop", saga=[reserve, pay, ship])) as runtime:
+        await runtime.publish(Order(n=1), id="o")
+        await undo_is(site, "stuck")
+        await runtime.resolve(closure(site)["undo"], "pay", keep=True)
+        await undo_is(site, "cancelled")
+    assert calls(site, "undo") == ["undo ship 1", "undo reserve 1"]
+    assert wording.undoing(closure(site)) == (
+        "The rest has been undone. A person let the effect of pay stand."
+    )
+
+
+async def test_a_dead_letter_with_a_kept_effect_is_not_redelivered(site):
+    site.world.set("fail reserve")
+    site.world.set("fail undo reserve")
+    async with site.runtime(Choreography("shop", stages=[reserve])) as runtime:
+        await runtime.publish(Order(n=1), id="o")
+        await runtime.idle()
+        [page] = await runtime.inbox()
+        await runtime.resolve(page.run, "reserve", keep=True)
+        await until(lambda: dead(site))
+        with pytest.raises(ConflictError, match="would repeat the effect of 'reserve'"):
+            await redeliver(runtime, dead(site)[0]["id"])
+    advised = site.read(lambda tx: why(tx, history.load(tx, page.run)))["next"]
+    assert advised[0]["command"].endswith("--discard")
+    assert calls(site, "reserve") == ["reserve 1"]
 
 
 async def test_a_correlation_in_which_nothing_was_done_opens_again(site):

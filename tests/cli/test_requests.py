@@ -1,6 +1,8 @@
 """What an operator does to runs, with a worker that comes afterwards."""
 
-from tests.cli.shell import calls
+import os
+
+from tests.cli.shell import ROOT, calls
 
 ASKING = ("run", "app.py:orders", '{"units": 5, "fate": "ask"}', "--id", "x")
 
@@ -39,6 +41,24 @@ def test_a_payment_in_doubt_takes_the_result_that_a_person_found(shop):
     assert "--not-done" in shop("resolve", "x", "pay", code=2).err
     shop("resolve", "x", "pay", "--result", '"receipt 7"')
     assert carried_on(shop)["output"] == "receipt 7" and calls(shop, "pay") == ["x"]
+
+
+def test_effects_that_are_kept_stand_and_the_rest_is_undone(podwall):
+    podwall.write("app.py", "from tests.mailing import mailing")
+    podwall.env["PYTHONPATH"] = os.pathsep.join([str(ROOT), str(ROOT / "src")])
+    stuck = podwall("run", "app.py:mailing", "[1, 2]", "--id", "x", code=1).out
+    assert "To let it stand, and undo the rest: podwall resolve x 'send[" in stuck
+    assert "podwall resolve x send --keep" in podwall("why", "x").out
+    assert "with one of" in podwall("resolve", "x", "send", "--keep", "--undone", code=2).err
+    follows = "What send[0], send[1] did stands. A worker undoes hold. The run ends as failed."
+    assert follows in podwall("resolve", "x", "send", "--keep", "--dry-run").out
+    assert podwall("show", "x", "--json").json["status"] == "stuck"
+    assert follows in podwall("resolve", "x", "send", "--keep", "--by", "ann").out
+    assert carried_on(podwall)["status"] == "failed"
+    assert "ann let the effect of send[0], send[1] stand" in podwall("show", "x").out
+    explained = podwall("why", "x").out
+    assert "Effects: 1 undone, and 2 STILL STANDING." in explained
+    assert explained.count("kept by ann, and stands") == 2
 
 
 def test_a_signal_reaches_the_run_that_waits(shop):

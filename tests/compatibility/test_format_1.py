@@ -35,6 +35,16 @@ def test_it_reads_as_it_was_written(podwall):
     assert podwall("check", "app.py", "--json").json["ok"]
 
 
+def test_an_effect_of_one_of_its_runs_can_be_kept(podwall):
+    podwall("cancel", "doubt")
+    podwall("resolve", "doubt", "pay", "--result", '{"total": 7}')
+    podwall("worker", "app.py", "--until-idle")
+    podwall("resolve", "doubt", "pay", "--keep")
+    podwall("worker", "app.py", "--until-idle")
+    assert runs_of(podwall)["doubt"]["status"] == "cancelled"
+    assert podwall("verify", "--json").json["ok"]
+
+
 def test_its_open_runs_finish_and_repeat_nothing_that_was_sealed(podwall):
     [question] = podwall("inbox", "--owner=sales", "--json").json
     podwall("answer", question["id"], "5")

@@ -17,6 +17,7 @@ LISTS_WITHOUT_KEYS = {
     "bisect .together.inputs[].path",
     "check .warnings",
     "show .parents",
+    "trace .closed[].kept",
     "why .causes[].inputs[].path",
     "why .pods[].changes[].new_evidence",
 }

@@ -23,6 +23,7 @@ class Guarantees:
         self.landed = set()  # irreversible steps that are known to have happened
         self.questions = set()
         self.pages = set()
+        self.kept = set()
         self.status = Status.RUNNING
 
     def see_event(self, event, call):
@@ -39,6 +40,11 @@ class Guarantees:
                 self.choices[call.step] = event.items
             case events.Compensated():
                 self._see_undone(call.step)
+            case events.Resolved(finding=Finding.KEEP):
+                assert event.step in {*self.owed, *self.landed}, "an effect in doubt is kept"
+                self.owed = [step for step in self.owed if step != event.step]
+                self.landed.discard(event.step)
+                self.kept.add(event.step)
             case events.Resolved() if event.step in self.owed:
                 self._see_undone(event.step)
             case events.Resolved():
@@ -104,6 +110,7 @@ class Guarantees:
     def _check_call(self, call, others):
         step = call.step
         assert step not in [other.step for other in others], "two attempts overlap"
+        assert step not in self.kept, "a kept effect is undone, or made again"
         self.inputs[step, call.task] = call.inputs
         halted = next((saga for saga in self._sagas(step) if saga.halted), None)
         if call.task is Task.COMPENSATE:

@@ -43,7 +43,9 @@ def side_by_side(number):
 
 
 def played(draw, script):
-    """`hold` succeeds, `hold!` fails, `hold?` starts, `hold+` overruns, `hold=` is resolved."""
+    """`hold` succeeds, `hold!` fails, `hold?` starts, `hold+` overruns, `hold=` is undone by hand,
+    and `hold*` is kept.
+    """
 
     @pipeline
     def drawn(number: Ref[int]) -> Ref[int]:
@@ -53,7 +55,7 @@ def played(draw, script):
     links = {"closed_by": "letter"} if script.startswith("closed") else {}
     run.append(events.RunStarted("", "", "", events.FORMAT, events.RULES, links=links))
     for word in script.removeprefix("closed").split():
-        step = word.rstrip("!?+=")
+        step = word.rstrip("!?+=*")
         if word == "cancel":
             run.append(events.CancelRequested())
         elif word == "strand":
@@ -66,6 +68,8 @@ def played(draw, script):
             run.append(events.Overran(step, run.start(step)))
         elif word.endswith("="):
             run.append(events.Resolved(step, Finding.UNDONE))
+        elif word.endswith("*"):
+            run.append(events.Resolved(step, Finding.KEEP))
         else:
             run.succeed(step)
     return run
@@ -92,6 +96,7 @@ def accepted(run):
 
 FAILS, CANCELLED = "The run ends as failed.", "The run ends as cancelled."
 UNDOES_HOLD = "A worker undoes hold. "
+PAY_STANDS, BOOK_STANDS = "What pay did stands. ", "What book did stands. "
 PAID = "The run is stuck at pay, which cannot be undone."
 DOUBT = "The run is stuck at pay, which may or may not have happened."
 HOLD_STAYS = " Until that is settled, nothing undoes hold."
@@ -112,7 +117,11 @@ TABLE = {
     "a compensation gave up, and the stage has a result": (
         booking,
         "hold book plain! book!",
-        {"retry": f"A worker undoes book, then hold. {FAILS}", "book undone": UNDOES_HOLD + FAILS},
+        {
+            "retry": f"A worker undoes book, then hold. {FAILS}",
+            "book undone": UNDOES_HOLD + FAILS,
+            "book keep": BOOK_STANDS + UNDOES_HOLD + FAILS,
+        },
     ),
     "a compensation gave up, and the stage has no result": (
         booking,
@@ -121,6 +130,7 @@ TABLE = {
             "retry": f"A worker undoes book, then hold. {FAILS}",
             "book not_done": UNDOES_HOLD + FAILS,
             "book undone": UNDOES_HOLD + FAILS,
+            "book keep": BOOK_STANDS + UNDOES_HOLD + FAILS,
         },
     ),
     "a compensation gave up before a fallback": (
@@ -131,6 +141,16 @@ TABLE = {
             "retry": "A worker undoes book. The run goes on with book|spare.",
             "book not_done": "The run goes on with book|spare.",
             "book undone": "The run goes on with book|spare.",
+        },
+    ),
+    "a compensation gave up before a fallback, and cancelled": (
+        lambda number: book.or_use(spare)(hold(number)),
+        "hold book! book! cancel",
+        {
+            "retry": f"A worker undoes book, then hold. {CANCELLED}",
+            "book not_done": UNDOES_HOLD + CANCELLED,
+            "book undone": UNDOES_HOLD + CANCELLED,
+            "book keep": BOOK_STANDS + UNDOES_HOLD + CANCELLED,
         },
     ),
     "doubt": (
@@ -165,12 +185,16 @@ TABLE = {
     "landed, and failed": (
         sale,
         "hold pay plain!",
-        {"retry": "The run goes on with plain.", "pay undone": UNDOES_HOLD + FAILS},
+        {
+            "retry": "The run goes on with plain.",
+            "pay undone": UNDOES_HOLD + FAILS,
+            "pay keep": PAY_STANDS + UNDOES_HOLD + FAILS,
+        },
     ),
     "landed, and failed for good": (
         lambda number: ship(pay(number)),
         "pay ship!",
-        {"retry": PAID, "pay undone": FAILS},
+        {"retry": PAID, "pay undone": FAILS, "pay keep": PAY_STANDS + FAILS},
     ),
     "landed, and cancelled": (
         sale,
@@ -178,12 +202,31 @@ TABLE = {
         {
             "retry": f"{TAKEN_BACK}The run goes on with plain.",
             "pay undone": UNDOES_HOLD + CANCELLED,
+            "pay keep": PAY_STANDS + UNDOES_HOLD + CANCELLED,
         },
     ),
     "landed twice, and one undone by hand": (
         lambda number: plain(ship(pay(number))),
         "pay ship plain! ship=",
-        {"pay undone": FAILS},
+        {"pay undone": FAILS, "pay keep": PAY_STANDS + FAILS},
+    ),
+    "landed twice, and one kept": (
+        lambda number: plain(ship(pay(number))),
+        "pay ship plain! ship*",
+        {
+            "retry": "The run goes on with plain.",
+            "pay undone": FAILS,
+            "pay keep": PAY_STANDS + FAILS,
+        },
+    ),
+    "landed, failed, and incompatible": (
+        sale,
+        "hold pay plain! strand",
+        {
+            "retry": NO_CODE + PAID + HOLD_STAYS,
+            "pay undone": NO_CODE + UNDOES_HOLD + FAILS,
+            "pay keep": PAY_STANDS + NO_CODE + UNDOES_HOLD + FAILS,
+        },
     ),
     "the undo run of a closed correlation": (
         lambda number: pay(hold(number)),
@@ -192,6 +235,7 @@ TABLE = {
             "retry": "This gives up undoing the correlation, whose effects stay. "
             "The run completes.",
             "pay undone": UNDOES_HOLD + CANCELLED,
+            "pay keep": PAY_STANDS + UNDOES_HOLD + CANCELLED,
         },
     ),
     "overrun": (
@@ -238,7 +282,11 @@ TABLE = {
     "landed and cancelled, beside a question and a wait": (
         beside_waits,
         "hold pay cancel",
-        {"retry": f"{TAKEN_BACK}The run waits at ask, go.", "pay undone": UNDOES_HOLD + CANCELLED},
+        {
+            "retry": f"{TAKEN_BACK}The run waits at ask, go.",
+            "pay undone": UNDOES_HOLD + CANCELLED,
+            "pay keep": PAY_STANDS + UNDOES_HOLD + CANCELLED,
+        },
     ),
 }
 

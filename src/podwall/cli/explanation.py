@@ -216,6 +216,8 @@ def _effect(one: View) -> Sequence[object]:
     state = wording.EFFECTS[one["state"]]
     if one["irreversible"] and one["state"] == "landed":
         state += ", cannot be undone"
+    elif one["kept_by"]:
+        state += f" by {one['kept_by']}, and stands"
     result = "no result" if one["version"] is None else f"v{one['version']}"
     return one["step"], state, result, f"key {one['key']}" if one["key"] else ""
 

@@ -150,12 +150,16 @@ def _state_of(
 ) -> tuple[str, str]:
     """A call's state, and a few words on it. `step_states` has those of the steps in it."""
     saga, undone = call.saga, ", undone" if is_undone else ""
+    if "kept" in step_states:
+        undone = ", partly kept"
     if state := next((state for state in _UNSETTLED if state in step_states), None):
         return state, step_states[state]
     if saga.failure:
         return "failed", f"failed{undone}"
     if is_cancelled and saga.halted:
         return "cancelled", f"cancelled{undone}"
+    if "kept" in step_states:
+        return "kept", "partly kept" if is_undone else step_states["kept"]
     if is_undone and saga.outermost_halted():
         return ("undone", "undone") if call.result else ("stopped", "stopped, undone")
     if call.result:

@@ -29,7 +29,7 @@ MAX_COUNTED = 1000
 _TONES = {
     "good": "completed done sealed landed closed consumed accepted chose counted",
     "bad": "failed stuck undo_failed in_doubt open dead rejected page crashed",
-    "warn": "waiting retrying fallback half_open question pending no_subscriber minority",
+    "warn": "waiting retrying fallback half_open question pending no_subscriber minority kept",
     "busy": "running",
     "undo": "compensating compensated undoing undone undone_by_hand",
 }

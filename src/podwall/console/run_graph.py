@@ -21,7 +21,7 @@ _TITLE_LENGTH = 26
 # A node inside `each` or `repeat` has many steps, and shows the first of these that any has.
 _WORST_FIRST = (
     *("undo_failed", "in_doubt", "stuck", "failed", "rejected", "undoing", "waiting", "retrying"),
-    *("running", "queued", "fallback", "undone", "stopped", "done", "not_reached"),
+    *("running", "queued", "kept", "fallback", "undone", "stopped", "done", "not_reached"),
 )
 
 
@@ -128,6 +128,8 @@ class NodeStates:
             return effect, "not undone"
         if effect == "undoing":
             return effect, "being undone"
+        if effect == "kept":
+            return effect, "kept, and stands"
         if blocker := state.blockers.get(step.id):
             if effect == "landed":
                 return "stuck", "cannot be undone"

@@ -62,7 +62,8 @@ orchestrator (`saga`).
                                             a compensation gives up    stuck
     stuck      state.blockers               RetryRequested             undoing again; forward, if
                                                                        nothing has been undone
-                                            Resolved                   undoing
+                                            Resolved                   undoing; around the effect,
+                                                                       if it is kept
     undone     saga.is_undone                                          the run ends, or its
                                                                        construct goes on
 

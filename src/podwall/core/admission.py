@@ -10,9 +10,11 @@ from podwall.core import debates, events
 from podwall.core.commands import Task
 from podwall.core.constructs import construct_of
 from podwall.core.events import Event, Finding
+from podwall.core.failures import clears_way_for_fallback
 from podwall.core.graph import Graph, NodeKind
 from podwall.core.requests import can_go_forward, has_landed, is_cancelled
-from podwall.core.state import Construct, RunState, Signals
+from podwall.core.saga import ways_to_settle
+from podwall.core.state import Blocker, Construct, RunState, Signals
 from podwall.core.values import ErrorKind, Status
 
 
@@ -112,10 +114,12 @@ def _retry_refusal(state: RunState) -> str | None:
             return None
     if unsettled:
         return f"cannot retry '{unsettled[0].step.id}'. {unsettled[0].failure.message}"
-    resolve = resolve_command(state.run_id, next(iter(state.blockers)), "--undone")
+    step = next(iter(blockers)).step
+    saga = step.frame.saga.outermost_halted()
+    assert saga is not None
     return (
-        "cannot be carried on, as part of it has been undone by hand. "
-        f"Undo the rest too, then: {resolve}"
+        f"cannot be carried on, as {saga.why_not_resumable}. It is stuck at '{step.id}'.\n"
+        f"{ways_to_settle(state, step)}"
     )
 
 
@@ -125,6 +129,8 @@ def _resolution_refusal(state: RunState, event: events.Resolved) -> str | None:
         return f"is not stuck at '{event.step}'"
     if blocker.failure.kind is ErrorKind.TIMEOUT:
         return f"cannot resolve '{event.step}'. {blocker.failure.message}"
+    if event.finding is Finding.KEEP:
+        return _keep_refusal(state, blocker)
     if blocker.step.result is not None and event.finding is not Finding.UNDONE:
         resolve = resolve_command(state.run_id, event.step, "--undone")
         return (
@@ -137,12 +143,35 @@ def _resolution_refusal(state: RunState, event: events.Resolved) -> str | None:
     return None
 
 
-def stuck_step(state: RunState, name: str) -> str:
-    """The step that a person means by its id, or by the name of its stage."""
+def _keep_refusal(state: RunState, blocker: Blocker) -> str | None:
+    name = blocker.step.id
+    if blocker.job is None and not has_landed(blocker):
+        resolve = resolve_command(state.run_id, name, "--result", "JSON")
+        return (
+            f"cannot keep the effect of '{name}', which may or may not have happened.\n"
+            f"If it happened, say so first: {resolve}\n"
+            f"For the other choices, see: {command('why', state.run_id)}"
+        )
+    if blocker.job is not None and clears_way_for_fallback(blocker.job):
+        return (
+            f"cannot keep the effect of '{name}', since its fallback would make it again.\n"
+            f"To give the run up first: {command('cancel', state.run_id)}"
+        )
+    return None
+
+
+def stuck_steps(state: RunState, name: str, finding: Finding) -> list[str]:
+    """The steps that a person means by an id, or by the name of a stage.
+
+    What happened must be found out step by step, but one decision can keep all of a stage's steps.
+    """
     stuck = {step: blocker.step.node.stage for step, blocker in state.blockers.items()}
     steps = [name] if name in stuck else [step for step in stuck if stuck[step] == name]
-    if len(steps) != 1:
+    if not steps or (steps[1:] and finding is not Finding.KEEP):
         places = ", ".join(f"'{step}'" for step in steps or stuck)
         where = f"stuck at {places}: name one of those" if places else f"{state.status}"
+        if state.stranded and not places:
+            where = "stuck only because no worker has code that fits it"
         raise ConflictError(f"Run '{state.run_id}' cannot resolve {name!r:.80}. It is {where}.")
-    return steps[0]
+    # The last comes first, since the run's error is its first blocker's, and then changes once.
+    return steps[::-1]

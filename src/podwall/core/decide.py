@@ -48,7 +48,7 @@ EVENTS: dict[type[Event], Callable[[RunState, Any], None] | None] = {
     pods.WallDecided: debates.decided,
     subcalls.CallMade: reports.construct_noted,
     subcalls.CallCancelled: reports.construct_noted,
-    subcalls.CallUncaught: reports.construct_noted,
+    subcalls.CallUncaught: reports.call_uncaught,
     subcalls.Suspended: reports.construct_reported,
     breaker.BreakerChanged: None,
     events.Progress: None,

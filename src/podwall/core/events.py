@@ -84,6 +84,7 @@ class Reused(Event):
     """A fork is about to end this step without calling it, so it has no effect in this run."""
 
     step: str
+    kept: bool = False  # an operator let its effect stand, which an orchestrator must hear again
 
 
 @dataclass(frozen=True)
@@ -217,6 +218,7 @@ class Finding(StrEnum):
     RESULT = "result"
     NOT_DONE = "not_done"
     UNDONE = "undone"
+    KEEP = "keep"  # the effect stands, and the rest is undone around it
 
 
 @event("resolved")

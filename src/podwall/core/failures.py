@@ -18,7 +18,7 @@ def give_up(state: RunState, job: Job, failure: Failure) -> None:
         message = (
             f"Its compensation failed: {failure.message.rstrip('.')}.\n"
             f"To try again: {command('retry', state.run_id)}\n"
-            f"If it has been undone by hand: {resolve_command(state.run_id, step.id, '--undone')}"
+            f"{sagas.ways_to_settle(state, step, may_keep=not clears_way_for_fallback(job))}"
         )
         state.enter(step)
         state.mark_stuck(step, Failure(step.node.stage, ErrorKind.COMPENSATION, message), job)
@@ -30,6 +30,11 @@ def give_up(state: RunState, job: Job, failure: Failure) -> None:
         jobs.issue(state, job)
     else:
         fail(state, step, failure)
+
+
+def clears_way_for_fallback(job: Job) -> bool:
+    """Whether a fallback waits for this compensation, so that the effect must not stand."""
+    return job.then is not None and job.step.frame.saga.outermost_halted() is None
 
 
 def doubt(state: RunState, step: Step, cause: str) -> None:

@@ -6,9 +6,11 @@ from podwall.core import events, failures, frames, jobs, waits
 from podwall.core import saga as sagas
 from podwall.core.commands import Task
 from podwall.core.constructs import CONSTRUCTS
+from podwall.core.constructs.orchestrator import Orchestrator
 from podwall.core.graph import Node, NodeKind
 from podwall.core.limits import CRASHES_TO_FAIL
 from podwall.core.state import Frame, Job, RunState
+from podwall.core.subcalls import CallUncaught
 from podwall.core.values import ErrorKind, Failure, Value
 
 
@@ -31,6 +33,8 @@ def inherited(state: RunState, event: events.Inherited) -> None:
 def reused(state: RunState, event: events.Reused) -> None:
     step = state.steps[event.step]
     step.reused = True
+    if event.kept:
+        sagas.mark_kept(step)
     if step.id in state.waits:
         waits.close(state, step)
         jobs.issue(state, Job(step, Task.ACCEPT, step.inputs))
@@ -52,6 +56,15 @@ def construct_noted(state: RunState, event: events.Report) -> None:
     construct = state.steps[event.step].construct
     assert construct is not None
     construct.noted(event)
+
+
+def call_uncaught(state: RunState, event: CallUncaught) -> None:
+    construct_noted(state, event)
+    step = state.steps[event.step]
+    assert isinstance(step.construct, Orchestrator)
+    # A retry makes the failed call again, with every stage in it.
+    if kept := next(iter(step.construct.frames[event.index].saga.kept), None):
+        step.frame.saga.why_not_resumable = f"that would repeat the kept effect of '{kept.id}'"
 
 
 def construct_reported(state: RunState, event: events.Report) -> None:

@@ -38,6 +38,9 @@ def resolved(state: RunState, event: events.Resolved) -> None:
     blocker = state.blockers[event.step]
     step = blocker.step
     state.clear_stuck(step)
+    if event.finding is events.Finding.KEEP:
+        _keep(state, blocker)
+        return
     state.leave(step)
     if event.digest is not None:
         waits.accept(state, step, event.digest)
@@ -47,11 +50,23 @@ def resolved(state: RunState, event: events.Resolved) -> None:
             blocker.job.then()
     elif has_landed(blocker):
         sagas.mark_undone(state, step)
-        sagas.forbid_resume(step.frame.saga)
+        sagas.forbid_resume(step.frame.saga, "part of it has been undone by hand")
     else:
         found = "undone by hand" if event.finding is events.Finding.UNDONE else "not done"
         failure = Failure(step.node.stage, ErrorKind.IN_DOUBT, f"An operator found it {found}.")
         failures.fail(state, step, failure)
+
+
+def _keep(state: RunState, blocker: Blocker) -> None:
+    step, job, saga = blocker.step, blocker.job, blocker.step.frame.saga
+    sagas.mark_kept(step)
+    if job is not None and job.then is not None:
+        sagas.forbid_resume(saga, f"a fallback would repeat the kept effect of '{step.id}'")
+    halted = saga.outermost_halted()
+    assert halted is not None
+    # Other landed steps are blockers already. Going over them each time would be quadratic.
+    if job is not None or not halted.landed:
+        state.leave(step)
 
 
 def is_cancelled(state: RunState) -> bool:
@@ -64,4 +79,4 @@ def has_landed(blocker: Blocker) -> bool:
 
 def can_go_forward(blocker: Blocker) -> bool:
     saga = blocker.step.frame.saga.outermost_halted()
-    return has_landed(blocker) and saga is not None and saga.resumable
+    return has_landed(blocker) and saga is not None and saga.why_not_resumable is None

@@ -2,7 +2,8 @@
 
 A halted saga starts nothing, and waits until nothing in it is live. Then, unless an irreversible
 stage has landed in it, its effects are compensated one at a time, the latest to end first. When
-sagas inside each other are halted, the outermost does the undoing for all.
+sagas inside each other are halted, the outermost does the undoing for all. An effect that an
+operator has kept is never compensated, and holds no saga up again.
 """
 
 from functools import partial
@@ -39,11 +40,11 @@ def resume(state: RunState, saga: Saga) -> None:
         state.changed_sagas[inner] = None
 
 
-def forbid_resume(saga: Saga) -> None:
-    """A result in it has been undone by hand, so going forward would build on nothing."""
+def forbid_resume(saga: Saga, reason: str) -> None:
+    """No retry may send it forward, nor a halted saga around it. `reason` follows "as"."""
     for outer in saga.lineage:
         if outer.halted:
-            outer.resumable = False
+            outer.why_not_resumable = reason
 
 
 def add_effect(step: Step) -> None:
@@ -73,6 +74,14 @@ def mark_undone(state: RunState, step: Step) -> None:
         saga.landed.pop(step, None)
         saga.has_undone_a_step = True
     state.changed_sagas[step.frame.saga] = None
+
+
+def mark_kept(step: Step) -> None:
+    add_lasting_effect(step)
+    for saga in step.frame.saga.lineage:
+        saga.effects.pop(step, None)
+        saga.landed.pop(step, None)
+        saga.kept[step] = None
 
 
 def compensate(state: RunState, step: Step, then: Action | None = None) -> None:
@@ -105,15 +114,21 @@ def _block_on_landed(state: RunState, saga: Saga) -> None:
         cause, retrying = "its correlation was closed", "To keep every effect, and undo no more"
     else:
         cause, retrying = "the run was cancelled", "To take the cancellation back"
+    retry = "" if saga.why_not_resumable else f"{retrying}: {command('retry', state.run_id)}\n"
     for step in saga.landed:
         if step.id not in state.blockers:
-            resolve = resolve_command(state.run_id, step.id, "--undone")
             message = (
                 f"It succeeded and cannot be undone, but {cause}.\n"
-                f"{retrying}: {command('retry', state.run_id)}\n"
-                f"If it has been undone by hand: {resolve}"
+                f"{retry}{ways_to_settle(state, step)}"
             )
             state.mark_stuck(step, Failure(step.node.stage, ErrorKind.IN_DOUBT, message))
+
+
+def ways_to_settle(state: RunState, step: Step, *, may_keep: bool = True) -> str:
+    """The commands for an effect that podwall cannot undo, one on each line."""
+    resolve = partial(resolve_command, state.run_id, step.id)
+    keep = f"\nTo let it stand, and undo the rest: {resolve('--keep')}" if may_keep else ""
+    return f"If it has been undone by hand: {resolve('--undone')}{keep}"
 
 
 def _end_run(state: RunState, failure: Failure | None) -> None:

@@ -29,12 +29,13 @@ class Saga:
         "halted",
         "has_undone_a_step",
         "is_undone",
+        "kept",
         "landed",
         "lineage",
         "live",
         "may_have_left_effects",
         "opener",
-        "resumable",
+        "why_not_resumable",
     )
 
     def __init__(self, parent: Saga | None = None, opener: Step | None = None) -> None:
@@ -42,7 +43,7 @@ class Saga:
         self.lineage: tuple[Saga, ...] = (*parent.lineage, self) if parent else (self,)
         self.opener = opener  # the construct that catches its failure; None for the run's own
         self.halted = False
-        self.resumable = True  # False once an operator has undone part of it by hand
+        self.why_not_resumable: str | None = None  # set once a retry must not send it forward
         self.is_undone = False
         self.has_undone_a_step = False
         # A stage that has no compensation was entered, and did not say that it had done nothing.
@@ -52,6 +53,7 @@ class Saga:
         self.live: dict[Step, None] = {}  # what must end before anything is undone
         self.effects: dict[Step, None] = {}  # what is to be undone, the latest to end last
         self.landed: dict[Step, None] = {}  # irreversible steps that succeeded
+        self.kept: dict[Step, None] = {}  # taken out of those two, since an operator let them stand
 
     def caught(self) -> Saga | None:
         """This saga or one around it, if a construct has undone it and the run has gone on."""

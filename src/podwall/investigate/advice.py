@@ -85,7 +85,9 @@ def _after_delivery(tx: Tx, analysis: RunAnalysis) -> Advice:
     delivery = messages.find_delivery(tx, links["delivery"])
     if delivery and delivery.state is DeliveryState.DEAD and delivery.run == analysis.id:
         closure = messages.closures_of(tx, delivery.correlation).get(delivery.choreography)
-        if closure is None or closing.may_reopen(tx, closure):
+        if analysis.state.saga.kept:
+            reason, option = "a redelivery would repeat the effect that was kept", "--discard"
+        elif closure is None or closing.may_reopen(tx, closure):
             reason, option = "once the cause is mended, to deliver the event again", "--redeliver"
         else:
             reason = "its correlation is closed: publish the first event with a new id instead"

@@ -11,6 +11,7 @@ from podwall.core.state import Step
 from podwall.core.values import Value
 from podwall.define.context import Context
 from podwall.ledger.analysis import RunAnalysis, orchestrator_of, subcalls_around
+from podwall.ledger.history import History
 
 
 class Effect(StrEnum):
@@ -22,6 +23,7 @@ class Effect(StrEnum):
     UNDO_FAILED = "undo_failed"
     UNDONE = "undone"
     UNDONE_BY_HAND = "undone_by_hand"
+    KEPT = "kept"  # an operator let it stand, and the rest is undone around it
     REUSED = "reused"  # a fork took the result over, and the effect stays another run's
 
 
@@ -37,6 +39,15 @@ def effects_of(analysis: RunAnalysis) -> dict[Step, Effect]:
     steps = (analysis.state.steps[name] for name in analysis.attempts)
     found = {step: _effect_of(analysis, step) for step in steps if has_effect(step.node)}
     return {step: effect for step, effect in found.items() if effect is not None}
+
+
+def keepers(history: History) -> dict[str, str]:
+    """By step, who let its effect stand."""
+    return {
+        entry.event.step: entry.actor
+        for entry in history.entries
+        if isinstance(entry.event, events.Resolved) and entry.event.finding is events.Finding.KEEP
+    }
 
 
 def effects_handed_on(analysis: RunAnalysis) -> dict[Step, Step]:
@@ -100,6 +111,8 @@ def _effect_of(analysis: RunAnalysis, step: Step) -> Effect | None:
     job, blocker = analysis.state.jobs.get(step.id), analysis.state.blockers.get(step.id)
     said = analysis.findings[step.id].event if step.id in analysis.findings else None
     if isinstance(said, events.Resolved) and blocker is None and not said.digest:
+        if said.finding is events.Finding.KEEP:
+            return Effect.KEPT
         if said.finding is events.Finding.UNDONE:
             return Effect.UNDONE_BY_HAND
         # Older ledgers took "not done" even for a step whose result they hold.

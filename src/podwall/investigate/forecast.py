@@ -32,6 +32,7 @@ class Forecast:
     state: RunState  # of the run, where the forecast ends
     needs_code: bool = False  # no worker's code fits the run, so the rest has to wait for one
     takes_cancel_back: bool = False
+    kept: list[str] = field(default_factory=list)
     stopped: list[str] = field(default_factory=list)
     awaited: list[str] = field(default_factory=list)  # irreversible steps that are running
     undone: list[str] = field(default_factory=list)  # in order
@@ -45,6 +46,8 @@ class Forecast:
                 if closed
                 else "This takes the cancellation back."
             )
+        if self.kept:
+            sentences.append(f"What {_names(self.kept)} did stands.")
         if self.needs_code:
             sentences.append("No stage is called until a worker has code that fits the run.")
         if self.stopped:
@@ -71,17 +74,21 @@ class Forecast:
             places = "; and at ".join(f"{_names(at)}, {why}" for why, at in by_reason.items())
             is_sure = not (going or self.awaited)
             yield f"The run {'is' if is_sure else 'will be'} stuck at {places}."
-            kept = [step.id for step in state.saga.effects if step.id not in state.blockers]
-            if kept and state.saga.halted:
-                yield f"Until that is settled, nothing undoes {_names(kept)}."
+            left = [step.id for step in state.saga.effects if step.id not in state.blockers]
+            if left and state.saga.halted:
+                yield f"Until that is settled, nothing undoes {_names(left)}."
 
 
-def forecast(history: History, request: Event, *, before: int | None = None) -> Forecast:
-    """Apply an admissible `request` to the run as it is now, or as it was `before` that seq."""
+def forecast(history: History, *requests: Event, before: int | None = None) -> Forecast:
+    """Apply admissible `requests` to the run as it is now, or as it was `before` that seq."""
     state = fold(history.summary.id, history.graph, history.entries[:before])
     dry, found = DryRun(state), Forecast(state, needs_code=state.stranded is not None)
     was_cancelled = is_cancelled(state)
-    dry.append(request)
+    was_kept = set(state.saga.kept)
+    for request in requests:
+        dry.append(request)
+    newly_kept = state.saga.kept.keys() - was_kept
+    found.kept = [name for name, step in state.steps.items() if step in newly_kept]
     found.takes_cancel_back = was_cancelled and not is_cancelled(state)
     if state.stranded and not state.ended:
         dry.append(events.Adopted())

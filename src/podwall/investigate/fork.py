@@ -179,7 +179,8 @@ def _reuse_of(tx: Tx, step: Step, owner: str, effect: Effect) -> str:
     if effect in GONE:
         return "reused_undone"
     run = runs.find(tx, owner)
-    return "reused_open" if step.node.compensation and run and run.status not in ENDED else "reused"
+    is_undoable = step.node.compensation and effect is not Effect.KEPT
+    return "reused_open" if is_undoable and run and run.status not in ENDED else "reused"
 
 
 def _consumers(analysis: RunAnalysis) -> dict[Step, list[str]]:

@@ -1,10 +1,11 @@
 """The cancel, retry and findings that a run can take just now, each with what would follow."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from podwall.base.shell import command, resolve_command
 from podwall.core import events
-from podwall.core.admission import refusal
+from podwall.core.admission import refusal, stuck_steps
 from podwall.core.events import Event, Finding
 from podwall.core.requests import is_cancelled
 from podwall.core.state import RunState
@@ -17,6 +18,7 @@ _FINDINGS = {
     Finding.RESULT: ("It happened, with this result", "--result", "JSON"),
     Finding.NOT_DONE: ("It never happened, so there is nothing to undo", "--not-done"),
     Finding.UNDONE: ("It happened, and I have undone it by hand", "--undone"),
+    Finding.KEEP: ("Let its effect stand, and undo the rest", "--keep"),
 }
 
 
@@ -33,11 +35,28 @@ def offers(tx: Tx, history: History, max_steps: int) -> list[Offer]:
     state = history.state
     steps = list(state.blockers)[:max_steps]
     findings = [resolution(step, finding) for step in steps for finding in Finding]
-    return [
+    single = [
         Offer(request, *_words_for(state, request), str(forecast(history, request)))
         for request in (events.RetryRequested(), *findings, events.CancelRequested())
         if not (refusal(state, request) or late_result_refusal(tx, state.run_id, request))
     ]
+    stages = dict.fromkeys(state.blockers[step].step.node.stage for step in steps)
+    return [*single, *_offers_to_keep_all(history, [*stages])]
+
+
+def _offers_to_keep_all(history: History, stages: list[str]) -> Iterator[Offer]:
+    """One for each of these stages that is stuck in several steps. Its request names the stage."""
+    state = history.state
+    for stage in stages:
+        steps = stuck_steps(state, stage, Finding.KEEP)
+        requests = [resolution(step, Finding.KEEP) for step in steps]
+        if steps[1:] and not any(refusal(state, request) for request in requests):
+            yield Offer(
+                resolution(stage, Finding.KEEP),
+                resolve_command(state.run_id, stage, "--keep"),
+                f"Let the effects of all {len(steps):,} steps stand, and undo the rest",
+                str(forecast(history, *requests)),
+            )
 
 
 def resolution(step: str, finding: Finding) -> events.Resolved:

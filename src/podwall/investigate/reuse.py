@@ -182,12 +182,16 @@ class Reuse:
             self._copy(step, sealed)
         elif old.failure and self._was_handled(old):
             if call is not None:
-                if _may_have_happened(old):
-                    self.dry.append(events.Reused(step.id))
+                if _may_have_happened(old) or self._was_kept(step):
+                    self.dry.append(events.Reused(step.id, self._was_kept(step)))
                 place = self.dry.begin(step)
                 self.dry.append(events.AttemptFailed(*place, old.failure, called=False, fatal=True))
             elif step.deadline is not None:  # a question that nobody answered in time
                 self.dry.append(events.TimerFired(step.id))
+
+    def _was_kept(self, step: Step) -> bool:
+        state = self._analysis.state
+        return state.steps.get(step.id) in state.saga.kept
 
     def _was_handled(self, old: Step) -> bool:
         """Whether a fallback served or something caught the failure. The fork then repeats it."""
@@ -253,7 +257,7 @@ class Reuse:
         self._seal(step, replace(sealed, origin=(self._analysis.id, sealed.version)), by)
 
     def _seal(self, step: Step, sealed: events.Sealed, by: AttemptRecord | None = None) -> None:
-        self.dry.append(events.Reused(step.id))
+        self.dry.append(events.Reused(step.id, self._was_kept(step)))
         call = self.dry.call_of(step)
         assert call is not None
         parents = call.parents

@@ -199,7 +199,19 @@ def _closure(tx: Tx, closure: Closure) -> View:
         "undo": closure.undo,
         "undo_status": run.status.value if run else None,
         "undo_error": codec.plain(run.error) if run and run.error else None,
+        "kept": _kept(tx, closure),
     }
+
+
+def _kept(tx: Tx, closure: Closure) -> list[str]:
+    """The stages whose effects a person let stand, in a delivery or in the undo run."""
+    deliveries = messages.deliveries_of(tx, closure.closing.correlation)
+    ids = [
+        *(one.run for one in deliveries if one.choreography == closure.choreography),
+        closure.undo,
+    ]
+    states = (history.load(tx, one).state for one in ids if one and runs.find(tx, one))
+    return list(dict.fromkeys(step.node.stage for state in states for step in state.saga.kept))
 
 
 def _data(tx: Tx, message: Message) -> Any:

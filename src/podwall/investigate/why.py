@@ -12,7 +12,7 @@ from podwall.core.values import ErrorKind, Failure, Value
 from podwall.investigate import views
 from podwall.investigate.advice import advice
 from podwall.investigate.debates import debates
-from podwall.investigate.effects import effects_of, key_of
+from podwall.investigate.effects import effects_of, keepers, key_of
 from podwall.investigate.subcalls import canceller_of, caught_calls, is_suspended
 from podwall.investigate.verdicts import verdict
 from podwall.investigate.views import View, timestamp
@@ -38,7 +38,7 @@ def why(tx: Tx, history: History) -> View:
     causes      what stops or stopped it, the first cause first, with inputs and attempts
     fallbacks   the stages that failed, and what served in their place or caught the failure
     breakers    those that the run met, with their last transitions and their state now
-    effects     of compensable and irreversible stages, with their idempotency keys
+    effects     of compensable and irreversible stages, with their keys, and who kept them
     records     the shared records that it read and wrote
     waiting     questions, signals and backoffs
     pages       those that are open
@@ -284,12 +284,14 @@ def _change(tx: Tx, change: breakers.BreakerChange) -> View:
 
 
 def _effects(analysis: RunAnalysis) -> list[View]:
+    kept_by = keepers(analysis.history)
     return [
         {
             "step": step.id,
             "stage": step.node.stage,
             "state": effect.value,
             "irreversible": step.node.irreversible,
+            "kept_by": kept_by.get(step.id),
             "version": step.result.version if step.result else None,
             "key": key_of(analysis.id, step) if step.called or not step.result else None,
         }

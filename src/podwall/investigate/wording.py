@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from podwall.base.text import count
 from podwall.investigate.traces import NEVER_PUBLISHED, NO_SUBSCRIBER
 from podwall.investigate.views import View
+from podwall.ledger.analysis import listing
 
 EFFECTS = {
     "running": "running now",
@@ -17,6 +18,7 @@ EFFECTS = {
     "undo_failed": "NOT UNDONE",
     "undone": "undone",
     "undone_by_hand": "undone by hand",
+    "kept": "kept",
     "reused": "reused from the original run",
 }
 _CAUSE_TITLES = {
@@ -73,6 +75,7 @@ def verdict(found: View) -> str:
         fell_back = len(found["fallbacks"]) - caught
         refused = rejected(found)
         numbers = {"fallback": fell_back, "caught failure": caught, "rejected verdict": refused}
+        numbers["kept effect"] = sum(effect["state"] == "kept" for effect in found["effects"])
         caveats = [number and count(number, what) for what, number in numbers.items()]
         return "completed" + (f", with {text}" if (text := _joined(caveats)) else "")
     if status == "stuck" and all(
@@ -124,11 +127,11 @@ def leftovers(found: View) -> str:
         return "A result came late, so an effect may stand."
     if found["status"] in ("failed", "cancelled"):
         undone = states["undone"] + states["undone_by_hand"]
-        if states["landed"]:
-            return f"Effects: {undone:,} undone, and {states['landed']:,} STILL STANDING."
+        if standing := states["landed"] + states["kept"]:
+            return f"Effects: {undone:,} undone, and {standing:,} STILL STANDING."
         return f"{count(undone, 'effect')} undone, none left." if undone else "Nothing to undo."
     if found["status"] in ("stuck", "compensating"):
-        standing = states["landed"] + states["undo_failed"] + states["undoing"]
+        standing = states["landed"] + states["kept"] + states["undo_failed"] + states["undoing"]
         doubtful = states["in_doubt"] + states["running"]
         parts = [standing and f"{standing:,} standing", doubtful and f"{doubtful:,} in doubt"]
         return f"Effects: {text}." if (text := _joined(parts)) else ""
@@ -149,6 +152,8 @@ def served(one: View) -> str:
 
 
 def request(one: View) -> str:
+    if one["finding"] == "keep":
+        return f"{one['by']} let the effect of {one['about']} stand"
     finding = f" as {one['finding'].replace('_', ' ')}" if one["finding"] else ""
     refused = ", but the value was refused" if one["refused"] else ""
     if one["took_cancel_back"]:
@@ -179,10 +184,17 @@ def delivery_fate(delivery: View) -> str:
 
 
 def undoing(closed: View) -> str:
+    kept = f" A person let the effect of {listing(closed['kept'])} stand." if closed["kept"] else ""
+    return _undoing(closed) + kept
+
+
+def _undoing(closed: View) -> str:
     if not closed["settled"]:
         return "What was done will be undone once its running deliveries have ended."
     if closed["undo"] is None:
         return "There was nothing to undo."
+    if closed["kept"] and closed["undo_status"] == "cancelled":
+        return "The rest has been undone."
     words = {"cancelled": "has been undone", None: "has been undone", "stuck": "is not all undone"}
     words["completed"] = "has been kept: a person retried the undo run at an irreversible stage"
     return f"What was done {words.get(closed['undo_status'], 'is being undone')}."

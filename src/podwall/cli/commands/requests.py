@@ -1,7 +1,7 @@
 """`podwall answer`, `signal`, `cancel`, `retry` and `resolve`. None needs the user's code."""
 
 import os
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Annotated
 
 import typer
@@ -11,7 +11,7 @@ from podwall.cli import output, reports
 from podwall.cli.batch import read_json
 from podwall.cli.options import By, Engine, Json, Ledger, RunId, reading
 from podwall.core import events
-from podwall.core.admission import refusal, refused, stuck_step
+from podwall.core.admission import refusal, refused, stuck_steps
 from podwall.core.events import Event, Finding
 from podwall.core.state import RunState
 from podwall.core.values import ACTIVE, Status
@@ -87,7 +87,7 @@ async def cancel(
     you resolve that stage. --dry-run says which it will be.
     """
     if dry_run:
-        _preview(run, lambda _: events.CancelRequested(), ledger, as_json)
+        _preview(run, lambda _: [events.CancelRequested()], ledger, as_json)
     else:
         await _request(
             lambda to: to.cancel(run, by), events.CancelRequested, ledger, engine, as_json
@@ -108,7 +108,7 @@ async def retry(
     forward, even if it was cancelled: that takes the cancellation back.
     """
     if dry_run:
-        _preview(run, lambda _: events.RetryRequested(), ledger, as_json)
+        _preview(run, lambda _: [events.RetryRequested()], ledger, as_json)
     else:
         await _request(lambda to: to.retry(run, by), events.RetryRequested, ledger, engine, as_json)
 
@@ -125,25 +125,38 @@ async def resolve(
     undone: Annotated[
         bool, typer.Option("--undone", help="It happened, and you have undone it by hand.")
     ] = False,
+    keep: Annotated[
+        bool, typer.Option("--keep", help="It happened, and stands. Undo the rest around it.")
+    ] = False,
     dry_run: DryRun = False,
     by: By = None,
     ledger: Ledger = None,
     engine: Engine = None,
     as_json: Json = False,
 ) -> None:
-    """Record what a person found out about the stage at which a run is stuck.
+    """Record what a person found out, or decided, about the stage at which a run is stuck.
 
     The finding is about the stage itself, not its compensation. A stage whose result is in the
-    ledger did happen, and takes only --undone. After --not-done or --undone, a stage in doubt
-    counts as failed: its fallback is called, or else the run is undone.
+    ledger did happen, and takes only --undone or --keep. After --not-done or --undone, a stage in
+    doubt counts as failed: its fallback is called, or else the run is undone.
+
+    --keep is for an irreversible stage that succeeded, or a stage whose compensation gave up. With
+    a stage's name, it keeps every step of that stage at which the run is stuck.
     """
-    given = (result is not None, not_done, undone)
+    given = (result is not None, not_done, undone, keep)
     if sum(given) != 1:
-        raise InputError("Say what you found, with one of --result JSON, --not-done and --undone.")
+        raise InputError(
+            "Say what you found, with one of --result JSON, --not-done, --undone and --keep."
+        )
     finding = list(Finding)[given.index(True)]
     data = None if result is None else read_json(result)
     if dry_run:
-        _preview(run, lambda state: resolution(stuck_step(state, stage), finding), ledger, as_json)
+        _preview(
+            run,
+            lambda state: [resolution(one, finding) for one in stuck_steps(state, stage, finding)],
+            ledger,
+            as_json,
+        )
     else:
         await _request(
             lambda to: to.resolve(run, stage, finding, data, by),
@@ -155,14 +168,18 @@ async def resolve(
 
 
 def _preview(
-    run_id: str, request_for: Callable[[RunState], Event], ledger: str | None, as_json: bool
+    run_id: str,
+    requests_for: Callable[[RunState], Sequence[Event]],
+    ledger: str | None,
+    as_json: bool,
 ) -> None:
     with reading(ledger) as tx:
         run = history.load(tx, run_id)
-        request = request_for(run.state)
-        if reason := refusal(run.state, request) or late_result_refusal(tx, run_id, request):
-            raise refused(run_id, reason)
-        follows = str(forecast(run, request))
+        requests = requests_for(run.state)
+        for request in requests:
+            if reason := refusal(run.state, request) or late_result_refusal(tx, run_id, request):
+                raise refused(run_id, reason)
+        follows = str(forecast(run, *requests))
         if as_json:
             output.emit(views.outcome(tx, run.summary) | {"follows": follows})
         else:
@@ -179,9 +196,12 @@ async def _request(
         if as_json:
             output.emit(views.outcome(tx, run))
             return
-    made = next(entry for entry in reversed(past.entries) if isinstance(entry.event, kind))
+    # One command can make several requests, which then share a commit, and so its time.
+    alike = [entry for entry in past.entries if isinstance(entry.event, kind)]
+    made = [entry for entry in alike if entry.at == alike[-1].at]
+    follows = forecast(past, *(entry.event for entry in made), before=made[0].seq)
     output.say(f"The {_NOUNS[kind]} is recorded. {reports.state(run.id, run.status)}.")
-    output.say(f"What follows: {output.line(forecast(past, made.event, before=made.seq))}")
+    output.say(f"What follows: {output.line(follows)}")
     if run.status is Status.STUCK:
         output.say(f"For your choices, see: {output.command('why', run.id)}")
     if run.status in ACTIVE and unattended:

@@ -15,7 +15,9 @@ from podwall.core.graph import NodeKind
 from podwall.core.values import ACTIVE, Status
 from podwall.investigate import views
 from podwall.investigate.debates import debates
+from podwall.investigate.effects import keepers
 from podwall.ledger import codec, history, inbox, liveness, payloads
+from podwall.ledger.analysis import listing
 from podwall.ledger.runs import search
 from podwall.ledger.sql import Tx
 
@@ -105,6 +107,10 @@ def _show(tx: Tx, past: history.History) -> None:
         facts.append(("Output", output.brief(views.outcome(tx, run)["output"], 2000)))
     if run.error:
         facts.append(("Error", reports.cause(run.error, 2000)))
+    kept = keepers(past)
+    for person in dict.fromkeys(kept.values()):
+        steps = listing([step for step in past.state.steps if kept.get(step) == person])
+        facts.append(("Kept", f"{person} let the effect of {steps} stand"))
     if run.status in ACTIVE and run.worker:
         facts.append(("Worker", f"{run.worker}. If it has died: {reports.worker_command()}"))
     elif run.status in ACTIVE and not liveness.is_attended(tx, run):

@@ -17,7 +17,7 @@ _MAX_BLOCKERS = 10
 class Resolution:
     step: str
     findings: dict[events.Finding, Offer]
-    form: Field  # for a result
+    form: Field | None  # for a result, if one is offered
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,13 @@ def choices_of(tx: Tx, history: History) -> Choices:
         offered.get(events.RetryRequested()),
         offered.get(events.CancelRequested()),
         [
-            Resolution(step, own, form_for(graph, graph.node_of(step), "Result"))
+            Resolution(
+                step,
+                own,
+                form_for(graph, graph.node_of(step), "Result")
+                if events.Finding.RESULT in own
+                else None,
+            )
             for step, own in findings.items()
         ],
         signal_forms(history.state),

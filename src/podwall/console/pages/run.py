@@ -96,7 +96,11 @@ async def _signal_or_resolve(request: Request, run: str, posted: Posted, by: str
     elif finding == Finding.RESULT:
         raise ConflictError(f"Run '{run}' is not stuck at {about!r:.80}.")
     else:
-        await resolve(not_done=finding == Finding.NOT_DONE, undone=finding == Finding.UNDONE)
+        await resolve(
+            not_done=finding == Finding.NOT_DONE,
+            undone=finding == Finding.UNDONE,
+            keep=finding == Finding.KEEP,
+        )
 
 
 def _show(

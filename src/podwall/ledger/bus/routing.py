@@ -163,6 +163,12 @@ class Bus:
                 f"Correlation '{delivery.correlation}' is closed: what was done in it is undone "
                 "or being undone. Publish its first event again, with a new id."
             )
+        run = delivery.run and runs.find(tx, delivery.run)
+        if run and (kept := next(iter(history.load(tx, run.id).state.saga.kept), None)):
+            raise ConflictError(
+                f"'{delivery.id}' would repeat the effect of '{kept.id}', which a person kept. "
+                "Discard it. If that effect should be made again, publish the event with a new id."
+            )
         raw = payloads.raw(tx, message.digest)
         if failure := rules.rejection(message, takers[0], spec.max_hops):
             raise ConflictError(f"'{delivery.id}' would be dead again. {failure.message}")

@@ -11,7 +11,7 @@ from contextlib import suppress
 from podwall.base.errors import ContractError, InputError, NotFoundError
 from podwall.base.shell import command
 from podwall.core import events
-from podwall.core.admission import refused, stuck_step
+from podwall.core.admission import refused, stuck_steps
 from podwall.core.events import Event, Finding
 from podwall.core.graph import Node, NodeKind
 from podwall.define import decimals
@@ -55,10 +55,10 @@ class Requests:
         self._worker, self._ledger = worker, worker.ledger
 
     async def cancel(self, run_id: str, by: str | None) -> RunSummary:
-        return await self._commit(run_id, events.CancelRequested(), by)
+        return await self._commit(run_id, [events.CancelRequested()], by)
 
     async def retry(self, run_id: str, by: str | None) -> RunSummary:
-        return await self._commit(run_id, events.RetryRequested(), by)
+        return await self._commit(run_id, [events.RetryRequested()], by)
 
     async def answer(self, item_id: str, value: object, by: str | None) -> RunSummary:
         item = await self._ledger.read(lambda tx: inbox.get(tx, item_id))
@@ -67,7 +67,7 @@ class Requests:
         stored = await self._graph(item.run)
         payload = self._checked(value, "The answer", stored, [stored.graph.node_of(item.subject)])
         answered = events.Answered(item.subject, payload.digest)
-        return await self._commit(item.run, answered, by, payload)
+        return await self._commit(item.run, [answered], by, payload)
 
     async def signal(self, run_id: str, name: str, value: object, by: str | None) -> RunSummary:
         stored = await self._graph(run_id)
@@ -76,17 +76,18 @@ class Requests:
             known = ", ".join(sorted({f"'{node.text}'" for node in waits})) or "none"
             raise NotFoundError(f"Run '{run_id}' takes no signal {name!r:.80}. It takes {known}.")
         payload = self._checked(value, "The signal", stored, receivers)
-        return await self._commit(run_id, events.Signalled(name, payload.digest), by, payload)
+        return await self._commit(run_id, [events.Signalled(name, payload.digest)], by, payload)
 
     async def resolve(
         self, run_id: str, stage: str, finding: Finding, result: object, by: str | None
     ) -> RunSummary:
         state = (await self._ledger.read(lambda tx: history.load(tx, run_id))).state
-        step, payload = stuck_step(state, stage), None
+        steps, payload = stuck_steps(state, stage, finding), None
         if finding is Finding.RESULT:
-            node = state.steps[step].node
+            node = state.steps[steps[0]].node
             payload = self._checked(result, "The result", await self._graph(run_id), [node])
-        resolved = events.Resolved(step, finding, payload.digest if payload else None)
+        digest = payload.digest if payload else None
+        resolved = [events.Resolved(step, finding, digest) for step in steps]
         return await self._commit(run_id, resolved, by, payload)
 
     async def _graph(self, run_id: str) -> StoredGraph:
@@ -114,18 +115,21 @@ class Requests:
         return payload
 
     async def _commit(
-        self, run_id: str, event: Event, by: str | None, payload: Payload | None = None
+        self, run_id: str, requests: Sequence[Event], by: str | None, payload: Payload | None = None
     ) -> RunSummary:
+        """Append all the requests, or none."""
         author = author_of(by)
 
         def write(tx: Tx) -> RunSummary:
             runs.get(tx, run_id)
             run = self._ledger.journal.open(tx, run_id)
-            if reason := late_result_refusal(tx, run_id, event):
-                raise refused(run_id, reason)
+            for request in requests:
+                if reason := late_result_refusal(tx, run_id, request):
+                    raise refused(run_id, reason)
             run.fire_timers(tx, self._worker.author())  # enforce deadlines that no worker saw
             run.wake_at(tx, tx.now)
-            run.append(tx, event, author, payload.raw if payload else None)
+            for request in requests:
+                run.append(tx, request, author, payload.raw if payload else None)
             workers.forget_declines(tx, run_id)
             return run.summary
 
