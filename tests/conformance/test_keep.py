@@ -73,7 +73,7 @@ async def test_an_effect_in_doubt_needs_its_result_first(site, runtime):
     site.world.set("fail pay")
     await runtime.run(sale, 0, id="r")
     await runtime.cancel("r")
-    with pytest.raises(ConflictError, match="say so first: podwall resolve r pay --result JSON"):
+    with pytest.raises(ConflictError, match="say so first: podwall .*r pay --result JSON"):
         await keep(runtime, "pay")
     await runtime.resolve("r", "pay", result=2)
     await runtime.wait("r")
@@ -138,7 +138,7 @@ async def test_a_recover_goes_on_and_a_later_failure_does_not_ask_again(site, ru
         return refuse(c(recover(lambda: sale(n), otherwise=instead)))
 
     await runtime.run(careful, 0, id="r")
-    assert (await keep(runtime, "pay")).status == "failed"
+    assert (await keep(runtime, "sale.pay")).status == "failed"
     assert site.world.notes()[4:] == ["undo b 3", "undo a 1", "c 10", "refuse 1", "undo c 11"]
 
 
@@ -181,10 +181,10 @@ async def test_a_call_with_a_kept_effect_may_have_happened_also_in_a_fork(site, 
 
     site.world.set("fail b")
     await runtime.run(planned, 0, id="r")
-    assert (await keep(runtime, "pay")).output == 101
+    assert (await keep(runtime, "paid.pay")).output == 101
     again = await Fork("r", program_of(planned), ["plan"]).start(runtime, "ann")
     fates = {one["step"]: one["fate"] for one in again["effects"]}
-    assert (again["started"], fates["pay[0]"]) == (False, "repeated")
+    assert (again["started"], fates["paid.pay[0]"]) == (False, "repeated")
     fork = await Fork("r", program_of(planned), ["c"]).start(runtime, "ann", despite_risks=True)
     assert (await runtime.wait(fork["id"])).output == 101
     assert site.world.notes("pay") == ["pay 1"]
@@ -197,11 +197,11 @@ async def test_a_retry_never_makes_a_call_with_a_kept_effect_again(site, runtime
 
     site.world.set("fail b")
     await runtime.run(pipeline_of(plan), 0, id="r")
-    stuck = await keep(runtime, "pay")
+    stuck = await keep(runtime, "paid.pay")
     assert stuck.error.stage == "send" and "podwall retry" not in stuck.error.message
-    with pytest.raises(ConflictError, match=r"would repeat the kept effect of 'pay\[1\]'"):
+    with pytest.raises(ConflictError, match=r"would repeat the kept effect of 'paid.pay\[1\]'"):
         await runtime.retry("r")
-    assert error_of(await keep(runtime, "send")) == ("failed", "b", "exception")
+    assert error_of(await keep(runtime, "send")) == ("failed", "paid.b", "exception")
 
 
 async def test_no_step_of_a_stage_is_kept_if_one_is_in_doubt(site, runtime):
@@ -224,8 +224,8 @@ async def test_no_step_of_a_stage_is_kept_if_one_is_in_doubt(site, runtime):
     await until(lambda: site.events("r", "attempt_failed"))
     site.world.set("go")
     await until(lambda: len(site.history("r").state.blockers) == 2)
-    with pytest.raises(ConflictError, match=r"cannot keep the effect of 'wire\[0\]'"):
-        await keep(runtime, "wire")
+    with pytest.raises(ConflictError, match=r"cannot keep the effect of 'wired.wire\[0\]'"):
+        await keep(runtime, "wired.wire")
     assert site.events("r", "resolved") == []
-    await keep(runtime, "wire[1]")
-    assert effects(site) == {"wire[0]": ("in_doubt", None), "wire[1]": KEPT}
+    await keep(runtime, "wired.wire[1]")
+    assert effects(site) == {"wired.wire[0]": ("in_doubt", None), "wired.wire[1]": KEPT}

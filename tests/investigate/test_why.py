@@ -42,7 +42,11 @@ async def test_a_failed_compensation_is_a_second_cause_with_the_key_to_look_for(
     assert [cause["kind"] for cause in found["causes"]] == ["exception", "compensation"]
     assert effects(found) == {"hold": "undo_failed"}
     assert [found["effects"][0]["key"]] == list(harness.world.holds)
-    assert commands(found) == ["podwall retry r", "podwall resolve r hold --undone"]
+    assert commands(found) == [
+        "podwall retry r",
+        "podwall resolve r hold --undone",
+        "podwall resolve r hold --keep",
+    ]
 
 
 async def test_doubt_and_a_failure_after_an_irreversible_stage_are_told_apart(harness):

@@ -11,7 +11,7 @@ from podwall.cli import output, reports
 from podwall.cli.batch import read_json
 from podwall.cli.options import By, Engine, Json, Ledger, RunId, reading
 from podwall.core import events
-from podwall.core.admission import refusal, refused, stuck_steps
+from podwall.core.admission import stuck_steps
 from podwall.core.events import Event, Finding
 from podwall.core.state import RunState
 from podwall.core.values import ACTIVE, Status
@@ -24,7 +24,7 @@ from podwall.ledger.runs import RunSummary
 from podwall.runtime import Runtime
 from podwall.work.clock import Clock
 from podwall.work.programs import ProgramRegistry
-from podwall.work.runs.requests import Requests, late_result_refusal
+from podwall.work.runs.requests import Requests, check_admissible
 from podwall.work.worker_context import WorkerContext
 
 MakeRequest = Callable[[Requests], Awaitable[RunSummary]]
@@ -176,9 +176,7 @@ def _preview(
     with reading(ledger) as tx:
         run = history.load(tx, run_id)
         requests = requests_for(run.state)
-        for request in requests:
-            if reason := refusal(run.state, request) or late_result_refusal(tx, run_id, request):
-                raise refused(run_id, reason)
+        check_admissible(tx, run.state, requests)
         follows = str(forecast(run, *requests))
         if as_json:
             output.emit(views.outcome(tx, run.summary) | {"follows": follows})

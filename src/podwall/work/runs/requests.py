@@ -11,9 +11,10 @@ from contextlib import suppress
 from podwall.base.errors import ContractError, InputError, NotFoundError
 from podwall.base.shell import command
 from podwall.core import events
-from podwall.core.admission import refused, stuck_steps
+from podwall.core.admission import refusal, refused, stuck_steps
 from podwall.core.events import Event, Finding
 from podwall.core.graph import Node, NodeKind
+from podwall.core.state import RunState
 from podwall.define import decimals
 from podwall.define.contracts import Payload
 from podwall.ledger import graphs, history, inbox, runs, workers
@@ -48,6 +49,12 @@ def late_result_refusal(tx: Tx, run_id: str, request: Event) -> str | None:
                 f"See: {command('inbox', page.id)}"
             )
     return None
+
+
+def check_admissible(tx: Tx, state: RunState, requests: Sequence[Event]) -> None:
+    for request in requests:
+        if reason := late_result_refusal(tx, state.run_id, request) or refusal(state, request):
+            raise refused(state.run_id, reason)
 
 
 class Requests:
@@ -123,11 +130,9 @@ class Requests:
         def write(tx: Tx) -> RunSummary:
             runs.get(tx, run_id)
             run = self._ledger.journal.open(tx, run_id)
-            for request in requests:
-                if reason := late_result_refusal(tx, run_id, request):
-                    raise refused(run_id, reason)
             run.fire_timers(tx, self._worker.author())  # enforce deadlines that no worker saw
             run.wake_at(tx, tx.now)
+            check_admissible(tx, run.state, requests)  # a refusal rolls back no earlier append
             for request in requests:
                 run.append(tx, request, author, payload.raw if payload else None)
             workers.forget_declines(tx, run_id)
