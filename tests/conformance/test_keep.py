@@ -73,7 +73,7 @@ async def test_an_effect_in_doubt_needs_its_result_first(site, runtime):
     site.world.set("fail pay")
     await runtime.run(sale, 0, id="r")
     await runtime.cancel("r")
-    with pytest.raises(ConflictError, match="say so first: podwall .*r pay --result JSON"):
+    with pytest.raises(ConflictError, match=r"say so first: podwall .*r pay --result JSON"):
         await keep(runtime, "pay")
     await runtime.resolve("r", "pay", result=2)
     await runtime.wait("r")

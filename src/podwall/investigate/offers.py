@@ -73,7 +73,7 @@ def _words_for(state: RunState, request: Event) -> tuple[str, str]:
     if state.stranded:
         meaning = "A worker's code fits the run now"
     elif state.saga.landed and is_cancelled(state):
-        meaning = "Keep what was done"
+        meaning = "Undo nothing after all"
     else:
         meaning = "The cause is mended"
     return command("retry", state.run_id), meaning
