@@ -31,6 +31,7 @@ from podwall.define.stage import Stage, stage
 from podwall.define.waits import ask, wait_for
 
 if TYPE_CHECKING:
+    from podwall.integrations.loops import agent_loop, tool
     from podwall.integrations.models import agent_member, agent_stage
     from podwall.runtime import Runtime
     from podwall.work.clock import Clock
@@ -45,8 +46,10 @@ _LAZY = {
     "Run": "podwall.work.results",
     "RunEvent": "podwall.work.results",
     "Runtime": "podwall.runtime",
+    "agent_loop": "podwall.integrations.loops",
     "agent_member": "podwall.integrations.models",
     "agent_stage": "podwall.integrations.models",
+    "tool": "podwall.integrations.loops",
 }
 
 __all__ = [
@@ -87,6 +90,7 @@ __all__ = [
     "Stage",
     "Status",
     "Transcript",
+    "agent_loop",
     "agent_member",
     "agent_stage",
     "ask",
@@ -101,6 +105,7 @@ __all__ = [
     "repeat",
     "stage",
     "switch",
+    "tool",
     "wait_for",
 ]
 

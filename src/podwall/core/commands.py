@@ -6,7 +6,7 @@ from enum import StrEnum
 from podwall.core.events import Event
 from podwall.core.graph import Node
 from podwall.core.limits import CRASHES_TO_FAIL, CRASHES_TO_SUSPECT
-from podwall.core.subcalls import SubcallLog
+from podwall.core.subcalls import AgentState, SubcallLog
 from podwall.core.values import Failure, Value
 
 
@@ -42,6 +42,8 @@ class Call:
     origin: tuple[str, str] | None = None  # another run and step, whose keys it must use
     parents: tuple[int, ...] = ()  # the versions that its result follows from
     log: SubcallLog | None = None  # of an orchestrator
+    # Of a step whose code is inside a living agent: that agent, and the subcall's key.
+    inside: tuple[AgentState, str] | None = None
 
     @property
     def is_suspect(self) -> bool:

@@ -27,6 +27,19 @@ class NodeKind(StrEnum):
     ORCHESTRATOR = "orchestrator"
 
 
+class Role(StrEnum):
+    """The part that a node has in an agent loop. A stage that is given as a tool has none."""
+
+    AGENT = "agent"  # the loop itself, which is an orchestrator
+    PROMPT = "prompt"
+    LISTING = "listing"  # the tools that the model is offered
+    REQUEST = "request"  # to the model
+    CHECK = "check"  # whether a tool call, or the model's output, is refused or needs approval
+    APPROVAL = "approval"
+    TOOL = "tool"  # one of the agent's own tools
+    OPERATION = "operation"  # whatever else pydantic-ai wants recorded
+
+
 @dataclass(frozen=True, slots=True)
 class Source:
     """Part of a node's result or of a block's argument, or else a constant as JSON text."""
@@ -82,7 +95,7 @@ class Cap:
 class Node:
     """One place in a graph, as the ledger stores it. Every kind of node has this one shape.
 
-    All kinds use the fields up to `contract`. Of the rest, each uses only these:
+    All kinds use the fields up to `contract`, and `role`. Of the rest, each uses only these:
 
         stage         timeout, retry, compensation, irreversible, breaker, fallbacks, caps
         pod           pod, owner, timeout, caps
@@ -116,6 +129,7 @@ class Node:
     max_age: float | None = None
     pod: Terms | None = None
     caps: tuple[Cap, ...] = ()
+    role: Role | None = None
 
     def block(self, label: str) -> Block:
         return next(block for block in self.blocks if block.label == label)

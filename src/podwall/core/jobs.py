@@ -6,7 +6,8 @@ from functools import partial
 from podwall.core.commands import Call, Interrupt, Task
 from podwall.core.events import RetryScheduled
 from podwall.core.graph import Backoff
-from podwall.core.state import Job, RunState
+from podwall.core.state import Job, RunState, Step
+from podwall.core.subcalls import AgentState
 
 _ONCE = Backoff()
 _JITTER = 0.25
@@ -37,10 +38,20 @@ def issue(state: RunState, job: Job) -> None:
         origin=step.origin,
         parents=step.parents(job.inputs),
         log=step.construct.log() if step.construct else None,
+        inside=_agent_around(step) if step.node.role and job.task is Task.STAGE else None,
     )
     state.jobs[step.id] = job
     state.enter(step)
     state.commands.append(job.call)
+
+
+def _agent_around(step: Step) -> tuple[AgentState, str]:
+    loop = step.frame.opener
+    assert loop is not None
+    log = loop.construct.log() if loop.construct else None
+    assert log is not None
+    agent = AgentState(loop.id, loop.node, loop.inputs, loop.frame.iteration, log)
+    return agent, log.subcalls[step.frame.index].key or ""
 
 
 def end_call(state: RunState, job: Job) -> None:

@@ -21,6 +21,7 @@ def signalled(state: RunState, event: events.Signalled) -> None:
 
 
 def retry_requested(state: RunState, event: events.RetryRequested) -> None:
+    state.retried_at = state.seq
     if state.stranded is not None:
         reports.adopted(state, event)
         return

@@ -271,6 +271,7 @@ class RunState:
     links: dict[str, str] = field(default_factory=dict)
     output: Value | None = None
     ended: Status | None = None
+    retried_at: int = -1  # the seq of an operator's latest retry
     stranded: Failure | None = None  # why no living worker's code fits the run
     saga: Saga = field(default_factory=Saga)
     steps: dict[str, Step] = field(default_factory=dict)

@@ -8,7 +8,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from podwall.core.events import Report, event
+from podwall.core.graph import Node
 from podwall.core.values import Failure, Value
+
+# The result of an agent's own tool is stored as it is. If there is more to it, such as a request to
+# try again, it is `{TOOL_OUTCOME: pydantic-ai's record of it, "value": what the tool returned}`.
+TOOL_OUTCOME = "podwall_outcome"
+# The failure of such a tool when it asks for approval. The call is then made again, if approved.
+NEEDS_APPROVAL = "The tool asks for approval."
 
 
 @event("call_made")
@@ -18,6 +25,8 @@ class CallMade(Report):
     digest: str  # of the arguments, as a list
     after: tuple[int, ...] = ()  # the subcalls that the function had waited for
     versions: dict[str, int] = field(default_factory=dict)
+    key: str | None = None  # in an agent loop: its place in the conversation, as "3.0/tool"
+    tool: str | None = None  # in an agent loop: the tool that it calls, checks or approves
 
 
 @event("call_cancelled")
@@ -47,6 +56,8 @@ class Subcall:
     callee: str
     arguments: Value
     after: tuple[int, ...]
+    key: str | None = None
+    tool: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,3 +84,15 @@ class SubcallLog:
     outcome_count: int
     cancelled: Sequence[int]
     cancelled_count: int
+    withdrawn: int = 0  # how many outcomes an operator's retry has taken back
+
+
+@dataclass(frozen=True, slots=True)
+class AgentState:
+    """All that a worker needs to bring an agent loop to where its run is."""
+
+    step: str
+    node: Node
+    inputs: tuple[Value, ...]
+    iteration: int
+    log: SubcallLog

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 from typing import Any, get_type_hints
 
 from podwall.base.errors import ContractError, DefinitionError
+from podwall.core.graph import Role
 from podwall.define import canonical
 from podwall.define.contracts import Contract, Payload
 from podwall.define.policies import Breaker, Rate, check_name
@@ -82,6 +83,7 @@ class Function:
     # Whether it is an agent with tools. A callable, since tools may be added after definition.
     has_tools: Callable[[], bool] = field(default=lambda: False, compare=False)
     callees: tuple[Callee, ...] = field(default=(), compare=False)  # of an orchestrator
+    role: Role | None = None  # in an agent loop
 
 
 def function_of(fn: Callable[..., Any], name: str | None = None, role: str = "Stage") -> Function:

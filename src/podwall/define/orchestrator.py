@@ -38,7 +38,7 @@ class CallError(PodwallError):
 
 
 class Orchestrator(Wireable[R, *Ts]):
-    """What `@orchestrator` makes. Call it with Refs inside a pipeline, as you would a stage."""
+    """What `@orchestrator` and `agent_loop` make. Call it with Refs, as you would a stage."""
 
     def __init__(self, function: Function, at_most: int) -> None:
         self.name = function.name
@@ -46,13 +46,17 @@ class Orchestrator(Wireable[R, *Ts]):
         self._function, self._at_most = function, at_most
 
     def __repr__(self) -> str:
-        return f"<orchestrator '{self.name}'>"
+        return f"<{self._kind} '{self.name}'>"
+
+    @property
+    def _kind(self) -> str:
+        return "agent loop" if self._function.role else "orchestrator"
 
     def _parameters(self) -> tuple[Input, ...]:
         return self._function.inputs
 
     def _wire(self, refs: tuple[Ref[Any], ...]) -> Ref[Any]:
-        who, function = f"orchestrator '{self.name}'", self._function
+        who, function = f"{self._kind} '{self.name}'", self._function
         builder = Builder.current(who)
         node_id = builder.new_id(self.name)
         node = Node(
@@ -69,6 +73,7 @@ class Orchestrator(Wireable[R, *Ts]):
             ),
             timeout=None,
             bound=self._at_most,
+            role=function.role,
         )
         return builder.add(node, function.output.annotation)
 
@@ -87,8 +92,8 @@ def orchestrator(
     So it must be deterministic: clocks, chance and I/O belong in stages, and timers raise.
 
     Args:
-        uses: Every stage, pipeline, pod and orchestrator that it may call. A stage with a fallback,
-            such as `fetch.or_skip()`, is an object of its own: list the one that you call.
+        uses: Every stage, pipeline, pod, agent loop and orchestrator that it may call. A stage with
+            a fallback, such as `fetch.or_skip()`, is an object of its own: list the one you call.
         at_most: How many calls it may make. One more fails it with `limit`, which it cannot catch.
         name: What workers find it by. By default the function's name.
     """
@@ -112,9 +117,7 @@ def orchestrator(
 
 
 def _callees(caller: str, uses: Sequence[object]) -> tuple[Callee, ...]:
-    """They are wired into a graph that is thrown away, to learn what each gives."""
     callees: dict[int, Callee] = {}
-    builder = Builder()
     for used in uses:
         if not isinstance(used, Wireable):
             raise DefinitionError(
@@ -124,12 +127,16 @@ def _callees(caller: str, uses: Sequence[object]) -> tuple[Callee, ...]:
         if id(used) not in callees:
             namesakes = sum(callee.wireable.name == used.name for callee in callees.values())
             label = f"{used.name}#{namesakes + 1}" if namesakes else used.name
-            with builder.building():
-                _, result = _block(builder, caller, label, used)
-            callees[id(used)] = Callee(
-                label, used, used._parameters(), Contract.of(result._annotation)
-            )
+            callees[id(used)] = callee_of(label, used)
     return tuple(callees.values())
+
+
+def callee_of(label: str, wireable: Wireable[Any, *tuple[Any, ...]]) -> Callee:
+    """It is wired into a graph that is thrown away, to learn what it gives."""
+    builder = Builder()
+    with builder.building():
+        _, result = _block(builder, "caller", label, wireable)
+    return Callee(label, wireable, wireable._parameters(), Contract.of(result._annotation))
 
 
 def _block(builder: Builder, node_id: str, label: str, callee: Any) -> tuple[Block, Ref[Any]]:

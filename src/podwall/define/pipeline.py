@@ -210,7 +210,9 @@ class _PipelineDecorator:
         if fn is None or options:
             decorator = _PipelineDecorator(**options)
             return decorator if fn is None else decorator(fn)
-        return Pipeline(_build(fn, self._owner, self._name, self._tokens))
+        made: AnyPipeline = Pipeline(_build(fn, self._owner, self._name, self._tokens))
+        made.__doc__ = fn.__doc__  # which a model sees, if the pipeline is its tool
+        return made
 
 
 pipeline = _PipelineDecorator()

@@ -258,6 +258,7 @@ def stage_of(function: Function, options: StageOptions) -> Stage[Any, *tuple[Any
         compensation=backoff_of(undo_retry) if compensate else None,
         irreversible=bool(options.get("irreversible")),
         breaker=breaker.name if breaker else None,
+        role=function.role,
     )
     function = replace(
         function,

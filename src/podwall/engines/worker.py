@@ -90,6 +90,7 @@ async def open_worker(
         worker.tracing = open_tracing(ledger, worker.name)
         if worker.tracing is not None:
             stack.push_async_callback(worker.tracing.close)
+        stack.push_async_callback(worker.stop_agents)
         watcher = RunWatcher(worker)
         stack.callback(watcher.close)
         if targets:

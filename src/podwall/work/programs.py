@@ -90,6 +90,8 @@ class Code:
                     return f"has no '{part}' in pod '{node.function}'"
         if bool(function.callees) != (node.kind is NodeKind.ORCHESTRATOR):
             return f"has '{node.function}' as {'an' if function.callees else 'no'} orchestrator"
+        if function.role is not node.role:
+            return f"has '{node.function}' as {'part of an' if function.role else 'no'} agent loop"
         if node.compensation and not function.compensate:
             return f"has no compensation for '{node.function}'"
         return None

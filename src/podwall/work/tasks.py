@@ -13,7 +13,7 @@ from podwall.core.limits import EACH_ITEMS
 from podwall.core.values import ErrorKind, Failure, Value
 from podwall.define import canonical
 from podwall.define.contracts import Contract, Payload
-from podwall.define.functions import positional_count
+from podwall.define.functions import Function, positional_count
 from podwall.define.naming import upgraded_json
 from podwall.define.pod_code import PodCode
 from podwall.ledger import cached_results
@@ -21,7 +21,9 @@ from podwall.work.calls import handoff
 from podwall.work.calls.attempt import Attempt, Ending
 from podwall.work.calls.breakers import BreakerCall
 from podwall.work.calls.faults import Fault, Stopped, breach
-from podwall.work.orchestrators.attempt import orchestrate
+from podwall.work.orchestrators.agent_attempt import drive, inside_agent
+from podwall.work.orchestrators.attempt import declined, orchestrate
+from podwall.work.orchestrators.replay import DivergedError
 from podwall.work.pods.debate import debate
 
 
@@ -60,6 +62,18 @@ async def _stage(attempt: Attempt) -> Ending:
     function = attempt.code.function(node)
     if isinstance(function.fn, PodCode):
         return await debate(attempt, function.fn)
+    if attempt.call.inside is None:
+        return await _call(attempt, function)
+    agent, key = attempt.call.inside
+    try:
+        async with inside_agent(attempt, agent, key):
+            return await _call(attempt, function)
+    except DivergedError as error:
+        return declined(attempt, agent.step, agent.node, error)
+
+
+async def _call(attempt: Attempt, function: Function) -> Ending:
+    node = attempt.call.node
     raws = await handoff.raw_inputs(attempt, attempt.call.inputs)
     arguments = handoff.arguments_of(attempt, function, raws)
     if function.breaker is None:
@@ -72,7 +86,8 @@ async def _stage(attempt: Attempt) -> Ending:
             )
             result = await attempt.invoke(function.fn, arguments)
     payload = handoff.checked(attempt, function.output, result)
-    key = None if node.compensation or node.irreversible else handoff.call_key(function, raws)
+    is_reusable = not (node.compensation or node.irreversible or node.role)
+    key = handoff.call_key(function, raws) if is_reusable else None
     return handoff.sealed(attempt, function.output, payload, call_key=key)
 
 
@@ -191,6 +206,10 @@ async def _describe(attempt: Attempt) -> Ending:
     return handoff.sealed(attempt, contract, contract.seal(attempt.call.failure))
 
 
+async def _orchestrate(attempt: Attempt) -> Ending:
+    return await (drive if attempt.call.node.role else orchestrate)(attempt)
+
+
 _TASKS: dict[Task, Callable[[Attempt], Awaitable[Ending]]] = {
     Task.STAGE: _stage,
     Task.COMPENSATE: _compensate,
@@ -201,5 +220,5 @@ _TASKS: dict[Task, Callable[[Attempt], Awaitable[Ending]]] = {
     Task.DEFAULT: _default,
     Task.ACCEPT: _accept,
     Task.DESCRIBE: _describe,
-    Task.ORCHESTRATE: orchestrate,
+    Task.ORCHESTRATE: _orchestrate,
 }

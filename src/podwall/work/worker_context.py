@@ -1,5 +1,6 @@
 """What the attempts of one worker share."""
 
+import asyncio
 import itertools
 import os
 import re
@@ -7,7 +8,7 @@ import secrets
 import socket
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 from podwall.core.state import RunState
 from podwall.core.values import Failure
@@ -19,6 +20,14 @@ from podwall.work.limits.limiter import CallLimiter
 from podwall.work.payload_cache import PayloadCache
 from podwall.work.programs import Code, ProgramRegistry
 from podwall.work.tracing import Tracing
+
+_AGENT_GRACE = 5.0  # seconds for an agent to close its toolsets
+
+
+class Divergence(NamedTuple):
+    step: str
+    failure: Failure
+    seq: int  # of the event that led to the replay
 
 
 class WorkerContext:
@@ -41,20 +50,32 @@ class WorkerContext:
         # The context variables that a run's attempts get. Only a Sandbox has any to give.
         self.variables_of: Callable[[str], Mapping[ContextVar[Any], Any]] = lambda run_id: {}
         self.replays_orchestrators = False  # a Sandbox runs each once more when it ends
-        # By run: the step of an orchestrator that this worker's code does not replay, and why.
-        self.diverged: dict[str, tuple[str, Failure]] = {}
+        # By run: an orchestrator that this worker's code does not replay.
+        self.diverged: dict[str, Divergence] = {}
+        self.agents: set[asyncio.Task[Any]] = set()  # the agents of agent loops that are alive
         self._tokens = itertools.count(1)
 
     def author(self, code: Code | None = None) -> Author:
         return Author(self.name, code.program.revision if code else None)
 
     def divergence(self, state: RunState) -> Failure | None:
-        """It stops counting once that orchestrator is not needed: the run can still be undone."""
-        if state.run_id not in self.diverged:
+        """It stops counting once that orchestrator is not needed: the run can still be undone.
+
+        An operator's retry has it replayed again, since an agent's toolset may only have been down.
+        """
+        found = self.diverged.get(state.run_id)
+        if found is None or state.retried_at > found.seq:
             return None
-        name, failure = self.diverged[state.run_id]
-        step = state.steps[name]
-        return None if step.result or step.frame.saga.outermost_halted() else failure
+        step = state.steps[found.step]
+        return None if step.result or step.frame.saga.outermost_halted() else found.failure
+
+    async def stop_agents(self) -> None:
+        """An agent holds its toolsets open, and one of those may be a server's process."""
+        if agents := list(self.agents):
+            for agent in agents:
+                if not agent.cancelling():
+                    agent.cancel()
+            await asyncio.wait(agents, timeout=_AGENT_GRACE)
 
     def new_token(self) -> str:
         return f"{self.name}:{next(self._tokens)}"

@@ -6,14 +6,17 @@ nothing for it, and is parked like any other.
 
 Each subcall has a saga of its own, which is undone if it fails or is cancelled. Otherwise its
 effects stay in the sagas around it.
+
+An agent loop is an orchestrator too. Its function is an agent, and its nodes have a `Role`.
 """
 
+from dataclasses import replace
 from functools import partial
 
 from podwall.core import events, frames, jobs
 from podwall.core import saga as sagas
 from podwall.core.commands import Task
-from podwall.core.graph import Node
+from podwall.core.graph import Node, Role
 from podwall.core.state import Construct, Frame, Job, RunState, Saga, Step
 from podwall.core.subcalls import (
     CallCancelled,
@@ -45,11 +48,13 @@ class Orchestrator(Construct):
         self._indexes: dict[Saga, int] = {}
         self._is_suspended = False
         self._uncaught: int | None = None
-        self._retries = 0
+        self._withdrawn = self._retries = 0
         self._result: Value | None = None
 
     @staticmethod
     def describe(node: Node) -> str:
+        if node.role is Role.AGENT:
+            return f"agent loop, at most {node.bound} requests"
         return f"orchestrator, at most {node.bound} calls"
 
     @staticmethod
@@ -68,14 +73,16 @@ class Orchestrator(Construct):
             outcome_count=len(self.outcomes),
             cancelled=self.cancelled,
             cancelled_count=len(self.cancelled),
+            withdrawn=self._withdrawn,
         )
 
     def noted(self, event: events.Report) -> None:
         match event:
             case CallMade(index=index, callee=callee, digest=digest):
                 arguments = Value(None, digest, self.step.node.stage, event.versions)
-                self.subcalls.append(Subcall(index, callee, arguments, event.after))
-                self.frames.append(self._open(self.subcalls[index]))
+                subcall = Subcall(index, callee, arguments, event.after, event.key, event.tool)
+                self.subcalls.append(subcall)
+                self.frames.append(self._open(subcall))
             case CallCancelled(index=index):
                 self.cancelled.append(index)
                 self._is_cancelled.add(index)
@@ -109,6 +116,7 @@ class Orchestrator(Construct):
             return
         # A new list, since logs that are in use must not change.
         self.outcomes = [outcome for outcome in self.outcomes if outcome.index != index]
+        self._withdrawn += 1
         saga = self.frames[index].saga
         if saga.has_undone_a_step:  # whose key is spent, so the call needs new steps
             self._retries += 1
@@ -153,6 +161,8 @@ class Orchestrator(Construct):
         self._indexes[frame.saga] = index
         self._unfinished.add(index)
         frames.open_frame(self.state, frame, subcall.arguments)
+        if subcall.tool is not None and frame.block.nodes:
+            _name_tool(self.state.steps[frame.block.nodes[0] + frame.suffix], subcall.tool)
         return frame
 
     def _stop(self, index: int) -> None:
@@ -185,3 +195,12 @@ class Orchestrator(Construct):
         if self._result is not None and not self._unfinished:
             result, self._result = self._result, None
             frames.deliver(self.state, self.step, result)
+
+
+def _name_tool(step: Step, tool: str) -> None:
+    """An agent's own tools are unknown to the graph, so one node stands for many of them."""
+    node = step.node
+    if node.role is Role.TOOL:
+        step.node = replace(node, stage=tool)
+    elif node.role is Role.APPROVAL:
+        step.node = replace(node, text=f"{node.text} '{tool}'?")

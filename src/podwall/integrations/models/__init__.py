@@ -58,14 +58,14 @@ def agent_stage(
             one. The client's own retries are turned off, so without `retry` there is one attempt.
             `breaker` replaces the one that each endpoint has by default.
     """
-    runner = _runner(agent, options.get("name"), "Stage", stream, options.get("breaker"))
+    runner = runner_of(agent, options.get("name"), "Stage", stream, options.get("breaker"))
     who = f"Stage '{runner.name}'"
-    _check_functions(who, prompt, deps)
+    check_functions(who, prompt, deps)
     refuse_irreversible(who, options)
 
     async def call(*inputs: *Ts) -> Any:
         return await runner.run(
-            await _call_optional(prompt, inputs), await _call_optional(deps, inputs)
+            await call_optional(prompt, inputs), await call_optional(deps, inputs)
         )
 
     call.__doc__ = prompt.__doc__
@@ -101,22 +101,22 @@ def agent_member(
         retry: The `Retry` of each turn. Default: one attempt, whose failure rejects the debate.
         breaker: Replaces the breaker that each endpoint has by default.
     """
-    runner = _runner(agent, name, "Member", stream, breaker)
+    runner = runner_of(agent, name, "Member", stream, breaker)
     who = f"Member '{runner.name}'"
-    _check_functions(who, prompt, deps)
+    check_functions(who, prompt, deps)
     least, most = positional_count(prompt)
     if least > 2 or most < 1:
         raise DefinitionError(f"{who}: prompt= must take (case) or (case, talk).")
     unset = agent.output_type is str
 
     async def take_turn(case: Any, talk: Transcript[Any]) -> Any:
-        asked = await _call_optional(prompt, (case, talk)[:most])
+        asked = await call_optional(prompt, (case, talk)[:most])
         if most == 1 and talk.turns:
             earlier = "\n".join([_EARLIER, *(turn.model_dump_json() for turn in talk.turns)])
             asked = f"{asked}\n\n{earlier}" if isinstance(asked, str) else [*asked, earlier]
         verdict = talk.__pydantic_generic_metadata__["args"]
         output = Position.__class_getitem__(verdict) if unset else None
-        agent_deps = await _call_optional(deps, (case,))
+        agent_deps = await call_optional(deps, (case,))
         return await runner.run(asked, agent_deps, breaker, instructions=_RULES, output_type=output)
 
     return member_of(
@@ -124,9 +124,10 @@ def agent_member(
     )
 
 
-def _runner(
+def runner_of(
     agent: Any, name: str | None, role: str, stream: bool, breaker: Breaker | None
 ) -> "Runner":
+    """`role` is "Stage", "Member" or "Loop"."""
     with needs_extra("models", f"agent_{role.lower()}"):
         from pydantic_ai.agent import AbstractAgent
 
@@ -141,7 +142,7 @@ def _runner(
     return Runner(agent, name, stream=stream, by_endpoint=breaker is None)
 
 
-def _check_functions(who: str, prompt: object, deps: object) -> None:
+def check_functions(who: str, prompt: object, deps: object) -> None:
     for option, given in (("prompt", prompt), ("deps", deps)):
         if not callable(given) and (option == "prompt" or given is not None):
             raise DefinitionError(
@@ -149,6 +150,6 @@ def _check_functions(who: str, prompt: object, deps: object) -> None:
             )
 
 
-async def _call_optional(fn: Callable[..., Any] | None, inputs: Sequence[object]) -> Any:
+async def call_optional(fn: Callable[..., Any] | None, inputs: Sequence[object]) -> Any:
     result = fn and fn(*inputs)
     return await result if inspect.isawaitable(result) else result

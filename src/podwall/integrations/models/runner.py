@@ -35,22 +35,25 @@ class Runner:
     def __init__(
         self, agent: AbstractAgent[Any, Any], name: str, *, stream: bool, by_endpoint: bool
     ) -> None:
-        self.name, self.output = name, _annotation_of(agent.output_type)
-        self._agent, self._stream, self._by_endpoint = agent, stream, by_endpoint
+        self.name, self.output = name, annotation_of(agent.output_type)
+        self.agent, self.stream, self.by_endpoint = agent, stream, by_endpoint
 
     def has_tools(self) -> bool:
         """Any toolset but a plain empty one counts, since it lists its tools only during a run."""
-        native = self._agent.root_capability.get_native_tools()
+        native = self.agent.root_capability.get_native_tools()
         # Every agent has the tool that searches among its other tools.
         return any(getattr(one, "kind", None) != "tool_search" for one in native) or any(
-            not isinstance(one, FunctionToolset) or one.tools for one in self._agent.toolsets
+            not isinstance(one, FunctionToolset) or one.tools for one in self.agent.toolsets
         )
+
+    def check_prompt(self, prompt: object) -> None:
+        if not isinstance(prompt, Sequence) or isinstance(prompt, bytes):
+            raise CutShort(f"The prompt of '{self.name}' is {prompt!r:.60}, not text or a list.")
 
     async def run(
         self, prompt: Any, deps: Any, breaker: Breaker | None = None, **options: Any
     ) -> Any:
-        if not isinstance(prompt, Sequence) or isinstance(prompt, bytes):
-            raise CutShort(f"The prompt of '{self.name}' is {prompt!r:.60}, not text or a list.")
+        self.check_prompt(prompt)
         work, budget = self._run(prompt, deps, breaker, options), token_budget()
         if budget is None or budget.attempt.worker.ledger.is_on_loop():
             return await work
@@ -60,11 +63,11 @@ class Runner:
     async def _run(self, prompt: Any, deps: Any, breaker: Breaker | None, options: Any) -> Any:
         try:
             async with through_breaker(breaker, is_outage):
-                result = await self._agent.run(
+                result = await self.agent.run(
                     prompt,
                     deps=deps,
-                    capabilities=[Metering(by_endpoint=self._by_endpoint)],
-                    event_stream_handler=self._relay if self._stream else None,
+                    capabilities=[Metering(by_endpoint=self.by_endpoint)],
+                    event_stream_handler=self.relay if self.stream else None,
                     infer_name=False,
                     **options,
                 )
@@ -74,7 +77,7 @@ class Runner:
             raise ours from error
         return result.output
 
-    async def _relay(self, _: RunContext[Any], events: AsyncIterable[AgentStreamEvent]) -> None:
+    async def relay(self, _: RunContext[Any], events: AsyncIterable[AgentStreamEvent]) -> None:
         text, sent_at = "", 0.0
         async for event in events:
             match event:
@@ -83,27 +86,27 @@ class Runner:
                 case PartDeltaEvent(delta=TextPartDelta(content_delta=piece)):
                     text += piece
                 case FunctionToolCallEvent():
-                    self._send_progress(tool=event.part.tool_name)
+                    self.send_progress(tool=event.part.tool_name)
             if text and time.monotonic() >= sent_at + _PAUSE:
-                self._send_progress(text=text)
+                self.send_progress(text=text)
                 text, sent_at = "", time.monotonic()
         if text:
-            self._send_progress(text=text)
+            self.send_progress(text=text)
 
-    def _send_progress(self, **data: str) -> None:
+    def send_progress(self, **data: str) -> None:
         if current := CURRENT.get(None):
             current.progress({"agent": self.name, "attempt": current.attempt, **data})
 
 
-def _annotation_of(spec: Any) -> Any:
+def annotation_of(spec: Any) -> Any:
     """The type of what an agent with this `output_type` gives."""
     match spec:
         case NativeOutput(outputs=inner) | PromptedOutput(outputs=inner):
-            return _annotation_of(inner)
+            return annotation_of(inner)
         case ToolOutput(output=inner) | TextOutput(output_function=inner):
-            return _annotation_of(inner)
+            return annotation_of(inner)
         case list() | tuple():
-            return union([_annotation_of(one) for one in spec])
+            return union([annotation_of(one) for one in spec])
     if inspect.isroutine(spec):
         return hints_of(spec, f"The output function '{spec.__name__}'").get("return", Any)
     return NoneType if spec is None else spec

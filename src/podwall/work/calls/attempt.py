@@ -163,7 +163,7 @@ class Attempt:
             return
         invocation.cancel()
         if node.compensation is None:
-            if invocation.can_be_cancelled:
+            if invocation.task is not None:
                 await invocation.wait(_CANCEL_GRACE)
         elif not await invocation.wait(OVERRUN_GRACE):  # a compensation must not overlap it
             self.append_later(events.Overran(self.call.step, self.token))

@@ -62,8 +62,9 @@ class Invocation:
                 self._task.cancel()
 
     @property
-    def can_be_cancelled(self) -> bool:
-        return self._task is not None
+    def task(self) -> asyncio.Task[None] | None:
+        """That of an async function. Only such a function can be cancelled."""
+        return self._task
 
     async def wait(self, seconds: float | None = None) -> bool:
         """Whether the function is done within `seconds`. A timeout does not cancel it."""

@@ -9,11 +9,14 @@ the result early would save one, but a crash in the function would then lose the
 
 import asyncio
 import weakref
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
 from podwall.core import events
+from podwall.core.graph import Node
 from podwall.core.subcalls import CallCancelled, CallMade, CallUncaught, SubcallLog, Suspended
+from podwall.core.values import Value
 from podwall.define.orchestrator import CallError
 from podwall.work.calls import handoff
 from podwall.work.calls.attempt import Attempt, Ending
@@ -21,6 +24,7 @@ from podwall.work.calls.faults import Stopped, fault_of
 from podwall.work.orchestrators.execution import Execution
 from podwall.work.orchestrators.replay import DivergedError, Replay
 from podwall.work.programs import incompatible
+from podwall.work.worker_context import Divergence
 
 _AT_ONCE = 200  # outcomes, after which a long replay lets the worker's other tasks run
 
@@ -39,9 +43,7 @@ async def orchestrate(attempt: Attempt) -> Ending:
             # So that a test finds a function that would go wrong only after a crash.
             await _catch_up(attempt, await _start(attempt), log)
     except DivergedError as error:
-        failure = incompatible(attempt.run_id, call.node.stage, str(error))
-        worker.diverged[attempt.run_id] = call.step, failure
-        return Ending(events.Interrupted(call.step, attempt.token, called=False))
+        return declined(attempt, call.step, call.node, error)
     if replay.execution.is_over:
         result, raised = replay.execution.outcome()
         if raised is not None:
@@ -52,6 +54,13 @@ async def orchestrate(attempt: Attempt) -> Ending:
         ending = Ending(Suspended(call.step, attempt.token, replay.received))
     _report_calls(attempt, replay, log.subcall_count)
     return ending
+
+
+def declined(attempt: Attempt, step: str, node: Node, error: DivergedError) -> Ending:
+    """Have this worker start nothing more in the run, since `step` has left its record."""
+    call, failure = attempt.call, incompatible(attempt.run_id, node.stage, str(error))
+    attempt.worker.diverged[attempt.run_id] = Divergence(step, failure, call.issued)
+    return Ending(events.Interrupted(call.step, attempt.token, called=False))
 
 
 def kept_of(attempt: Attempt) -> dict[str, Any]:
@@ -67,12 +76,12 @@ def _report_calls(attempt: Attempt, replay: Replay, since: int) -> None:
         callee = made.callee
         event = CallMade(step, token, index, callee.label, made.digest, made.after, callee.versions)
         attempt.worker.payloads.put(made.digest, made.arguments or b"")
-        _report(attempt, event, made.arguments)
+        report(attempt, event, made.arguments)
     for index in replay.new_cancels():
-        _report(attempt, CallCancelled(step, token, index))
+        report(attempt, CallCancelled(step, token, index))
 
 
-def _report(attempt: Attempt, event: events.Report, payload: bytes | None = None) -> None:
+def report(attempt: Attempt, event: events.Report, payload: bytes | None = None) -> None:
     author = attempt.author
     attempt.with_ending.append(lambda tx, run, _: run.append(tx, event, author, payload))
 
@@ -98,10 +107,15 @@ async def _catch_up(attempt: Attempt, replay: Replay, log: SubcallLog) -> None:
 
 
 def _sealed(attempt: Attempt, replay: Replay, log: SubcallLog, result: object) -> Ending:
-    """Its parents are the results that the function last waited for, if there are any."""
-    contract, waited_for = replay.execution.function.output, set(replay.execution.waited_for())
-    ending = handoff.sealed(attempt, contract, handoff.checked(attempt, contract, result))
+    waited_for = set(replay.execution.waited_for())
     results = (o.result for o in log.outcomes[: log.outcome_count] if o.index in waited_for)
+    return sealed_after(attempt, result, results)
+
+
+def sealed_after(attempt: Attempt, result: object, results: Iterable[Value | None]) -> Ending:
+    """Its parents are the `results` that the function last waited for, if there are any."""
+    contract = attempt.code.function(attempt.call.node).output
+    ending = handoff.sealed(attempt, contract, handoff.checked(attempt, contract, result))
     if parents := {value.version for value in results if value and value.version is not None}:
         assert isinstance(ending.event, events.Sealed)
         ending.event = replace(ending.event, parents=tuple(sorted(parents)))
@@ -116,7 +130,7 @@ def _failed(attempt: Attempt, replay: Replay, error: BaseException) -> Ending:
     step, token, cause = attempt.call.step, attempt.token, causes[0]
     if replay.last and replay.last_error and replay.last_error in causes:
         cause = replay.last_error
-        _report(attempt, CallUncaught(step, token, replay.last.index))
+        report(attempt, CallUncaught(step, token, replay.last.index))
     return Ending(events.AttemptFailed(step, token, cause.failure, fatal=True))
 
 

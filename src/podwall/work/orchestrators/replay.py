@@ -169,6 +169,8 @@ def divergences(
         log = step.construct.log() if step.construct else None
         if log is None or step.result or step.frame.saga.outermost_halted():
             continue
+        if step.node.role:  # an agent would do I/O. Its record holds whatever its code says today
+            continue
         try:
             # An input that cannot be read makes the run fail here, which strands nothing.
             with suppress(ContractError), replayed(code, run_id, step, log, raw_of):

@@ -1,0 +1,75 @@
+"""Every private name of pydantic-ai that agent loops use, so that an upgrade breaks one file.
+
+pydantic-ai's own wrappers journal only some toolsets, and only those with an id. A loop wraps all
+tools itself, and needs the helpers of those wrappers. It also needs no model ids, since a request
+runs in the process that has its agent.
+"""
+
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+from pydantic_ai import RunContext
+from pydantic_ai._enqueue import unit_bodies_run_here
+from pydantic_ai._run_context import get_current_run_context, in_durable_unit
+from pydantic_ai.agent import AbstractAgent, EventStreamHandler
+from pydantic_ai.durable_exec import BaseDurabilityCapability, CallToolResult, durable_unit_scope
+from pydantic_ai.durable_exec._toolset import record_tool_call_result
+from pydantic_ai.models import Model, ModelRequestContext
+from pydantic_ai.toolsets.external import TOOL_SCHEMA_VALIDATOR
+
+__all__ = [
+    "TOOL_SCHEMA_VALIDATOR",
+    "InProcessDurability",
+    "get_current_run_context",
+    "in_durable_unit",
+    "unit_bodies_run_here",
+]
+
+
+class InProcessDurability(BaseDurabilityCapability[Any]):
+    """A durability capability that registers neither toolsets nor models beforehand."""
+
+    def models(self) -> dict[str, Model]:
+        """Those that the present run has used, by ids that this class makes up."""
+        raise NotImplementedError
+
+    def request_stream_handler(self) -> EventStreamHandler[Any] | None:
+        """What gets a request's events inside its step, and so not at a replay."""
+        raise NotImplementedError
+
+    async def run_tool(
+        self, ctx: RunContext[Any], call: Callable[[RunContext[Any]], Awaitable[Any]]
+    ) -> CallToolResult:
+        """Call a tool, and give its result or its signal together with what it has emitted."""
+        scope: AbstractContextManager[RunContext[Any]] = self._tool_run_context_scope(ctx)
+        with durable_unit_scope(), scope as inner:
+            return await record_tool_call_result(call(inner))
+
+    async def tool_result(
+        self, outcome: CallToolResult, ctx: RunContext[Any], ran: set[str]
+    ) -> Any:
+        """Return or raise what `run_tool` recorded. `ran` is from `unit_bodies_run_here`."""
+        return await self._recorded_tool_result(outcome, ctx, run_here=ran)
+
+    def _bind_to_agent(self, agent: AbstractAgent[Any, Any]) -> None:
+        pass
+
+    def _bind_models(self, agent: AbstractAgent[Any, Any]) -> None:
+        pass
+
+    @property
+    def _registered_models(self) -> dict[str, Model]:
+        return self.models()
+
+    def _find_model_id(self, model: Model) -> str:
+        self.models()[model_id := str(id(model))] = model
+        return model_id
+
+    def _model_id_for_request(
+        self, ctx: RunContext[Any], request_context: ModelRequestContext
+    ) -> str:
+        return self._find_model_id(request_context.model)
+
+    def _model_stream_event_handler(self) -> EventStreamHandler[Any] | None:
+        return self.request_stream_handler()
