@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Coroutine
 from contextvars import ContextVar
 from copy import copy
-from typing import Any, Generic, Protocol, Self, TypeVar, TypeVarTuple, overload
+from typing import Any, Generic, NoReturn, Protocol, Self, TypeVar, TypeVarTuple, overload
 
 from podwall.base.errors import DefinitionError
 from podwall.define.functions import Input, users_line
@@ -31,9 +31,21 @@ class Caller(Protocol):
 CALLER: ContextVar[Caller] = ContextVar("podwall_caller")
 
 
+class _NoFunctionError(DefinitionError, AttributeError):
+    """It is an `AttributeError` too, so that `hasattr` and `getattr` with a default still work."""
+
+
 class Wireable(ABC, Generic[R, *Ts]):
     name: str
     _after: tuple[Ref[Any], ...] = ()
+
+    @property
+    def __name__(self) -> NoReturn:
+        """A library that takes a function, as `Agent(tools=)` does, first asks for this."""
+        raise _NoFunctionError(
+            f"{self!r} is no plain function, and has no __name__. To offer it to a model as a "
+            "tool, give it to agent_loop(agent, tools=[...]), and not to the Agent."
+        )
 
     def after(self, *refs: Ref[Any]) -> Self:
         """A copy that starts only when the steps behind `refs` have ended, without their values.
@@ -68,15 +80,49 @@ class Wireable(ABC, Generic[R, *Ts]):
     @overload
     def __call__(self: "Wireable[R, A, B, C]", a: Ref[A], b: Ref[B], c: Ref[C], /) -> Ref[R]: ...
     @overload
-    def __call__(self: "Wireable[R, A, B, C, D]", a: Ref[A], b: Ref[B], c: Ref[C], d: Ref[D], /) -> Ref[R]: ...
+    def __call__(
+        self: "Wireable[R, A, B, C, D]", a: Ref[A], b: Ref[B], c: Ref[C], d: Ref[D], /
+    ) -> Ref[R]: ...
     @overload
-    def __call__(self: "Wireable[R, A, B, C, D, E]", a: Ref[A], b: Ref[B], c: Ref[C], d: Ref[D], e: Ref[E], /) -> Ref[R]: ...
+    def __call__(
+        self: "Wireable[R, A, B, C, D, E]", a: Ref[A], b: Ref[B], c: Ref[C], d: Ref[D], e: Ref[E], /
+    ) -> Ref[R]: ...
     @overload
-    def __call__(self: "Wireable[R, A, B, C, D, E, F]", a: Ref[A], b: Ref[B], c: Ref[C], d: Ref[D], e: Ref[E], f: Ref[F], /) -> Ref[R]: ...
+    def __call__(
+        self: "Wireable[R, A, B, C, D, E, F]",
+        a: Ref[A],
+        b: Ref[B],
+        c: Ref[C],
+        d: Ref[D],
+        e: Ref[E],
+        f: Ref[F],
+        /,
+    ) -> Ref[R]: ...
     @overload
-    def __call__(self: "Wireable[R, A, B, C, D, E, F, G]", a: Ref[A], b: Ref[B], c: Ref[C], d: Ref[D], e: Ref[E], f: Ref[F], g: Ref[G], /) -> Ref[R]: ...
+    def __call__(
+        self: "Wireable[R, A, B, C, D, E, F, G]",
+        a: Ref[A],
+        b: Ref[B],
+        c: Ref[C],
+        d: Ref[D],
+        e: Ref[E],
+        f: Ref[F],
+        g: Ref[G],
+        /,
+    ) -> Ref[R]: ...
     @overload
-    def __call__(self: "Wireable[R, A, B, C, D, E, F, G, H]", a: Ref[A], b: Ref[B], c: Ref[C], d: Ref[D], e: Ref[E], f: Ref[F], g: Ref[G], h: Ref[H], /) -> Ref[R]: ...
+    def __call__(
+        self: "Wireable[R, A, B, C, D, E, F, G, H]",
+        a: Ref[A],
+        b: Ref[B],
+        c: Ref[C],
+        d: Ref[D],
+        e: Ref[E],
+        f: Ref[F],
+        g: Ref[G],
+        h: Ref[H],
+        /,
+    ) -> Ref[R]: ...
     def __call__(self, /, *refs: Ref[Any]) -> Ref[Any]:
         """Add it to the pipeline that is being defined, and return the Ref of its result.
 

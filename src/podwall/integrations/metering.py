@@ -32,8 +32,12 @@ def prompt_bound(pieces: Iterable[object], *, tools: bool, files: int = 0) -> in
     A token stands for at least one byte, so the bytes of the text bound it. The rest is room for
     what a chat template puts around that.
     """
-    sizes = (len(to_json(piece, bytes_mode="base64", fallback=str)) for piece in pieces)
-    return _PER_REQUEST + _FOR_TOOLS * tools + PER_FILE * files + sum(n + _PER_PIECE for n in sizes)
+    return _PER_REQUEST + _FOR_TOOLS * tools + PER_FILE * files + sum(map(piece_bound, pieces))
+
+
+def piece_bound(piece: object) -> int:
+    """What one message, instruction or tool adds to `prompt_bound`."""
+    return len(to_json(piece, bytes_mode="base64", fallback=str)) + _PER_PIECE
 
 
 def is_free(status: int) -> bool:

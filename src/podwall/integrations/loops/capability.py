@@ -33,9 +33,8 @@ from podwall.base.errors import CutShort
 from podwall.define.orchestrator import CallError
 from podwall.integrations.loops import private
 from podwall.integrations.loops.calls import ToolCall
-from podwall.integrations.loops.definition import Definition
 from podwall.integrations.loops.run import AgentRun, RequestFailed
-from podwall.integrations.loops.steps import Verdict
+from podwall.integrations.loops.steps import Definition, Verdict
 from podwall.integrations.loops.toolset import CALLS_PER_REPLY, LoopToolset
 from podwall.integrations.models import call_optional
 from podwall.integrations.models.faults import translate

@@ -1,7 +1,6 @@
 """`agent_loop`: an orchestrator whose function is a pydantic-ai agent."""
 
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar, TypeVarTuple
 
 from podwall.base.errors import DefinitionError
@@ -11,7 +10,7 @@ from podwall.define.contracts import Contract
 from podwall.define.functions import Function, Input, inputs_of, users_line
 from podwall.define.orchestrator import Orchestrator
 from podwall.define.policies import Breaker, Duration, Rate, Retry, count
-from podwall.integrations.loops.steps import Steps
+from podwall.integrations.loops.steps import Definition, Steps
 from podwall.integrations.loops.tools import Tool, tool
 from podwall.integrations.models import check_functions, runner_of
 
@@ -19,27 +18,9 @@ if TYPE_CHECKING:
     from pydantic_ai.agent import AbstractAgent
 
     from podwall.integrations.models import Prompt
-    from podwall.integrations.models.runner import Runner
 
 R = TypeVar("R")
 Ts = TypeVarTuple("Ts")
-
-
-@dataclass(frozen=True, eq=False)
-class Definition:
-    """What every run of one loop shares."""
-
-    runner: "Runner"
-    prompt: Callable[..., Any]
-    deps: Callable[..., Any] | None
-    inputs: tuple[Input, ...]
-    tools: tuple[Tool, ...]
-    steps: Steps
-
-    def tool_named(self, name: str) -> Tool | None:
-        """What describes the tool that the model calls `name`, if anything does."""
-        exact = (one for one in self.tools if one.name == name)
-        return next(exact, None) or next((one for one in self.tools if one.matches(name)), None)
 
 
 def agent_loop(

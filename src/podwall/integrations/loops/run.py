@@ -22,7 +22,7 @@ from pydantic_ai.models import Model
 from podwall.core.values import ErrorKind
 from podwall.define.functions import Callee
 from podwall.define.orchestrator import CallError
-from podwall.integrations.loops.definition import Definition
+from podwall.integrations.loops.steps import Definition
 from podwall.integrations.models import call_optional
 from podwall.integrations.models.faults import translate
 from podwall.integrations.models.meter import Metering

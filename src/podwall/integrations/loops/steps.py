@@ -5,7 +5,7 @@ The ledger keeps these values, and `investigate/transcript.py` reads them, so th
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel, ConfigDict, StrictBool
 
@@ -20,6 +20,9 @@ from podwall.define.stage import StageOptions, stage_of
 from podwall.define.wiring import Wireable
 from podwall.integrations.loops.tools import Tool
 from podwall.work.orchestrators.agent import run_body
+
+if TYPE_CHECKING:
+    from podwall.integrations.models.runner import Runner
 
 _CALL = (Input("name", Contract.of(str)), Input("arguments", Contract.of(dict[str, Any])))
 
@@ -114,6 +117,23 @@ class Steps:
         if undo := stage._function.compensate:  # whose signature `stage_of` has checked by now
             stage = stage_of(function, {**(options or {}), "compensate": _given_plain_result(undo)})
         return callee_of(name, stage)
+
+
+@dataclass(frozen=True, eq=False)
+class Definition:
+    """What every run of one loop shares."""
+
+    runner: "Runner"
+    prompt: Callable[..., Any]
+    deps: Callable[..., Any] | None
+    inputs: tuple[Input, ...]
+    tools: tuple[Tool, ...]
+    steps: Steps
+
+    def tool_named(self, name: str) -> Tool | None:
+        """What describes the tool that the model calls `name`, if anything does."""
+        exact = (one for one in self.tools if one.name == name)
+        return next(exact, None) or next((one for one in self.tools if one.matches(name)), None)
 
 
 def _given_plain_result(undo: Callable[..., Any]) -> Callable[..., Any]:

@@ -45,8 +45,8 @@ def agent_stage(
     """Make a stage of a pydantic-ai agent. It takes what `prompt` takes, and gives the output.
 
     Each request first reserves its worst case from the run's tokens. A retry or a crash runs the
-    agent again from its prompt, tools included, so give a tool with an effect
-    `context().key_for(label)` as its idempotency key.
+    agent again from its prompt, tools included. So this is for an agent that only reads and
+    answers. For one that acts, use `agent_loop`.
 
     Args:
         agent: Its `output_type` is the contract of the stage's result.

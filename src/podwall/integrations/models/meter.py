@@ -6,7 +6,7 @@ pydantic-ai's own `UsageLimits` are checked after the tokens are spent, so they 
 from collections.abc import AsyncGenerator
 from contextlib import asynccontextmanager
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, cast
 
 from pydantic_ai import ModelRetry, RunContext
@@ -20,7 +20,9 @@ from pydantic_ai.settings import ModelSettings
 
 from podwall.integrations.metering import (
     DEFAULT_OUTPUT,
+    PER_FILE,
     breaker_of,
+    piece_bound,
     prompt_bound,
     record_usage,
     through_breaker,
@@ -41,6 +43,8 @@ class Metering(AbstractCapability[Any]):
 
     by_endpoint: bool = True
     own_limit: int | None = None  # the user's output limit, unless the budget lowered it
+    # By each part's id: the part, its content and its bound. Every request has all earlier parts.
+    bounds: dict[int, tuple[object, object, int]] = field(default_factory=dict)
 
     def get_ordering(self) -> CapabilityOrdering:
         return CapabilityOrdering(position="innermost")
@@ -127,7 +131,8 @@ class _Metered(WrapperModel):
         if budget is None:
             yield request
             return
-        prompt = _request_bound(messages, self.wrapped.prepare_request(settings, parameters)[1])
+        prepared = self.wrapped.prepare_request(settings, parameters)[1]
+        prompt = _history_bound(messages, self._metering) + _request_bound(messages, prepared)
         output = limit or DEFAULT_OUTPUT
         breaker = breaker_of(self.model_name, self.base_url) if self._metering.by_endpoint else None
         async with budget.reserve(prompt + output, at_least=prompt + _LEAST_OUTPUT) as reservation:
@@ -152,16 +157,30 @@ class _Metered(WrapperModel):
                 record_usage(reservation, self.model_name, self.system, sent_in, tokens - sent_in)
 
 
+def _history_bound(messages: list[ModelMessage], metering: Metering) -> int:
+    """The most tokens that the provider can count for these messages."""
+    earlier, bounds, total = metering.bounds, {}, 0
+    for message in messages:
+        for part in message.parts:
+            known, content = earlier.get(id(part)), getattr(part, "content", None)
+            if known is None or known[1] is not content:  # a history processor may replace it
+                known = part, content, _part_bound(part)
+            bounds[id(part)] = known
+            total += known[2]
+    metering.bounds = bounds
+    return total
+
+
+def _part_bound(part: object) -> int:
+    values = [value for name in _CONTENT if (value := getattr(part, name, None)) is not None]
+    items = [i for value in values for i in (value if isinstance(value, list) else [value])]
+    texts = [item for item in items if not is_multi_modal_content(item)]
+    return piece_bound(texts) + PER_FILE * (len(items) - len(texts))
+
+
 def _request_bound(messages: list[ModelMessage], parameters: ModelRequestParameters) -> int:
-    """The most tokens that the provider can count as this request's prompt."""
+    """The most tokens that the provider can count for the rest of the prompt."""
     pieces: list[object] = []
-    files = 0
-    for part in (part for message in messages for part in message.parts):
-        values = [value for name in _CONTENT if (value := getattr(part, name, None)) is not None]
-        items = [i for value in values for i in (value if isinstance(value, list) else [value])]
-        texts = [item for item in items if not is_multi_modal_content(item)]
-        files += len(items) - len(texts)
-        pieces.append(texts)
     if parameters.instruction_parts is not None:
         pieces += [part.content for part in parameters.instruction_parts]
     else:
@@ -170,7 +189,7 @@ def _request_bound(messages: list[ModelMessage], parameters: ModelRequestParamet
     pieces += [(tool.name, tool.description, tool.parameters_json_schema) for tool in tools]
     if parameters.output_object is not None:
         pieces.append(parameters.output_object)
-    return prompt_bound(pieces, tools=bool(tools), files=files)
+    return prompt_bound(pieces, tools=bool(tools))
 
 
 def _limit_of(model: Model, settings: ModelSettings | None) -> int | None:

@@ -2,11 +2,12 @@
 
 import asyncio
 import inspect
+import logging
 import time
 from collections.abc import AsyncIterable, Sequence
 from typing import Any
 
-from pydantic_ai import RunContext
+from pydantic_ai import DeferredToolRequests, RunContext
 from pydantic_ai.agent import AbstractAgent
 from pydantic_ai.messages import (
     AgentStreamEvent,
@@ -29,6 +30,8 @@ from podwall.integrations.models.faults import is_outage, translate
 from podwall.integrations.models.meter import Metering
 
 _PAUSE = 0.25  # between two pieces of streamed text, since each is an event in the ledger
+
+_log = logging.getLogger("podwall")
 
 
 class Runner:
@@ -75,6 +78,13 @@ class Runner:
             if (ours := translate(error)) is error:
                 raise
             raise ours from error
+        if isinstance(result.output, DeferredToolRequests) and result.output.approvals:
+            _log.warning(
+                "The agent of '%s' wants a call of '%s' approved. Nobody was asked, and the call "
+                "was not made. To have approvals go to the inbox, run the agent with agent_loop.",
+                self.name,
+                result.output.approvals[0].tool_name,
+            )
         return result.output
 
     async def relay(self, _: RunContext[Any], events: AsyncIterable[AgentStreamEvent]) -> None:

@@ -6,9 +6,10 @@ from collections.abc import Coroutine, Generator, Mapping, Sequence
 from contextvars import copy_context
 from dataclasses import dataclass
 from inspect import isawaitable
+from types import CoroutineType
 from typing import Any, NoReturn
 
-from podwall.base.errors import ContractError, CutShort, DefinitionError
+from podwall.base.errors import ContractError, CutShort, DefinitionError, LimitError
 from podwall.core.values import ErrorKind
 from podwall.define.context import CURRENT, Context, Resource
 from podwall.define.contracts import Payload
@@ -44,6 +45,7 @@ class Execution:
         self._main: asyncio.Task[Any] | None = None
         self._causes = Causes()
         self._is_closed = False
+        self._refused: ContractError | None = None  # the arguments of its latest bad call
 
     @property
     def is_over(self) -> bool:
@@ -78,7 +80,15 @@ class Execution:
             return None, self.fault
         try:
             return self._main.result(), None
+        except asyncio.CancelledError:
+            message = (
+                "It awaited a task that was cancelled. Catch CancelledError around that await."
+            )
+            return None, Fault(ErrorKind.EXCEPTION, message)
         except BaseException as error:
+            if error is self._refused:
+                kind = ErrorKind.LIMIT if isinstance(error, LimitError) else ErrorKind.CONTRACT
+                return None, Fault(kind, str(error))
             return None, error
 
     def waited_for(self) -> tuple[int, ...]:
@@ -102,8 +112,11 @@ class Execution:
             arguments = callee.seal(values)
         except ContractError as error:
             message = f"{users_line()}: '{name}' cannot call '{callee.label}': {error}."
-            raise type(error)(message) from None
-        return _Awaitable(self._call(callee, arguments, len(values)), self._loop.next_hash())
+            self._refused = type(error)(message)
+            raise self._refused from None
+        coroutine: Any = self._call(callee, arguments, len(values))
+        coroutine.__qualname__ = f"{callee.label}.call"  # for Python's "was never awaited"
+        return _Awaitable(coroutine, self._loop.next_hash())
 
     def _not_in_uses(self, wireable: Any) -> str:
         name = self.function.name
@@ -145,11 +158,14 @@ class Execution:
 class _Awaitable(Coroutine[Any, Any, Any]):
     """A coroutine whose place in a set is the same in every replay, for `asyncio.as_completed`."""
 
-    def __init__(self, coroutine: Coroutine[Any, Any, Any], hash: int) -> None:
+    def __init__(self, coroutine: "CoroutineType[Any, Any, Any]", hash: int) -> None:
         self._coroutine, self._hash = coroutine, hash
 
     def __hash__(self) -> int:
         return self._hash
+
+    def __repr__(self) -> str:
+        return f"{self._coroutine.__qualname__}(...), not awaited"
 
     def __await__(self) -> Generator[Any, None, Any]:
         return self._coroutine.__await__()
