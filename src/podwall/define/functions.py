@@ -80,10 +80,12 @@ class Function:
     breaker: Breaker | None = None
     rate: Rate | None = None
     concurrency: int | None = None
-    # Whether it is an agent with tools. A callable, since tools may be added after definition.
+    # Whether it is an agent with tools whose calls are no steps. A callable, since tools may be
+    # added after definition.
     has_tools: Callable[[], bool] = field(default=lambda: False, compare=False)
     callees: tuple[Callee, ...] = field(default=(), compare=False)  # of an orchestrator
     role: Role | None = None  # in an agent loop
+    agent: Any = field(default=None, compare=False)  # of an agent loop, for a Sandbox to script
 
 
 def function_of(fn: Callable[..., Any], name: str | None = None, role: str = "Stage") -> Function:

@@ -197,6 +197,25 @@ def subcalls_around(step: Step) -> list[tuple[Saga, Orchestrator]]:
     return [(saga, caller) for saga in lineage if (caller := orchestrator_of(saga.opener))]
 
 
+def loop_around(step: Step) -> Orchestrator | None:
+    """The innermost agent loop that the step is part of."""
+    return next((one for _, one in reversed(subcalls_around(step)) if one.step.node.role), None)
+
+
+def stable_id(step: Step) -> str:
+    """The step's id, with the key of each agent loop's call in the place of its index.
+
+    The calls of one reply are numbered as they come, so their indexes differ from run to run.
+    """
+    indexes, inner = [], step
+    while (opener := inner.frame.opener) is not None:
+        caller = orchestrator_of(opener)
+        key = caller.subcalls[inner.frame.index].key if caller else None
+        indexes.append(f"[{key}]" if key else inner.frame.suffix.removeprefix(opener.frame.suffix))
+        inner = opener
+    return step.node.id + "".join(reversed(indexes))
+
+
 def is_named(step: Step, name: str) -> bool:
     """People name a stage, one use of it in the graph, or one item or iteration of that."""
     return name in (step.node.stage, step.node.id, step.id)

@@ -86,10 +86,17 @@ def agent_loop(
     # An agent needs this output only to hand its approvals out, and the loop asks for those itself.
     outputs = [one for one in union_members(runner.output) if one is not DeferredToolRequests]
     output = Contract.of(union(outputs))
-    return Orchestrator(
-        Function(runner.name, function, inputs, output, callees=steps.callees(), role=Role.AGENT),
-        bound,
+    whole = Function(
+        runner.name,
+        function,
+        inputs,
+        output,
+        has_tools=runner.has_native_tools,
+        callees=steps.callees(),
+        role=Role.AGENT,
+        agent=agent,
     )
+    return Orchestrator(whole, bound)
 
 
 def _tools_of(who: str, tools: Sequence[object], inputs: tuple[Input, ...]) -> tuple[Tool, ...]:

@@ -43,11 +43,15 @@ class Runner:
 
     def has_tools(self) -> bool:
         """Any toolset but a plain empty one counts, since it lists its tools only during a run."""
-        native = self.agent.root_capability.get_native_tools()
-        # Every agent has the tool that searches among its other tools.
-        return any(getattr(one, "kind", None) != "tool_search" for one in native) or any(
+        return self.has_native_tools() or any(
             not isinstance(one, FunctionToolset) or one.tools for one in self.agent.toolsets
         )
+
+    def has_native_tools(self) -> bool:
+        """The provider runs those, inside a request."""
+        native = self.agent.root_capability.get_native_tools()
+        # Every agent has the tool that searches among its other tools.
+        return any(getattr(one, "kind", None) != "tool_search" for one in native)
 
     def check_prompt(self, prompt: object) -> None:
         if not isinstance(prompt, Sequence) or isinstance(prompt, bytes):
