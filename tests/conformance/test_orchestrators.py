@@ -1,9 +1,11 @@
 """Orchestrators: plain code that picks its steps as it goes."""
 
 import asyncio
+import gc
 import itertools
 import os
 import signal
+import weakref
 from uuid import uuid4
 
 import pytest
@@ -24,11 +26,11 @@ from podwall import (
     stage,
     wait_for,
 )
-from podwall.ledger import runs
+from podwall.ledger import journal, runs
 from tests.conformance.effects import at_service, bystander, effect, error_of, refuse
 from tests.conformance.site import until
 from tests.conformance.test_crashes import die_at_a_write
-from tests.conformance.world import world
+from tests.conformance.world import World, world
 
 a, b, c = map(effect, "abc")
 pay = effect("pay", irreversible=True)
@@ -133,6 +135,26 @@ async def test_a_call_that_loses_a_race_is_stopped_and_undone_before_the_run_end
     assert site.world.notes("undo") == ["undo a None"]
 
 
+async def test_a_call_that_is_left_open_is_undone_even_if_it_has_sealed(site):
+    @pipeline
+    def bid(n: Ref[int]) -> Ref[int]:
+        return ask("desk", "Take it?", a(n), answer=int, timeout=600, default=0)
+
+    async def plan(n: int) -> int:
+        bids = {asyncio.create_task(bid.call(n)): n for n in (10, 20)}
+        [winner], _ = await asyncio.wait(bids, return_when=asyncio.FIRST_COMPLETED)
+        return bids[winner]
+
+    planned = around(plan, bid)
+    async with site.runtime() as runtime:
+        await runtime.run(planned, 0, id="r")
+    site.clock.skip(600)  # so both time out in one commit, before the function runs again
+    async with site.runtime(planned) as runtime:
+        loser = 30 - (await runtime.wait("r", ended=True)).output
+    assert len(site.history("r").state.steps["plan"].construct.results) == 2
+    assert site.world.notes("undo") == [f"undo a {loser + 1}"]
+
+
 async def test_an_irreversible_call_that_is_left_open_goes_on_and_stays(site, runtime):
     @stage
     async def after_pay(n: int) -> int:
@@ -225,6 +247,48 @@ async def test_a_parked_run_lets_siblings_end_and_its_finally_makes_no_call(site
     async with site.runtime(planned) as runtime:
         assert (await answer(runtime, 5)).output == 6
     assert site.world.notes() == ["a 0", "b 100"]
+
+
+@stage(retry=Retry(2, delay=3600))
+async def patient(n: int) -> int:
+    if context().attempt == 1:
+        raise OSError("down")
+    return n
+
+
+@pytest.mark.parametrize("waits", [approval, patient], ids=["question", "backoff"])
+async def test_a_parked_function_is_dropped_from_memory(site, monkeypatch, waits):
+    class Notes:
+        pass
+
+    alive = weakref.WeakSet()
+
+    async def plan(n: int) -> int:
+        alive.add(_notes := Notes())
+        return await waits.call(await a.call(n))
+
+    async def is_dropped():
+        await runtime.run(bystander, 0)  # which takes its place among the recent runs
+        gc.collect()
+        return not alive
+
+    monkeypatch.setattr(journal, "_RECENT_RUNS", 1)
+    async with site.runtime() as runtime:
+        await runtime.start(around(plan, a, waits), 0, id="r")
+        await until(lambda: len(site.events("r", "call_made")) == 2)
+        await until(is_dropped)
+        assert not site.history("r").state.ended
+
+
+async def test_a_function_stays_alive_between_calls(site, runtime):
+    starts = []
+
+    async def plan(n: int) -> int:
+        starts.append(n)
+        return await c.call(await b.call(await a.call(n)))
+
+    assert (await runtime.run(around(plan, a, b, c), 0)).output == 3
+    assert starts == [0]
 
 
 async def test_a_cancel_undoes_its_calls(site, runtime):
@@ -366,10 +430,12 @@ async def charge(n: int) -> int:
     return n + 1
 
 
-@orchestrator(uses=[charge], at_most=3)
+@orchestrator(uses=[charge, approval], at_most=4)
 async def shop(n: int) -> int:
+    unanswered = asyncio.create_task(approval.call(n))
     first, declined = await asyncio.gather(charge.call(n), charge.call(13), return_exceptions=True)
     assert isinstance(declined, CallError)
+    unanswered.cancel()
     return await charge.call(first)
 
 
@@ -400,8 +466,9 @@ async def test_a_kill_at_any_write_repeats_no_sealed_call_and_doubles_no_effect(
         sealed, before = sealed_in(run_id), len(site.world.notes(f"call {run_id} "))
         async with site.runtime(shopping) as runtime:
             assert (await runtime.run(shopping, 0, id=run_id)).output == 2
+            assert not await runtime.inbox(), "the cancelled call's question is closed"
         again = {note.split()[2] for note in site.world.notes(f"call {run_id} ")[before:]}
-        steps = {"0": "charge[0]", "1": "charge[2]"}
+        steps = {"0": "charge[1]", "1": "charge[3]"}
         assert again - {"13"} == {n for n, step in steps.items() if step not in sealed}
         assert len(site.world.notes(f"service charge {run_id} ")) == 3
         assert len(site.world.notes("service refund")) == moment + 1
@@ -431,3 +498,27 @@ async def test_a_function_that_kills_its_worker_is_blamed_and_loses_no_result(si
     site.spawn(dying)
     assert error_of(await runtime.wait("r")) == ("failed", "fragile", "crash")
     assert site.world.notes("a ") + site.world.notes("undo") == ["a 0", "undo a 1"]
+
+
+@orchestrator(uses=[a], at_most=6)
+async def unlucky(n: int) -> int:
+    for _ in range(6):
+        n = await a.call(n)
+        World(os.environ["WORLD_FOLDER"]).die_once(f"died after {n}")
+    return n
+
+
+@pipeline
+def often_dying(n: Ref[int]) -> Ref[int]:
+    return unlucky(n)
+
+
+@pytest.mark.servers
+@pytest.mark.parametrize("site", ["local"], indirect=True)
+async def test_its_count_of_crashes_restarts_at_each_sealed_call(site, runtime, monkeypatch):
+    monkeypatch.setenv("WORLD_FOLDER", str(site.folder))
+    for _ in range(6):
+        await site.spawn(often_dying, start={"r": 0}).killed()
+    site.spawn(often_dying)
+    assert (await runtime.wait("r")).output == 6
+    assert site.world.notes("a ") == [f"a {n}" for n in range(6)]
