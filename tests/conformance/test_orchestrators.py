@@ -273,6 +273,8 @@ async def test_a_parked_function_is_dropped_from_memory(site, monkeypatch, waits
         return not alive
 
     monkeypatch.setattr(journal, "_RECENT_RUNS", 1)
+    # Or else a run that is wrongly kept would be dropped after a while, as one that has moved on.
+    monkeypatch.setattr("podwall.engines.temporal.transactions.RECHECK", 3600)
     async with site.runtime() as runtime:
         await runtime.start(around(plan, a, waits), 0, id="r")
         await until(lambda: len(site.events("r", "call_made")) == 2)

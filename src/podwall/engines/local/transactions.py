@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from podwall.core import events
 from podwall.core.commands import Call, Interrupt
-from podwall.core.values import ACTIVE
+from podwall.engines.parking import is_moving
 from podwall.ledger import workers
 from podwall.ledger.journal import OpenRun
 from podwall.ledger.runs import RunSummary
@@ -18,8 +18,6 @@ from podwall.work.programs import Code
 from podwall.work.runs import code_fit
 from podwall.work.runs.starts import Start
 from podwall.work.worker_context import WorkerContext
-
-_LONGEST_HELD_BACKOFF = 1.0  # seconds of backoff, past which a run is parked and costs no memory
 
 
 @dataclass(slots=True)
@@ -85,12 +83,7 @@ class Transactions:
             return self._give_up(tx, dispatch)
         timer = state.next_timer()
         dispatch.wake_at = timer[0] if timer else None
-        soon = (
-            state.status in ACTIVE
-            and timer is not None
-            and timer[0] - tx.now < _LONGEST_HELD_BACKOFF
-        )
-        dispatch.held = soon or any(job.call for job in state.jobs.values())
+        dispatch.held = is_moving(state, tx.now)
         if not dispatch.held:
             workers.park(tx, run.id, self._worker.name, dispatch.wake_at)
         return dispatch

@@ -16,6 +16,7 @@ from podwall.core.commands import Call, Task
 from podwall.core.limits import NAME_LENGTH
 from podwall.core.state import Job
 from podwall.core.values import ACTIVE
+from podwall.engines.parking import is_moving
 from podwall.engines.temporal.workflow import TIMER, Plan
 from podwall.ledger import workers
 from podwall.ledger.journal import OpenRun
@@ -137,12 +138,12 @@ class Transactions:
             self._checked[run] = run.state.version_count
         return code
 
-    def _keep_while_moving(self, run: OpenRun) -> None:
+    def _keep_while_moving(self, tx: Tx, run: OpenRun) -> None:
         now, moving = time.monotonic(), self._moving
         moving.pop(run.id, None)
         while moving and now - next(iter(moving.values()))[1] > 2 * RECHECK:
             moving.popitem(last=False)  # another worker has carried it on
-        if run.state.status in ACTIVE:
+        if run.state.status in ACTIVE and is_moving(run.state, tx.now):
             moving[run.id] = run, now
 
     def _report_crash(self, tx: Tx, run: OpenRun, job: Job, code: Code) -> None:
@@ -156,7 +157,7 @@ class Transactions:
         workflow that may be new.
         """
         state = run.state
-        self._keep_while_moving(run)
+        self._keep_while_moving(tx, run)
         if state.stranded:
             return Plan(run.id, state.seq)
         run.fire_timers(tx, self._worker.author(code))
