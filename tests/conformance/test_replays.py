@@ -6,6 +6,7 @@ The test decides the order in which calls end, one at a time, so that two runs c
 
 import asyncio
 import os
+import time
 from random import Random
 
 import pytest
@@ -14,7 +15,7 @@ from podwall import CallError, Fatal, Ref, ask, context, orchestrator, pipeline,
 from podwall.core.commands import Task
 from podwall.ledger import inbox
 from podwall.work.orchestrators import attempt as attempts
-from tests.conformance.site import Site
+from tests.conformance.site import TIMEOUT, Site
 
 SEEDS = int(os.environ.get("PODWALL_FUZZ_ROUNDS", "0")) // 10 or 12
 SHAPES = ["call", "fail", "ask", "row", "gather", "race", "semaphore", "group", "completed"]
@@ -123,14 +124,17 @@ class Trial:
 
     async def at_rest(self, site):
         """The run's state, once every open call waits for the test."""
+        deadline = time.monotonic() + TIMEOUT
         while True:
             state = site.history("r").state
+            assert not state.stranded, state.error
             jobs = state.jobs.values()
             if all(
                 j.task is Task.STAGE and not j.interrupted and j.step.id in self.running
                 for j in jobs
             ):
                 return state
+            assert time.monotonic() < deadline, f"it never came to rest: {[*state.jobs]}"
             await asyncio.sleep(0.003)
 
 
