@@ -75,6 +75,8 @@ TROUBLES = [
     "why hazardous",
     "why debated-0",
     "show debated-0",
+    "show looped",
+    "why looped",
     "pods",
     "trace closed",
     "bisect hazardous --check troubles.py:clashes --every",
@@ -98,7 +100,7 @@ _GOVERNED = """
     def banded(receipt: Ref[Receipt]) -> Ref[str]:
         return band(receipt)
 """
-_USERS_DATA = {"data", "output", "schema", "about", "arms"}
+_USERS_DATA = {"data", "output", "schema", "about", "arms", "arguments", "proposed", "result"}
 
 
 def python():

@@ -3,6 +3,9 @@
 from pathlib import Path
 
 from pydantic import BaseModel
+from pydantic_ai import Agent
+from pydantic_ai.messages import ModelResponse, ToolCallPart
+from pydantic_ai.models.function import FunctionModel
 
 from podwall import (
     Artifact,
@@ -16,9 +19,11 @@ from podwall import (
     Ref,
     Runtime,
     Transcript,
+    agent_loop,
     context,
     pipeline,
     stage,
+    tool,
     wait_for,
 )
 from podwall.core.budget import Usage
@@ -115,6 +120,37 @@ async def stamp(filed: Filed) -> None:
 desk = Choreography("desk", saga=[file, stamp])
 
 
+def reply(messages, info):
+    replies = [
+        [ToolCallPart("file", {"note": {"text": "1"}}), ToolCallPart("inner", {"n": 1})],
+        [ToolCallPart("send", {"a": [], "b": 1}), ToolCallPart("fail", {})],
+    ]
+    return ModelResponse(replies[len(messages) // 2])
+
+
+def down(messages, info):
+    raise Fatal("No.")
+
+
+def words(n: int) -> str:
+    return str(n)
+
+
+@stage(irreversible=True)
+async def fail() -> None:
+    raise ConnectionError("Lost.")
+
+
+inner = agent_loop(Agent(FunctionModel(down)), name="inner", prompt=words, at_most=1)
+tools = [file, inner, tool(send, ask="shop"), tool(fail, ask="shop")]
+outer = agent_loop(Agent(FunctionModel(reply)), name="outer", prompt=words, at_most=2, tools=tools)
+
+
+@pipeline
+def looped(n: Ref[int]) -> Ref[str]:
+    return outer(n)
+
+
 def clashes(history):
     stages = {version["stage"] for version in history}
     return "send" in stages or not stages >= {"left", "right"}
@@ -126,5 +162,9 @@ async def record(ledger):
         await runtime.run(waits, Note(text=1), id="waits")
         for n in range(ENOUGH + 1):
             await runtime.run(debated, Artifact(id="note", text=str(n)), id=f"debated-{n}")
+        await runtime.run(looped, 1, id="looped")
+        [question] = [one for one in await runtime.inbox() if "'fail'" in one.text]
+        await runtime.answer(question.id, {"approved": True}, by="ann")
+        await runtime.wait("looped")
         await runtime.publish(Note(text=1), id="closed")
         await runtime.idle()

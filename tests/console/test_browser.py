@@ -156,3 +156,49 @@ def test_no_page_overflows_a_phone_and_no_label_its_node(tab, shop):
     )
     assert len(widths) == 42
     assert all(whole == box for whole, box in widths)
+
+
+@pytest.fixture(scope="module")
+def desk(tmp_path_factory):
+    shell = shop_in(tmp_path_factory.mktemp("desk"))
+    shell.write("desk.py", "from tests.looped import eventful, hostile")
+    with serving(shell, "serve", "desk.py") as served:
+        yield served
+
+
+def test_a_call_is_approved_on_a_phone_and_enter_decides_nothing(tab, desk):
+    id = desk.run("eventful", {"text": "It never came."})
+    tab.set_viewport_size({"width": 390, "height": 844})
+    tab.goto(f"{desk.address}/runs/{id}")
+    assert tab.evaluate("document.documentElement.scrollWidth") == 390
+    tab.get_by_role("link", name="Decide").click()
+    expect(tab.locator("#arguments pre")).to_have_text(["500", '"A1"', '""'])
+    expect(tab.locator("#given")).to_contain_text("It never came.")
+    expect(tab.locator("#turns")).to_contain_text("so I will refund it")
+    for name in ("Approve", "Refuse"):
+        button = tab.get_by_role("button", name=name)
+        expect(button).to_be_in_viewport(ratio=1)
+        assert button.bounding_box()["height"] >= 44
+    tab.get_by_label("Your name").fill("ann")
+    tab.get_by_label("Your name").press("Enter")
+    tab.get_by_label("Note").fill("Lost in transit.")
+    tab.get_by_role("button", name="Approve").click()
+    expect(tab.locator("#entry")).to_contain_text("Approved by ann. Lost in transit.")
+    tab.get_by_role("link", name="The whole transcript").click()
+    expect(tab.locator('[data-reply="4"]')).to_contain_text("refunded 500")
+
+
+@pytest.mark.parametrize("width", [390, 1300])
+def test_a_hostile_call_shows_its_true_arguments_and_is_refused(tab, desk, width):
+    id = desk.run("hostile", {"text": "Help"})
+    tab.set_viewport_size({"width": width, "height": 844})
+    for path in (f"/runs/{id}", f"/inbox/{desk.entry(id)}"):
+        tab.goto(desk.address + path)
+        assert tab.evaluate("document.documentElement.scrollWidth") == width
+        expect(tab.locator("#planted")).to_have_count(0)
+    expect(tab.locator("#arguments dt")).to_have_text(["amount", "order", "reason"])
+    expect(tab.locator("#arguments pre").first).to_have_text("9000")
+    assert tab.locator("#arguments").bounding_box()["height"] < 450
+    tab.get_by_role("button", name="Refuse").click()
+    [loop] = desk.reaches(id, "completed")["loops"]
+    assert loop["replies"][1]["calls"][0]["refused_by"] == "person"

@@ -27,7 +27,7 @@ from podwall.base.trace_context import trace_id
 from podwall.integrations.delta.export import Exporter
 from podwall.ledger import runs
 from podwall.ledger.database import Database
-from tests import orchestrated
+from tests import looped, orchestrated
 from tests.cli.shell import Shell, finish, until
 from tests.ledger import direct
 
@@ -342,3 +342,16 @@ async def test_a_calls_arguments_are_exported_like_other_payloads(site, with_pay
     last = json.loads(made[-1]["body"])
     assert (len(made), made[-1]["stage"], last["callee"], last["after"]) == (6, "plan", "book", [4])
     assert last.get("arguments") == ([7] if with_payloads else None)
+
+
+async def test_an_agents_tool_keeps_its_name_in_an_export_that_began_before_its_call_ended(site):
+    mail = looped.call("send_mail", to="nobody")
+    async with Runtime(site.ledger) as runtime:
+        await runtime.run(looped.desk_of(mail, "Done."), looped.TICKET, id="r")
+        site.exporter().catch_up()
+        await runtime.resolve("r", "send_mail", result="sent")
+        await runtime.wait("r")
+    site.exporter().catch_up()
+    for table in ("events", "versions"):
+        rows = site.rows(table, "stage", "WHERE step LIKE 'support.tool.%'")
+        assert {row["stage"] for row in rows} == {"send_mail"}

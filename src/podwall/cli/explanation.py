@@ -8,6 +8,7 @@ from podwall.cli.findings import WIDTH, show_inputs, show_rest, when
 from podwall.cli.output import brief, command, count, line, on_ledger, say, table
 from podwall.investigate import wording
 from podwall.investigate.views import View
+from podwall.ledger.loops import BOOKKEEPING
 
 _ROWS, _STEPS, _CAUSES, _TRACE_LINES = 6, 24, 2, 9
 
@@ -35,6 +36,7 @@ class Explanation:
         if not self._whole and found["pods"][_CAUSES:]:
             say(f"\n... and {count(len(found['pods']) - _CAUSES, 'more debate')}")
         self._section("Waiting", found["waiting"], _waiting)
+        self._tool_calls()
         self._section("Fallbacks", found["fallbacks"], _fallback)
         self._section("Breakers", found["breakers"], _breaker)
         for breaker in found["breakers"][:_ROWS]:
@@ -79,6 +81,8 @@ class Explanation:
 
     def _cause(self, cause: View, title: str) -> None:
         say(f"\n{title}: {line(wording.cause_title(cause))}")
+        if call := cause["call"]:
+            say(f"  In {wording.call_origin(call)}: {self._call(call)}")
         message = on_ledger(cause["message"]).splitlines()
         for text in message if self._whole else message[:_ROWS]:
             say(f"  {line(text, None if self._whole else 6 * WIDTH)}")
@@ -89,13 +93,29 @@ class Explanation:
             say(line(failed, 3 * WIDTH))
         for reason in self._first(cause["refused"][::-1], _CAUSES):
             say(line(f"  A value that was given is refused: {reason}", 3 * WIDTH))
-        if cause["inputs"]:
+        if cause["inputs"] and not cause["tool"]:  # a tool's are its name and its arguments
             say("  Inputs")
             show_inputs(cause["inputs"], "    ", None if self._whole else _ROWS)
         if attempts := cause["attempts"]:
             shown = self._first(attempts[::-1], _ROWS)[::-1]
             say("  Attempts" + (f", the last of {len(attempts)}" if attempts[len(shown) :] else ""))
             table((), (_attempt(one, cause) for one in shown), "    ")
+
+    def _tool_calls(self) -> None:
+        causes = [cause["call"] for cause in self._found["causes"]]
+        calls = [call for call in self._found["tool_calls"] if call not in causes]
+        shown = self._first(sorted(calls, key=lambda call: call["state"] == "refused"), _ROWS)
+        if shown:
+            say("\nTool calls that went wrong")
+        for call in shown:
+            say(f"  In {wording.call_origin(call)}: {self._call(call)}")
+            state = wording.call_state(call) + (", and the model was told" if call["told"] else "")
+            said = ": ".join(filter(None, (state, wording.call_reason(call))))
+            say(f"    {line(said, None if self._whole else 2 * WIDTH)}")
+        show_rest(len(calls) - len(shown), "  ")
+
+    def _call(self, call: View) -> str:
+        return wording.tool_call(call, None) if self._whole else line(wording.tool_call(call), 300)
 
     def _traceback(self, text: str) -> None:
         lines = text.splitlines()
@@ -145,6 +165,9 @@ class Explanation:
             self._is_cut = True
             return
         say("\nSteps")
+        if not self._whole:
+            every, steps = steps, [step for step in steps if not _is_bookkeeping(step)]
+            self._is_cut |= len(steps) < len(every)
         rows = [_step(step) for step in steps]
         if len(self._first(steps, _STEPS)) < len(steps):
             gap = ("...", f"{len(rows) - _STEPS:,} more", "", "", "")
@@ -182,7 +205,8 @@ def _waiting(wait: View) -> Sequence[object]:
         "signal": f"awaits the signal '{wait['text']}', {until}",
         "backoff": f"backs off {until}, after: {wait['text']}",
     }
-    return wait["step"], line(what[wait["kind"]], 2 * WIDTH)
+    call = f" The call: {wording.tool_call(wait['call'])}" if wait["call"] else ""
+    return wait["step"], line(what[wait["kind"]] + call, 2 * WIDTH)
 
 
 def _fallback(one: View) -> Sequence[object]:
@@ -213,19 +237,19 @@ def _request(one: View) -> Sequence[object]:
 
 
 def _effect(one: View) -> Sequence[object]:
-    state = wording.EFFECTS[one["state"]]
-    if one["irreversible"] and one["state"] == "landed":
-        state += ", cannot be undone"
-    elif one["kept_by"]:
-        state += f" by {one['kept_by']}, and stands"
     result = "no result" if one["version"] is None else f"v{one['version']}"
-    return one["step"], state, result, f"key {one['key']}" if one["key"] else ""
+    key = f"key {one['key']}" if one["key"] else ""
+    return wording.step_name(one), wording.effect(one), result, key
 
 
 def _record(one: View) -> Sequence[object]:
     verb = "wrote" if one["written"] else "read"
     version = f"version {one['version']}" if one["version"] else "which had no value"
     return one["step"], f"{verb} {one['name']}[{one['key']}], {version}"
+
+
+def _is_bookkeeping(step: View) -> bool:
+    return step["role"] in BOOKKEEPING and step["outcome"] == "sealed"
 
 
 def _step(step: View) -> Sequence[object]:
@@ -239,4 +263,5 @@ def _step(step: View) -> Sequence[object]:
         took += f" (x{step['attempts']})"
     inputs = " ".join(f"v{number}" for number in step["inputs"][:5])
     made = "" if step["version"] is None else f"v{step['version']}"
-    return made, step["step"], inputs + " ..." * (len(step["inputs"]) > 5), took, line(result, 56)
+    inputs += " ..." * (len(step["inputs"]) > 5)
+    return made, wording.step_name(step), inputs, took, line(result, 56)

@@ -1,7 +1,8 @@
 """The calls that a run's orchestrators made: their states, and what waited for what.
 
 All of a run's calls form one list, orchestrator by orchestrator. A page shows a stretch of it, and
-reads the payloads of that stretch alone.
+reads the payloads of that stretch alone. Those of agent loops come last and are on no page, since
+their transcripts have them.
 """
 
 from collections import Counter
@@ -16,6 +17,7 @@ from podwall.core.state import Saga, Step
 from podwall.core.subcalls import Subcall
 from podwall.core.values import Value
 from podwall.investigate.drawing import Arrow, Box, Drawing
+from podwall.investigate.transcript import is_loop
 from podwall.ledger import payloads
 from podwall.ledger.analysis import RunAnalysis
 from podwall.ledger.sql import Tx
@@ -36,6 +38,10 @@ class ListedCall:
     @property
     def step(self) -> Step:
         return self.orchestrator.step
+
+    @property
+    def is_of_loop(self) -> bool:
+        return is_loop(self.step)
 
     @property
     def saga(self) -> Saga:
@@ -80,7 +86,7 @@ class CallsPage:
 
 
 def calls_of(tx: Tx, analysis: RunAnalysis, states: NodeStates, first: int, only: str) -> CallsPage:
-    calls = _all_calls(analysis)
+    calls = [call for call in _all_calls(analysis) if not call.is_of_loop]
     step_states: dict[Saga, dict[str, str]] = {call.saga: {} for call in calls}
     undone: set[Saga] = set()
     for step in analysis.state.steps.values():
@@ -138,7 +144,7 @@ def arguments_at(tx: Tx, analysis: RunAnalysis, position: int) -> bytes:
 def _all_calls(analysis: RunAnalysis) -> list[ListedCall]:
     made = (
         (step.construct, subcall)
-        for step in analysis.state.steps.values()
+        for step in sorted(analysis.state.steps.values(), key=is_loop)
         if isinstance(step.construct, Orchestrator)
         for subcall in step.construct.subcalls
     )

@@ -29,8 +29,9 @@ MAX_COUNTED = 1000
 _TONES = {
     "good": "completed done sealed landed closed consumed accepted chose counted",
     "bad": "failed stuck undo_failed in_doubt open dead rejected page crashed",
-    "warn": "waiting retrying fallback half_open question pending no_subscriber minority kept",
-    "busy": "running",
+    "warn": "waiting retrying fallback half_open question pending no_subscriber minority kept "
+    "refused",
+    "busy": "running checking",
     "undo": "compensating compensated undoing undone undone_by_hand",
 }
 _TONE_OF = {state: tone for tone, states in _TONES.items() for state in states.split()}
@@ -134,7 +135,9 @@ _TEMPLATES.filters.update(
     excerpt=excerpt,
     first_line=lambda words: (words or "").partition("\n")[0],
     json=partial(json.dumps, ensure_ascii=False),
+    literal=text.literal,
     moment=_moment,
+    name=text.name,
     number=lambda number: f"{round(number, 1):,}".removesuffix(".0"),
     on_ledger=_on_ledger,
     phrase=lambda status: HTTPStatus(status).phrase.capitalize(),

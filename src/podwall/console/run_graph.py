@@ -8,12 +8,14 @@ from podwall.console.layout import HEIGHT, Layout, lay_out
 from podwall.core import events
 from podwall.core.commands import Task
 from podwall.core.constructs.orchestrator import Orchestrator
-from podwall.core.graph import INPUT, NodeKind
+from podwall.core.graph import INPUT, NodeKind, Role
 from podwall.core.state import Step
 from podwall.core.values import ErrorKind
 from podwall.investigate import wording
 from podwall.investigate.drawing import OUTPUT, Box, draw
+from podwall.investigate.loop_tools import CHECKED
 from podwall.investigate.views import View
+from podwall.ledger import loops
 from podwall.ledger.analysis import RunAnalysis
 
 MAX_NODES = 300
@@ -38,7 +40,8 @@ class NodeBox:
     def marks(self) -> str:
         notes = self.box.notes
         has_fallback = any(note.startswith("or ") for note in notes)
-        return "↺" * ("compensable" in notes) + "⇢" * has_fallback + "!" * ("irreversible" in notes)
+        marks = "✓" * (CHECKED in notes) + "↺" * ("compensable" in notes) + "⇢" * has_fallback
+        return marks + "!" * ("irreversible" in notes)
 
     @property
     def width(self) -> int:
@@ -67,7 +70,7 @@ def short_title(title: str) -> str:
 
 def run_graph_of(analysis: RunAnalysis, reader: "NodeStates") -> RunGraph | None:
     """None if the graph is too large to draw."""
-    drawing = draw(analysis.history.graph)
+    drawing = draw(analysis.history.graph, {step.node.id for step in analysis.state.steps.values()})
     if len(drawing.boxes) > MAX_NODES + 2:
         return None
     nodes = [reader.node(box) for box in drawing.boxes]
@@ -137,12 +140,14 @@ class NodeStates:
             return ("in_doubt", "in doubt") if doubt else ("stuck", "stuck")
         if step.id in state.waits:
             asks = step.node.kind is NodeKind.ASK
-            return "waiting", f"{step.node.owner}" if asks else "awaits a signal"
+            return "waiting", step.node.owner or state.graph.owner if asks else "awaits a signal"
         if job is not None and not state.ended and not step.frame.saga.outermost_halted():
             if step.id in state.timers:
                 return "retrying", f"awaits attempt {job.attempt}"
             return ("running", "running") if job.token else ("queued", "queued")
         undone = effect in ("undone", "undone_by_hand")
+        if loops.asks_for_approval(step.failure or step.frame.saga.failure):
+            return "done", "asked for approval"
         if first.id in self._causes or (step.failure and first.promise.value is None):
             return "failed", "failed, undone" if undone else "failed"
         if undone:
@@ -162,7 +167,7 @@ class NodeStates:
             made = "done" if value.version is None else f"v{value.version}"
             if step.construct and (items := step.construct.items()) is not None:
                 return "done", f"{made} · {len(items):,} items"
-            if isinstance(step.construct, Orchestrator):
+            if isinstance(step.construct, Orchestrator) and step.node.role is not Role.AGENT:
                 return "done", f"{made} · {text.count(len(step.construct.subcalls), 'call')}"
             attempts = sum(one.task is Task.STAGE for one in tries)
             return "done", made + (f" · {attempts} attempts" if attempts > 1 else "")

@@ -43,6 +43,7 @@ class Entry(BaseModel):
 class WholeEntry(Entry):
     about: list[Any] = Field(description="The values that a question shows.")
     answer: dict[str, Any] | None = Field(alias="schema", description="Of a question's answer.")
+    tool: str | None = Field(description="If it asks to approve an agent's call: the tool.")
 
 
 class Published(BaseModel):

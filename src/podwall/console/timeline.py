@@ -11,10 +11,11 @@ from podwall.core.commands import Task
 from podwall.core.constructs.orchestrator import Orchestrator
 from podwall.core.state import Saga
 from podwall.core.subcalls import CallCancelled
-from podwall.ledger.analysis import AttemptRecord, RunAnalysis
+from podwall.ledger import loops
+from podwall.ledger.analysis import AttemptRecord, RunAnalysis, loop_around, tool_of
 
 MAX_ROWS = 200
-_MAX_BARS = 50
+_MAX_PAUSES, _MAX_BARS_IN_ROW = 50, 250
 _WAIT_ENDS = (events.QuestionClosed, events.AttemptStarted)
 _LONG_PAUSE = 0.5  # a pause is shortened if it exceeds this share of the busy time
 _PAUSE_WIDTH = 0.15  # and is then drawn as this share of the remaining time
@@ -36,6 +37,7 @@ class StepRow:
     step: str
     undoing: bool
     bars: list[Bar]
+    title: str = ""  # if the step's id will not do
 
     @property
     def attempts(self) -> int:
@@ -67,18 +69,38 @@ def timeline_of(analysis: RunAnalysis, now: float) -> Timeline:
                 busy.append(_bar(one, now))
                 found.setdefault((step, one.task is Task.COMPENSATE), []).append(busy[-1])
     rows = [StepRow(*key, sorted(bars, key=lambda bar: bar.began)) for key, bars in found.items()]
+    rows = _with_loops_condensed(analysis, rows)
     axis = _Axis(entries[0].at, now, busy)
     shown = sorted(rows, key=lambda row: row.succeeded)[:MAX_ROWS]
     shown.sort(key=lambda row: row.bars[0].began)
-    placed = [replace(row, bars=list(map(axis.place, row.bars[-_MAX_BARS:]))) for row in shown]
-    pauses = list(map(axis.place, axis.pauses[:_MAX_BARS]))
+    placed = [
+        replace(row, bars=list(map(axis.place, row.bars[-_MAX_BARS_IN_ROW:]))) for row in shown
+    ]
+    pauses = list(map(axis.place, axis.pauses[:_MAX_PAUSES]))
     return Timeline(placed, len(rows) - len(shown), pauses, entries[0].at)
+
+
+def _with_loops_condensed(analysis: RunAnalysis, rows: list[StepRow]) -> list[StepRow]:
+    """What went well in an agent loop takes one row for its model, and one for each tool."""
+    kept, shared = [], dict[object, StepRow]()
+    for row in rows:
+        step = analysis.state.steps[row.step]
+        loop, stage = loop_around(step), step.node.stage
+        if loop is None or not row.succeeded:
+            title = stage + "".join(step.id.partition("[")[1:]) if tool_of(step) else ""
+            kept.append(replace(row, title=title))
+        elif step.node.role not in loops.BOOKKEEPING:
+            blank = StepRow(f"{stage}, in {loop.step.node.stage}", row.undoing, [], stage)
+            shared.setdefault((loop.step.node.id, stage), blank).bars.extend(row.bars)
+    return [*kept, *shared.values()]
 
 
 def _bar(attempt: AttemptRecord, now: float) -> Bar:
     ending, ended = attempt.ending, attempt.end.at if attempt.end else now
     state, note = ending.kind if ending else "running", ""
-    if isinstance(ending, events.AttemptFailed):
+    if isinstance(ending, events.AttemptFailed) and loops.asks_for_approval(ending.failure):
+        state = loops.ASKED_FOR_APPROVAL
+    elif isinstance(ending, events.AttemptFailed):
         state, note = "failed", ending.failure.message
     is_attempt = attempt.task is not Task.ACCEPT and state != "counted"
     return Bar(attempt.start.at, ended, state, note, is_attempt=is_attempt)

@@ -1,19 +1,22 @@
 """How two values, two versions or two runs differ, field by field, as JSON data."""
 
 import json
+from collections import Counter
 from collections.abc import Iterator
 from difflib import SequenceMatcher
 from itertools import zip_longest
-from typing import Any
+from typing import Any, NamedTuple
 
 from podwall.core import events
 from podwall.core.commands import Task
+from podwall.core.graph import Role
 from podwall.core.state import Step
 from podwall.core.subcalls import Suspended
 from podwall.core.values import Value
+from podwall.investigate.transcript import said
 from podwall.investigate.views import View
 from podwall.ledger import codec, payloads
-from podwall.ledger.analysis import RunAnalysis, orchestrator_of
+from podwall.ledger.analysis import RunAnalysis, loop_around, orchestrator_of, stable_id, tool_of
 from podwall.ledger.history import History, Version
 from podwall.ledger.sql import Tx
 
@@ -43,27 +46,42 @@ def diff_runs(tx: Tx, before: History, after: History) -> View:
     only_before, only_after
     """
     analyses = RunAnalysis(before), RunAnalysis(after)
-    old, new = (_steps(analysis) for analysis in analyses)
+    old, new = (_steps(tx, analysis) for analysis in analyses)
     found = []
     for name in _merged(list(old), list(new)):
-        (was, given_then), (now, given_now) = old.get(name, _NOT_RUN), new.get(name, _NOT_RUN)
-        differences = []
+        then, later = old.get(name, _NOT_RUN), new.get(name, _NOT_RUN)
+        was, now, differences = then.side, later.side, []
         if was is None or now is None:
             verdict = "only_after" if was is None else "only_before"
-        elif all(was[key] == now[key] for key in ("outcome", "digest", "arm", "fallback", "error")):
+        elif then.essence() == later.essence():
             verdict = "same"
         else:
             was_stopped = events.Interrupted.kind in (was["outcome"], now["outcome"])
-            verdict = "diverged" if given_then == given_now and not was_stopped else "follows"
-            if was["digest"] and now["digest"]:
+            verdict = "diverged" if then.given == later.given and not was_stopped else "follows"
+            if then.reply and later.reply:
+                differences = changes(then.reply, later.reply)
+            elif was["digest"] and now["digest"]:
                 differences = _between(tx, was["digest"], now["digest"])
         sides = {"before": was, "after": now}
-        found.append({"step": name, "verdict": verdict, **sides, "changes": differences})
+        step = then.step or later.step
+        found.append({"step": step, "verdict": verdict, **sides, "changes": differences})
     return {"before": _run(before), "after": _run(after), "steps": found}
 
 
-_Ended = tuple[View | None, list[object]]  # how a step ended, and what it was given
-_NOT_RUN: _Ended = (None, [])
+class _Ended(NamedTuple):
+    step: str
+    side: View | None  # how it ended
+    given: list[object]
+    reply: View | None = None  # of a request to a model: what it said
+
+    def essence(self) -> str:
+        """Equal for steps that ended alike."""
+        side = self.side or {}
+        rest = [side.get(key) for key in ("outcome", "arm", "fallback", "error", "tool")]
+        return json.dumps([self.reply or side.get("digest"), *rest], sort_keys=True)
+
+
+_NOT_RUN = _Ended("", None, [])
 
 
 def _run(history: History) -> View:
@@ -72,9 +90,12 @@ def _run(history: History) -> View:
     return about | {"graph": run.graph, "revision": history.entries[0].revision}
 
 
-def _steps(analysis: RunAnalysis) -> dict[str, _Ended]:
+def _steps(tx: Tx, analysis: RunAnalysis) -> dict[str, _Ended]:
+    """By ids that mean the same in another run."""
     first = _side("sealed", version=0, digest=analysis.history.versions[0].digest)
-    found: dict[str, _Ended] = {"input": (first, [])}
+    found = {"input": _Ended("input", first, [])}
+    # By loop: a checksum, in any order, of its steps so far. They are what its model is given.
+    heard: Counter[object] = Counter()
     for name in (*analysis.attempts, *analysis.state.waits):
         step = analysis.state.steps[name]
         step = step.primary or step
@@ -83,7 +104,15 @@ def _steps(analysis: RunAnalysis) -> dict[str, _Ended]:
         if orchestrator := orchestrator_of(step):  # its calls' outcomes are inputs too
             got = orchestrator.outcomes
             given.append({o.index: identity(o.result) if o.result else o.failure for o in got})
-        found[step.id] = (_ending(analysis, analysis.chain(step)), given)
+        side, reply = _ending(analysis, analysis.chain(step)) | {"tool": tool_of(step)}, None
+        loop, place = loop_around(step), stable_id(step)
+        if step.node.role is Role.REQUEST:
+            given.append(heard[loop])
+            reply = said(payloads.data(tx, step.result)) if step.result else None
+        elif loop and step.node.role is Role.PROMPT:
+            given += map(identity, loop.step.inputs)
+        found[place] = _Ended(step.id, side, given, reply)
+        heard[loop] += hash((place, found[place].essence()))
     return found
 
 
@@ -111,7 +140,7 @@ def _ending(analysis: RunAnalysis, chain: list[Step]) -> View:
 
 
 def _side(outcome: str, **known: object) -> View:
-    unknown = dict.fromkeys(("version", "digest", "fallback", "arm", "error"))
+    unknown = dict.fromkeys(("version", "digest", "fallback", "arm", "error", "tool"))
     return {"outcome": outcome, **unknown, **known}
 
 

@@ -1,11 +1,13 @@
 """A graph as boxes and arrows, as text and as Mermaid. It needs none of the user's code."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 
 from podwall.core.constructs import CONSTRUCTS, construct_of
-from podwall.core.graph import INPUT, Block, Graph, Node, NodeKind, Source
+from podwall.core.graph import INPUT, Block, Graph, Node, NodeKind, Role, Source
+from podwall.core.reports import is_plain
+from podwall.investigate.loop_tools import OTHER_TOOLS, LoopTool, model_of, tools_of
 
 OUTPUT = "$output"
 
@@ -39,25 +41,53 @@ class Drawing:
     arrows: list[Arrow]
 
 
-def draw(graph: Graph) -> Drawing:
-    """Fallbacks are notes on their stage. Most constructs' values come from their blocks."""
+def draw(graph: Graph, used: Container[str] = ()) -> Drawing:
+    """Fallbacks are notes on their stage. Most constructs' values come from their blocks.
+
+    An agent loop is its model and its tools. The approval that any agent might require has a box
+    only if its node is among the `used`.
+    """
     drawing = Drawing([Box(INPUT, "input", "input", _label(graph, graph.input))], [])
     producers: dict[str | None, list[str]] = {INPUT: [INPUT], None: []}
 
-    def add(block: Block, parent: Node | None) -> None:
+    def add_loop(loop: Node) -> None:
+        model = model_of(graph, loop)
+        notes = tuple(_notes(graph, model))
+        drawing.boxes.append(Box(model.id, model.stage, model.kind, None, notes, loop.id))
+        drawing.arrows.append(Arrow(loop.id, model.id, "opens"))
+        for tool in tools_of(graph, loop):
+            caller, asks = model.id, tool.approval
+            if asks and (tool.name != OTHER_TOOLS or asks.id in used):
+                owner = f"asks {asks.owner or graph.owner}"
+                drawing.boxes.append(Box(asks.id, "approval", asks.kind, None, (owner,), loop.id))
+                drawing.arrows.append(Arrow(caller, asks.id, "opens"))
+                caller = asks.id
+            producers[tool.block.argument] = []
+            add(tool.block, loop, (tool, caller))
+
+    def add(block: Block, parent: Node | None, called: tuple[LoopTool, str] | None = None) -> None:
+        """If the block is a loop's tool, `called` is that and the box that its calls come from."""
         for node in map(graph.nodes.__getitem__, block.nodes):
             inside = (parent.id, block.label) if parent else (None, None)
             contract, notes = _label(graph, node.contract), tuple(_notes(graph, node))
-            drawing.boxes.append(Box(node.id, node.stage, node.kind, contract, notes, *inside))
-            if parent and not set(node.needs()) & set(block.nodes):
+            title, is_first = node.stage, not set(node.needs()) & set(block.nodes)
+            if called and is_first:
+                tool, caller = called
+                title = tool.name if node.role is Role.TOOL else title
+                notes = (*tool.guards, *notes, *_never_undone(graph, tool))
+                drawing.arrows.append(Arrow(caller, node.id, "opens"))
+            elif parent and is_first:
                 drawing.arrows.append(Arrow(parent.id, node.id, "opens", _arm(block)))
+            drawing.boxes.append(Box(node.id, title, node.kind, contract, notes, *inside))
             needs = [(s.node, "data") for s in node.inputs] + [(n, "order") for n in node.after]
             for name, kind in needs:
                 drawing.arrows.extend(
                     Arrow(producer, node.id, kind) for producer in producers[name]
                 )
             results = []
-            for inner in node.blocks:
+            if node.role is Role.AGENT:
+                add_loop(node)
+            for inner in () if node.role is Role.AGENT else node.blocks:
                 if inner.argument:
                     producers[inner.argument] = [node.id]
                 add(inner, node)
@@ -128,12 +158,42 @@ def _block_lines(graph: Graph, block: Block, indent: str) -> Iterator[str]:
             line += f" -> {_label(graph, node.contract)}"
         notes = [f"after {_named(graph, Source(name))}" for name in node.after]
         notes += _notes(graph, node)
-        yield line + (f"  [{'; '.join(notes)}]" if notes else "")
+        yield line + _bracketed(notes)
+        if node.role is Role.AGENT:
+            yield from _loop_lines(graph, node, indent + "  ")
+            continue
         for inner in node.blocks:
             if inner.label:
                 yield f"{indent}  {inner.label}:"
             yield from _block_lines(graph, inner, indent + ("    " if inner.label else "  "))
     yield f"{indent}gives {_named(graph, block.result)}"
+
+
+def _loop_lines(graph: Graph, loop: Node, indent: str) -> Iterator[str]:
+    yield f"{indent}model{_bracketed([*_notes(graph, model_of(graph, loop))])}"
+    for tool in tools_of(graph, loop):
+        head = indent + (tool.name if tool.name == OTHER_TOOLS else f"tool {tool.name}")
+        nodes = [graph.nodes[name] for name in tool.block.nodes]
+        if len(nodes) == 1 and (nodes[0].role or not nodes[0].blocks):
+            notes = [*tool.guards, *_notes(graph, nodes[0]), *_never_undone(graph, tool)]
+            yield head + _bracketed(notes)
+            if nodes[0].role is Role.AGENT:
+                yield from _loop_lines(graph, nodes[0], indent + "  ")
+        else:
+            yield head + _bracketed([*tool.guards])
+            yield from _block_lines(graph, tool.block, indent + "  ")
+
+
+def _never_undone(graph: Graph, tool: LoopTool) -> tuple[str, ...]:
+    if tool.name == OTHER_TOOLS:
+        return ("acts as a plain stage: at least once, never undone",)
+    nodes = list(graph.within(tool.block))
+    is_plain_stage = len(nodes) == 1 and nodes[0].kind is NodeKind.STAGE and is_plain(nodes[0])
+    return ("at least once, never undone",) if is_plain_stage else ()
+
+
+def _bracketed(notes: list[str]) -> str:
+    return f"  [{'; '.join(notes)}]" if notes else ""
 
 
 def _named(graph: Graph, source: Source) -> str:

@@ -6,9 +6,12 @@ from typing import Any
 
 from podwall.core.breaker import Circuit, CircuitState
 from podwall.core.events import Entry, Progress
+from podwall.core.graph import Role
 from podwall.core.subcalls import CallMade
 from podwall.investigate.debates import debates
+from podwall.investigate.transcript import transcripts
 from podwall.ledger import breakers, codec, graphs, payloads, runs
+from podwall.ledger.analysis import RunAnalysis
 from podwall.ledger.history import History, Version
 from podwall.ledger.inbox import Item
 from podwall.ledger.runs import RunSummary
@@ -40,7 +43,14 @@ def detail(tx: Tx, history: History) -> View:
         "versions": [version(tx, one) for one in history.versions],
         "events": [event(tx, entry) for entry in history.entries],
         "debates": [asdict(debate) for debate in debates(tx, history)],
+        "loops": loops(tx, history),
     }
+
+
+def loops(tx: Tx, history: History) -> list[View]:
+    """The transcript of each agent loop. A run whose graph has none is not folded for this."""
+    has_loop = any(node.role is Role.AGENT for node in history.graph.nodes.values())
+    return transcripts(tx, RunAnalysis(history)) if has_loop else []
 
 
 def version(tx: Tx, sealed: Version) -> View:
@@ -85,13 +95,14 @@ def inbox_entry(item: Item) -> View:
 
 
 def inbox_detail(tx: Tx, item: Item) -> View:
-    """With the values that a question is about, and the JSON Schema of its answer."""
-    schema = None
+    """With a question's values, its answer's JSON Schema, and the `tool` that it would approve."""
+    about, schema, tool = [payloads.shown(tx, value) for value in item.about], None, None
     if item.kind == "question" and item.run:
         graph = graphs.get(tx, runs.get(tx, item.run).graph).graph
-        schema = graph.contracts[graph.node_of(item.subject).contract or ""].schema
-    about = [payloads.shown(tx, value) for value in item.about]
-    return inbox_entry(item) | {"about": about, "schema": schema}
+        node = graph.node_of(item.subject)
+        schema = graph.contracts[node.contract or ""].schema
+        tool = about[0]["tool"] if node.role is Role.APPROVAL else None
+    return inbox_entry(item) | {"about": about, "schema": schema, "tool": tool}
 
 
 def breaker(name: str, circuit: Circuit) -> View:

@@ -6,7 +6,7 @@ from podwall.core import events
 from podwall.core.breaker import BreakerChanged, CircuitState
 from podwall.core.commands import Task
 from podwall.core.events import Entry, RecordRead, RecordWritten
-from podwall.core.graph import NodeKind
+from podwall.core.graph import NodeKind, Role
 from podwall.core.state import Step
 from podwall.core.values import ErrorKind, Failure, Value
 from podwall.investigate import views
@@ -14,15 +14,17 @@ from podwall.investigate.advice import advice
 from podwall.investigate.debates import debates
 from podwall.investigate.effects import effects_of, keepers, key_of
 from podwall.investigate.subcalls import canceller_of, caught_calls, is_suspended
+from podwall.investigate.transcript import is_loop, tool_calls, transcripts
 from podwall.investigate.verdicts import verdict
 from podwall.investigate.views import View, timestamp
-from podwall.ledger import breakers, codec, inbox, lookups, payloads
-from podwall.ledger.analysis import SET, AttemptRecord, RunAnalysis
+from podwall.ledger import breakers, codec, inbox, lookups, loops, payloads
+from podwall.ledger.analysis import SET, AttemptRecord, RunAnalysis, tool_of
 from podwall.ledger.history import History, entries
 from podwall.ledger.sql import Tx
 
 _PREVIEW = 200
 _BREAKER_CHANGES = 3
+_WENT_WRONG = ("failed", "in_doubt", "refused")
 _REQUESTS = (
     events.Answered,
     events.Signalled,
@@ -37,6 +39,7 @@ def why(tx: Tx, history: History) -> View:
 
     causes      what stops or stopped it, the first cause first, with inputs and attempts
     fallbacks   the stages that failed, and what served in their place or caught the failure
+    tool_calls  those of agent loops that failed, are in doubt or were refused, the latest first
     breakers    those that the run met, with their last transitions and their state now
     effects     of compensable and irreversible stages, with their keys, and who kept them
     records     the shared records that it read and wrote
@@ -50,15 +53,22 @@ def why(tx: Tx, history: History) -> View:
     analysis = RunAnalysis(history)
     met, pods = _breakers(tx, analysis), [verdict(debate) for debate in debates(tx, history)]
     items = inbox.open_items(tx, run_id=analysis.id)
+    spoken = list(tool_calls(transcripts(tx, analysis)))
+    calls = [_tool_call(*one) for one in spoken]
+    # A loop comes before those inside it, so a step is left with the innermost call.
+    call_of = {
+        step: view for (*_, call), view in zip(spoken, calls, strict=True) for step in call["steps"]
+    }
     return views.summary(tx, history.summary) | {
         "links": analysis.links,
         "revision": history.entries[0].revision,
-        "causes": _causes(tx, analysis),
+        "causes": [one | {"call": call_of.get(one["step"])} for one in _causes(tx, analysis)],
         "fallbacks": _fallbacks(analysis),
+        "tool_calls": [call for call in reversed(calls) if call["state"] in _WENT_WRONG],
         "breakers": met,
         "effects": _effects(analysis),
         "records": [_record(e.event) for e in history.entries if isinstance(e.event, RecordRead)],
-        "waiting": _waiting(analysis),
+        "waiting": [one | {"call": call_of.get(one["step"])} for one in _waiting(analysis)],
         "pages": [views.inbox_entry(i) | {"cause": i.subject} for i in items if i.kind == "page"],
         "requests": [
             _request(analysis, e, k) for e in history.entries if (k := _request_kind(e.event))
@@ -85,10 +95,20 @@ def source(tx: Tx, analysis: RunAnalysis, value: Value) -> View:
     return view
 
 
+def _tool_call(loop: View, reply: View, call: View) -> View:
+    """`told` is whether the model has replied since, and so has heard what became of the call."""
+    later = (one for one in reversed(loop["replies"]) if one["state"] == "done")
+    told = next(later, reply)["number"] > reply["number"]
+    keys = ("place", "tool", "arguments", "state", "refused_by", "reason", "approval", "error")
+    where = {"loop": loop["step"], "reply": reply["number"], "told": told}
+    return where | {key: call[key] for key in keys}
+
+
 def _steps(tx: Tx, analysis: RunAnalysis) -> list[View]:
     """The input, and then each step that began."""
     history = analysis.history
     first: View = {"step": "input", "stage": "input", "outcome": "sealed", "version": 0}
+    first |= {"role": None, "tool": None}
     first |= {"inputs": [], "attempts": 0, "began": timestamp(history.summary.created)}
     first |= {"seconds": 0.0, "origin": None, "detail": _preview(tx, history.versions[0].digest)}
     return [first, *(_step(tx, analysis, name) for name in analysis.attempts)]
@@ -111,6 +131,8 @@ def _step(tx: Tx, analysis: RunAnalysis, name: str) -> View:
             view["detail"] = arm
         case events.Counted(items=items):
             view["detail"] = str(items)
+        case events.AttemptFailed(failure=failure) if loops.asks_for_approval(failure):
+            outcome = loops.ASKED_FOR_APPROVAL
         case events.AttemptFailed(failure=failure):
             view["detail"] = failure.message
         case events.Interrupted() if canceller := canceller_of(step):
@@ -121,6 +143,8 @@ def _step(tx: Tx, analysis: RunAnalysis, name: str) -> View:
     return view | {
         "step": name,
         "stage": step.node.stage,
+        "role": step.node.role and step.node.role.value,
+        "tool": tool_of(step),
         "outcome": outcome,
         "inputs": list(inputs),
         "attempts": sum(one.task is Task.STAGE for one in tries),
@@ -163,7 +187,7 @@ def _causes(tx: Tx, analysis: RunAnalysis) -> list[View]:
     state, found = analysis.state, []
     if state.stranded:
         nothing: View = {"traceback": None, "inputs": [], "attempts": [], "fallbacks": []}
-        nothing |= {"refused": [], "finding": None}
+        nothing |= {"refused": [], "finding": None, "tool": None}
         found.append(codec.plain(state.stranded) | {"step": state.stranded.stage} | nothing)
     # A `recover` can be stuck in its undoing, while the run's own saga has not failed.
     blocked = (blocker.step.frame.saga.outermost_halted() for blocker in state.blockers.values())
@@ -195,6 +219,7 @@ def _cause(tx: Tx, analysis: RunAnalysis, step: Step, failure: Failure, *, undoi
         view["message"] = step.failure.message
     return view | {
         "step": step.id,
+        "tool": tool_of(step),
         "fallbacks": [{"step": s.id, **codec.plain(s.failure)} for s in fallbacks if s.failure],
         "traceback": next((e.traceback for e in reversed(endings) if e.traceback), None),
         "inputs": [source(tx, analysis, v) for v in (tries[-1].inputs if tries else step.inputs)],
@@ -219,6 +244,8 @@ def _fallbacks(analysis: RunAnalysis) -> list[View]:
     for step in analysis.state.steps.values():
         for saga in caught_calls(analysis, step):
             if saga.failure and (failed := analysis.failed_step(saga)):
+                if is_loop(step) and not _is_own_request(step, failed):
+                    continue  # the model was told of it, and it is among the tool calls
                 caught = {"version": None, "origin": None, "served": f"caught:{step.id}"}
                 found.append(_made_up_for(analysis, failed, saga.failure) | caught)
         if step.primary or step.failure is None:
@@ -236,6 +263,10 @@ def _fallbacks(analysis: RunAnalysis) -> list[View]:
                 view |= {"version": last.result.version, "origin": sealed and _origin(sealed)}
         found.append(_made_up_for(analysis, step, step.failure) | view)
     return found
+
+
+def _is_own_request(loop: Step, step: Step) -> bool:
+    return step.frame.opener is loop and step.node.role in (Role.REQUEST, Role.OPERATION)
 
 
 def _made_up_for(analysis: RunAnalysis, step: Step, failure: Failure) -> View:
@@ -289,6 +320,7 @@ def _effects(analysis: RunAnalysis) -> list[View]:
         {
             "step": step.id,
             "stage": step.node.stage,
+            "tool": tool_of(step),
             "state": effect.value,
             "irreversible": step.node.irreversible,
             "kept_by": kept_by.get(step.id),
@@ -308,7 +340,8 @@ def _waiting(analysis: RunAnalysis) -> list[View]:
     state, found = analysis.state, []
     for name, step in state.waits.items():
         kind = "question" if step.node.kind is NodeKind.ASK else "signal"
-        what = {"kind": kind, "owner": step.node.owner, "text": step.node.text}
+        owner = step.node.owner or state.graph.owner if kind == "question" else None
+        what = {"kind": kind, "owner": owner, "text": step.node.text}
         found.append({"step": name, **what, "until": timestamp(step.deadline)})
     for name in state.timers.keys() & state.jobs.keys():
         ending = analysis.attempts[name][-1].ending

@@ -4,7 +4,7 @@ import json
 from collections import Counter
 from collections.abc import Sequence
 
-from podwall.base.text import count
+from podwall.base.text import count, literal, name
 from podwall.investigate.traces import NEVER_PUBLISHED, NO_SUBSCRIBER
 from podwall.investigate.views import View
 from podwall.ledger.analysis import listing
@@ -56,6 +56,13 @@ _BROKER = {
     "sent": "sent to the broker",
     "received": "from the broker",
 }
+_REFUSERS = {"contract": "its contract", "check": "its check"}
+_CALL_STATES = {
+    "checking": "being checked",
+    "in_doubt": "IN DOUBT",
+    "not_made": "not made",
+    "output": "given as the output",
+}
 _REQUESTS = {
     "answered": "answered",
     "signalled": "gave the signal",
@@ -75,6 +82,7 @@ def verdict(found: View) -> str:
         fell_back = len(found["fallbacks"]) - caught
         refused = rejected(found)
         numbers = {"fallback": fell_back, "caught failure": caught, "rejected verdict": refused}
+        numbers["failed tool call"] = sum(one["state"] == "failed" for one in found["tool_calls"])
         numbers["kept effect"] = sum(effect["state"] == "kept" for effect in found["effects"])
         caveats = [number and count(number, what) for what, number in numbers.items()]
         return "completed" + (f", with {text}" if (text := _joined(caveats)) else "")
@@ -83,7 +91,7 @@ def verdict(found: View) -> str:
         for cause in found["causes"]
     ):
         why = "its correlation was closed" if "closed_by" in found["links"] else "it was cancelled"
-        why = f"{found['causes'][0]['step']} failed" if found["causes"] else why
+        why = f"{step_name(found['causes'][0])} failed" if found["causes"] else why
         return f"is stuck: {why} after {error['stage']}, which cannot be undone"
     if status == "waiting":
         first = found["waiting"][0]
@@ -91,12 +99,71 @@ def verdict(found: View) -> str:
     if status == "compensating":
         return "is being undone" + (f", since {error['stage']} failed" if error else "")
     verb = {"failed": "failed", "cancelled": "was cancelled"}.get(status, f"is {status}")
-    return verb + (f" at {found['causes'][-1]['step']}" if found["causes"] else "")
+    return verb + (f" at {step_name(found['causes'][-1])}" if found["causes"] else "")
 
 
 def cause_title(cause: View) -> str:
     title = _SETTLED_TITLES.get(cause["finding"]) or _CAUSE_TITLES[cause["kind"]]
-    return title.format(step=cause["step"])
+    return title.format(step=step_name(cause))
+
+
+def step_name(one: View) -> str:
+    """A step's id. That of an agent's own tool does not say which tool, so its name comes first."""
+    return f"{one['tool']} ({one['step']})" if one["tool"] else str(one["step"])
+
+
+def effect(one: View) -> str:
+    state = EFFECTS[one["state"]]
+    if one["irreversible"] and one["state"] == "landed":
+        return f"{state}, cannot be undone"
+    return f"{state} by {one['kept_by']}, and stands" if one["kept_by"] else state
+
+
+def loop_totals(loop: View) -> str:
+    replies = loop["replies"]
+    calls = sum(call["state"] != "output" for reply in replies for call in reply["calls"])
+    tokens = count(sum(reply["tokens"] for reply in replies), "token")
+    requests = f"{len(replies):,} of at most {count(loop['at_most'], 'request')}"
+    return f"{requests}, {count(calls, 'tool call')}, {tokens}"
+
+
+def tool_call(call: View, width: int | None = 60) -> str:
+    """As `tool(key=value)`. Each value is cut at `width`, so that a long one hides no other."""
+
+    def value(data: object) -> str:
+        text = literal(data)
+        return text if width is None or len(text) <= width else f"{text[:width]}..."
+
+    arguments = call["arguments"]
+    if not isinstance(arguments, dict):
+        return f"{name(call['tool'])}({value(arguments)})"
+    pairs = (f"{name(key)}={value(data)}" for key, data in arguments.items())
+    return f"{name(call['tool'])}({', '.join(pairs)})"
+
+
+def call_origin(call: View) -> str:
+    return f"reply {call['reply']} of {call['loop']}"
+
+
+def call_state(call: View) -> str:
+    if call["state"] == "waiting" or call["refused_by"] in ("person", "silence"):
+        return approval(call["approval"])
+    if call["refused_by"]:
+        return f"refused by {_REFUSERS[call['refused_by']]}"
+    return _CALL_STATES.get(call["state"]) or str(call["state"])
+
+
+def call_reason(call: View) -> str:
+    return str(call["reason"] or (call["error"] or {}).get("message", ""))
+
+
+def approval(one: View) -> str:
+    if one["approved"] is None:
+        return f"waits for the approval of {one['owner']}"
+    if one["timed_out"]:
+        return f"refused by the silence of {one['owner']}"
+    verb = "approved" if one["approved"] else "refused"
+    return f"{verb} by {one['by']}" if one["by"] else f"{verb} in the original run"
 
 
 def rejected(found: View) -> int:

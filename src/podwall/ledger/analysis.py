@@ -9,7 +9,7 @@ from podwall.core.commands import Task
 from podwall.core.constructs.orchestrator import Orchestrator
 from podwall.core.decide import decide
 from podwall.core.events import Entry
-from podwall.core.graph import INPUT, NodeKind
+from podwall.core.graph import INPUT, NodeKind, Role
 from podwall.core.requests import is_cancelled
 from podwall.core.state import RunState, Saga, Step
 from podwall.core.subcalls import CallCancelled, CallMade, CallUncaught, SubcallLog
@@ -53,6 +53,7 @@ class RunAnalysis:
         # By step, in the order in which the steps began.
         self.attempts: dict[str, list[AttemptRecord]] = {}
         self.findings: dict[str, Entry] = {}  # by step: an operator's latest resolution
+        self.answers: dict[str, Entry] = {}  # by step: the latest answer to its question
         self.refused: set[int] = set()  # the seq of each request whose value a worker refused
         self.cancels_taken_back: set[int] = set()  # the seq of each retry that reversed a cancel
         # By orchestrator: the saga of the call whose failure it last failed with.
@@ -73,6 +74,8 @@ class RunAnalysis:
                 self.attempts.setdefault(event.step, []).append(begun)
             elif isinstance(event, events.Resolved):
                 self.findings[event.step] = entry
+            elif isinstance(event, events.Answered):
+                self.answers[event.step] = entry
             elif isinstance(event, events.AttemptFailed):
                 self._note_refusal(event)
                 self._note_raised(state.steps[event.step], event.failure)
@@ -214,6 +217,11 @@ def stable_id(step: Step) -> str:
         indexes.append(f"[{key}]" if key else inner.frame.suffix.removeprefix(opener.frame.suffix))
         inner = opener
     return step.node.id + "".join(reversed(indexes))
+
+
+def tool_of(step: Step) -> str | None:
+    """The name of the agent's own tool that a step calls, which the step's id does not say."""
+    return step.node.stage if step.node.role is Role.TOOL else None
 
 
 def is_named(step: Step, name: str) -> bool:

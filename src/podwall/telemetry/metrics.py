@@ -9,6 +9,7 @@ from podwall.core.breaker import BreakerChanged
 from podwall.core.events import Entry
 from podwall.core.graph import Graph
 from podwall.core.values import ENDED
+from podwall.ledger.loops import ASKED_FOR_APPROVAL, asks_for_approval
 from podwall.ledger.runs import RunSummary
 
 # The SDK's own buckets are meant for milliseconds.
@@ -36,19 +37,21 @@ class Metrics:
         )
 
     def attempt_ended(
-        self, graph: Graph, event: events.Report, took: float | None, task: str | None
+        self, graph: Graph, stage: str, event: events.Report, took: float | None, task: str | None
     ) -> None:
         """The time and the task are unknown for an attempt that another worker began."""
-        attributes = _stage_attributes(graph, event) | {"podwall.outcome": event.kind}
+        attributes = _stage_attributes(graph, stage) | {"podwall.outcome": event.kind}
         if task:
             attributes["podwall.task"] = task
-        if isinstance(event, events.AttemptFailed):
+        if isinstance(event, events.AttemptFailed) and asks_for_approval(event.failure):
+            attributes["podwall.outcome"] = ASKED_FOR_APPROVAL
+        elif isinstance(event, events.AttemptFailed):
             attributes["error.type"] = event.failure.kind.value
         self._attempts.add(1, attributes)
         if took is not None:
             self._attempt_time.record(max(took, 0), attributes)
 
-    def count(self, graph: Graph, run: RunSummary, entry: Entry) -> None:
+    def count(self, graph: Graph, stage: str, run: RunSummary, entry: Entry) -> None:
         pipeline = {"podwall.pipeline": graph.name}
         match event := entry.event:
             case events.RunStarted():
@@ -68,9 +71,9 @@ class Metrics:
                 self._breakers.add(1, attributes)
             case pods.WallDecided():
                 accepted = {"podwall.accepted": event.reason is None}
-                self._decisions.add(1, {**_stage_attributes(graph, event), **accepted})
+                self._decisions.add(1, {**_stage_attributes(graph, stage), **accepted})
             case budget.Settled():
-                self._tokens.add(event.tokens, _stage_attributes(graph, event))
+                self._tokens.add(event.tokens, _stage_attributes(graph, stage))
                 if event.usage:
                     self._count_usage(event.usage)
 
@@ -85,5 +88,5 @@ class Metrics:
         self._usage.record(usage.output, attributes | {"gen_ai.token.type": "output"})
 
 
-def _stage_attributes(graph: Graph, event: events.Report) -> dict[str, str]:
-    return {"podwall.pipeline": graph.name, "podwall.stage": graph.node_of(event.step).stage}
+def _stage_attributes(graph: Graph, stage: str) -> dict[str, str]:
+    return {"podwall.pipeline": graph.name, "podwall.stage": stage}

@@ -10,11 +10,12 @@ from podwall.core import budget, events, pods
 from podwall.core.breaker import BreakerChanged
 from podwall.core.commands import Task
 from podwall.core.events import Entry
-from podwall.core.graph import NodeKind
+from podwall.core.graph import NodeKind, Role
+from podwall.core.state import Saga, Step
 from podwall.core.subcalls import CallCancelled, CallMade
 from podwall.core.values import ACTIVE, Failure, Status, Value
-from podwall.ledger import codec
-from podwall.ledger.analysis import AttemptRecord, RunAnalysis
+from podwall.ledger import codec, loops
+from podwall.ledger.analysis import AttemptRecord, RunAnalysis, orchestrator_of
 
 OPERATION = "gen_ai.operation.name"
 ATTEMPT_ENDS = (
@@ -81,6 +82,9 @@ class SpanBuilder:
         self._run = self._open_run()
         self._attempts: dict[str, Span] = {}  # those under way, by step
         self._orchestrators: dict[str, Span] = {}  # by step: its latest, even if that has ended
+        self._tool_calls: dict[str, dict[str, Span]] = {}  # the open ones, by loop and place
+        self._tool_call_of: dict[Saga, Span] = {}  # by the saga of its check, approval or tool
+        self._last_active: dict[int, float] = {}  # by a tool call's span: its latest event's time
         self._turns: dict[tuple[str, str], Span] = {}  # by step and member
         self._calls: dict[int, Span] = {}  # by the seq of the reservation
         self._unfinished: dict[str, list[Span]] = {}  # by step: what ends with its attempt
@@ -93,6 +97,7 @@ class SpanBuilder:
                 self._open_attempt(begun[entry.seq])
             else:
                 self._read(entry)
+            self._follow_tool_calls(entry)
         if analysis.state.ended:
             self._end_run()
 
@@ -121,8 +126,9 @@ class SpanBuilder:
         run, state = self._run, self._analysis.state
         for step in list(self._attempts):
             self._end_attempt(step, self._entries[-1])
-        for span in self._orchestrators.values():
+        for step, span in self._orchestrators.items():
             if span.end is None:  # it was halted while it waited, so no event ends it
+                self._end_tool_calls(step, self._entries[-1], events.Interrupted.kind)
                 span.end = self._entries[-1]
                 span.attributes["podwall.outcome"] = events.Interrupted.kind
         run.end, run.output = self._entries[-1], state.output
@@ -140,7 +146,7 @@ class SpanBuilder:
     def _open_attempt(self, begun: AttemptRecord) -> None:
         entry, started = begun.start, begun.start.event
         assert isinstance(started, events.AttemptStarted)
-        node = self._graph.node_of(started.step)
+        node = self._analysis.state.steps[started.step].node
         attributes = {
             "podwall.stage": node.stage,
             "podwall.step": started.step,
@@ -157,11 +163,13 @@ class SpanBuilder:
         span.inputs = begun.inputs
 
     def _parent_of(self, step: str) -> Span:
-        """The span of the nearest orchestrator around a step, or else the run's."""
-        opener = self._analysis.state.steps[step].frame.opener
-        while opener and opener.id not in self._orchestrators:
-            opener = opener.frame.opener
-        return self._orchestrators[opener.id] if opener else self._run
+        """The span of the nearest tool call or orchestrator around a step, or else the run's."""
+        frame = self._analysis.state.steps[step].frame
+        while frame.opener and frame.opener.id not in self._orchestrators:
+            frame = frame.opener.frame
+        if frame.opener is None:
+            return self._run
+        return self._tool_call_of.get(frame.saga) or self._orchestrators[frame.opener.id]
 
     def _is_of_orchestrator(self, event: events.Event) -> bool:
         return (
@@ -173,9 +181,8 @@ class SpanBuilder:
         """One span covers all its short attempts. Only a retry after a failure opens another."""
         event = entry.event
         assert isinstance(event, events.AttemptStarted | events.Report)
-        span = self._orchestrators.get(event.step)
+        span, step = self._orchestrators.get(event.step), self._analysis.state.steps[event.step]
         if span is None or span.end is not None:
-            step = self._analysis.state.steps[event.step]
             attributes = {
                 "podwall.stage": step.node.stage,
                 "podwall.step": step.id,
@@ -184,15 +191,64 @@ class SpanBuilder:
                 "podwall.input.versions": [v.version for v in step.inputs if v.version is not None],
                 "podwall.calls": 0,
             }
+            if step.node.role is Role.AGENT:
+                attributes |= {OPERATION: "invoke_agent", "gen_ai.agent.name": step.node.stage}
             parent = self._parent_of(step.id)
             span = self._open("orchestrator", entry, parent, step.node.stage, attributes)
             span.inputs, self._orchestrators[step.id] = step.inputs, span
         if isinstance(event, CallMade):
             span.attributes["podwall.calls"] += 1
+            self._read_agents_call(step, entry, event)
         elif isinstance(event, CallCancelled):
             span.events.append((event.kind, entry.at, {"podwall.index": event.index}))
         elif isinstance(event, events.Sealed | events.AttemptFailed):
+            self._end_tool_calls(step.id, entry, "refused")
             _end(span, entry)
+
+    def _read_agents_call(self, loop: Step, entry: Entry, made: CallMade) -> None:
+        """A tool call is one span over its check, its approval and its tool."""
+        key = loops.key_of(self._graph, loop.node, made.callee, made.key)
+        orchestrator = orchestrator_of(loop)
+        if key is None or orchestrator is None:
+            return
+        if not key.is_of_tool_call:
+            self._end_tool_calls(loop.id, entry, "refused")
+            return
+        open_calls = self._tool_calls.setdefault(loop.id, {})
+        if key.place not in open_calls:
+            attributes = {
+                OPERATION: "execute_tool",
+                "gen_ai.tool.name": made.tool,
+                "gen_ai.tool.call.id": key.place,
+                "gen_ai.agent.name": loop.node.stage,
+                "podwall.reply": key.reply + 1,
+            }
+            parent, name = self._orchestrators[loop.id], f"execute_tool {made.tool}"
+            open_calls[key.place] = self._open("tool", entry, parent, name, attributes)
+        span, saga = open_calls[key.place], orchestrator.frames[made.index].saga
+        span.inputs, self._tool_call_of[saga] = (Value(digest=made.digest),), span
+        if key.kind == "tool" and not loops.asks_for_approval(saga.failure):
+            span.output = orchestrator.results.get(made.index)
+            outcome = events.Sealed if span.output else events.Interrupted
+            span.attributes["podwall.outcome"] = outcome.kind
+            if saga.failure:
+                span.attributes["podwall.outcome"] = events.AttemptFailed.kind
+                span.fail(saga.failure)
+
+    def _follow_tool_calls(self, entry: Entry) -> None:
+        if self._tool_call_of and isinstance(entry.event, events.Report):
+            for saga in self._analysis.state.steps[entry.event.step].frame.saga.lineage:
+                if span := self._tool_call_of.get(saga):
+                    self._last_active[span.id] = entry.at
+
+    def _end_tool_calls(self, loop: str, entry: Entry, outcome: str) -> None:
+        """That a call has no further step is known only when its loop goes on, so it is sent then.
+
+        `outcome` is for a call that never reached its tool.
+        """
+        for span in self._tool_calls.pop(loop, {}).values():
+            span.end = entry._replace(at=self._last_active.get(span.id, entry.at))
+            span.attributes.setdefault("podwall.outcome", outcome)
 
     def _read(self, entry: Entry) -> None:
         event = entry.event
@@ -272,6 +328,8 @@ def _end(span: Span, entry: Entry) -> None:
             span.attributes["podwall.fallback"] = event.fallback
         case events.Chose():
             span.attributes["podwall.arm"] = event.arm
+        case events.AttemptFailed() if loops.asks_for_approval(event.failure):
+            span.attributes["podwall.outcome"] = loops.ASKED_FOR_APPROVAL
         case events.AttemptFailed():
             span.fail(event.failure)
             span.traceback = event.traceback

@@ -81,9 +81,11 @@ class Telemetry:
         event, task = entry.event, ""
         if isinstance(event, events.AttemptStarted) and (job := run.state.jobs.get(event.step)):
             task = job.task.value
-        tx.on_commit.append(partial(_log_errors, partial(self._committed, run, entry, task)))
+        step = run.state.steps.get(getattr(event, "step", ""))
+        committed = partial(self._committed, run, entry, task, step.node.stage if step else "")
+        tx.on_commit.append(partial(_log_errors, committed))
 
-    def _committed(self, run: OpenRun, entry: Entry, task: str) -> None:
+    def _committed(self, run: OpenRun, entry: Entry, task: str, stage: str) -> None:
         event, sender, metrics = entry.event, self._sender, self._metrics
         if isinstance(event, events.AttemptStarted):
             span = span_id(run.id, "attempt", entry.seq)
@@ -97,9 +99,9 @@ class Telemetry:
             begun = self._begun.pop(event.token, None)
             if metrics and run.stored.graph.node_of(event.step).kind is not NodeKind.ORCHESTRATOR:
                 took = begun and entry.at - begun.at
-                metrics.attempt_ended(run.stored.graph, event, took, begun and begun.task)
+                metrics.attempt_ended(run.stored.graph, stage, event, took, begun and begun.task)
         elif metrics:
-            metrics.count(run.stored.graph, run.summary, entry)
+            metrics.count(run.stored.graph, stage, run.summary, entry)
         if sender and is_settling(event):
             sender.add(run.summary, run.state.links, entry.seq)
 

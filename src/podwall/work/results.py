@@ -6,7 +6,7 @@ from typing import Any, Generic, TypeVar
 from podwall.core import events
 from podwall.core.subcalls import CallMade
 from podwall.core.values import Failure, Status
-from podwall.ledger import codec, graphs, history, inbox, payloads, runs
+from podwall.ledger import codec, graphs, history, inbox, loops, payloads, runs
 from podwall.ledger.sql import Tx
 
 R_co = TypeVar("R_co", covariant=True)
@@ -63,7 +63,7 @@ class RunEvent:
         seq: Its place in the run, from 0. Pass it as `after=` to go on from here.
         at: When it was recorded, in seconds since the Unix epoch.
         kind: Such as "attempt_started", "sealed" or "progress".
-        stage: The name of the stage that it is about, if any.
+        stage: The name of the stage that it is about, if any. For an agent's tool, the tool's.
         actor: The worker or the person who caused it.
         data: The event's fields, or for "progress" what the stage gave to `context().progress`.
             An orchestrator's "call_made" also has the call's `arguments`, as a list.
@@ -98,16 +98,15 @@ def events_after(tx: Tx, run_id: str, after: int) -> tuple[list[RunEvent], Statu
     entries = history.entries(tx, run_id, after)
     if not entries:
         return [], summary.status
-    graph = graphs.get(tx, summary.graph).graph
+    stages = loops.StageNames(tx, run_id, graphs.get(tx, summary.graph).graph)
     run_events = []
-    for seq, at, event, actor, _ in entries:
+    for entry in entries:
+        seq, at, event, actor, _ = entry
         if isinstance(event, events.Progress):
             data = payloads.data(tx, event.digest)
         else:
             data = codec.plain(event)
         if isinstance(event, CallMade):
             data["arguments"] = payloads.data(tx, event.digest)
-        step = getattr(event, "step", None)
-        stage = graph.node_of(step).stage if step else None
-        run_events.append(RunEvent(seq, at, event.kind, stage, actor, data))
+        run_events.append(RunEvent(seq, at, event.kind, stages.of(entry), actor, data))
     return run_events, summary.status

@@ -8,6 +8,7 @@ from podwall.base.errors import InputError
 from podwall.cli import output
 from podwall.cli.findings import WIDTH, show_changes, show_rest
 from podwall.cli.options import Json, Ledger, reading
+from podwall.investigate import wording
 from podwall.investigate.diff import diff_runs, diff_versions
 from podwall.investigate.views import View
 from podwall.ledger import history, runs
@@ -80,7 +81,7 @@ def _show_runs(found: View, *, whole: bool) -> None:
     if not differing:
         output.say(f"All {output.count(len(steps), 'step')} ended alike.")
         return
-    roots = [step["step"] for step in steps if step["verdict"] == "diverged"]
+    roots = [_name(step) for step in steps if step["verdict"] == "diverged"]
     if roots:
         output.say(f"They part at: {listing(roots)}")
     output.say()
@@ -88,19 +89,24 @@ def _show_runs(found: View, *, whole: bool) -> None:
     for step in shown:
         _show_step(step, found, whole=whole)
     show_rest(len(differing) - len(shown), "")
-    if same := [step["step"] for step in steps if step["verdict"] == "same"]:
+    if same := [_name(step) for step in steps if step["verdict"] == "same"]:
         output.say(f"\nThe same: {listing(same)}")
 
 
 def _show_step(step: View, found: View, *, whole: bool) -> None:
     if step["verdict"].startswith("only_"):
         side = step["verdict"].removeprefix("only_")
-        output.say(f"{step['step']}: only in '{found[side]['id']}': {_ending(step[side])}")
+        output.say(f"{_name(step)}: only in '{found[side]['id']}': {_ending(step[side])}")
         return
     is_root = step["verdict"] == "diverged" and step["step"] != "input"
     mark = " (from equal inputs)" if is_root else ""
-    output.say(f"{step['step']}{mark}: {_ending(step['before'])} -> {_ending(step['after'])}")
+    output.say(f"{_name(step)}{mark}: {_ending(step['before'])} -> {_ending(step['after'])}")
     show_changes(step["changes"], "  ", whole=whole)
+
+
+def _name(step: View) -> str:
+    tools = dict.fromkeys(side["tool"] for side in (step["before"], step["after"]) if side)
+    return output.line(wording.step_name(step | {"tool": " -> ".join(filter(None, tools))}))
 
 
 def _ending(side: View) -> str:

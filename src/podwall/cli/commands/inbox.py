@@ -8,6 +8,7 @@ import typer
 from podwall.base.errors import InputError
 from podwall.cli import output
 from podwall.cli.options import By, Json, Ledger, reading, writing
+from podwall.cli.transcripts import show_approval
 from podwall.define.compatibility import Schema, options_of
 from podwall.investigate import views
 from podwall.ledger import inbox as entries
@@ -83,13 +84,21 @@ def _show(view: views.View) -> None:
     origin = f", from run '{view['run']}'" if view["run"] else ""
     output.say(output.line(f"A {view['kind']} for {view['owner']}{origin}.{closed}"))
     output.say(f"\n{output.on_ledger(view['text'])}\n")
-    for value in view["about"]:
-        output.say(f"About: {json.dumps(value, indent=2, ensure_ascii=False)}")
+    if view["tool"] is not None:
+        show_approval(view)
+    else:
+        for value in view["about"]:
+            output.say(f"About: {json.dumps(value, indent=2, ensure_ascii=False)}")
     if view["until"]:
         output.say(f"Open until {view['until']}.")
     if view["opened"] and view["kind"] == "page":
         dismiss = output.command("inbox", view["id"], options=["--dismiss"])
         output.say(f"Once it is dealt with: {dismiss}")
+    elif view["opened"] and view["tool"] is not None:
+        approve, refuse = '{"approved": true}', '{"approved": false, "note": "TEXT"}'
+        output.say(f"Read all of it: {output.command('inbox', view['id'], options=['--json'])}")
+        output.say(f"Approve it: {output.command('answer', view['id'], approve)}")
+        output.say(f"Refuse it: {output.command('answer', view['id'], refuse)}")
     elif view["opened"]:
         form = _form(view["schema"], view["schema"])
         output.say(f"\nAnswer it: {output.command('answer', view['id'], form)}")

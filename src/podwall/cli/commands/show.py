@@ -10,18 +10,21 @@ from podwall.base.errors import NotFoundError
 from podwall.cli import output, reports
 from podwall.cli.debates import show_debate
 from podwall.cli.options import Json, Ledger, RunId, Since, age, reading
+from podwall.cli.transcripts import show_loops
 from podwall.core import budget, events, pods, subcalls
 from podwall.core.graph import NodeKind
 from podwall.core.values import ACTIVE, Status
 from podwall.investigate import views
 from podwall.investigate.debates import debates
 from podwall.investigate.effects import keepers
+from podwall.investigate.transcript import is_loop
 from podwall.ledger import codec, history, inbox, liveness, payloads
-from podwall.ledger.analysis import listing
+from podwall.ledger.analysis import listing, loop_around
 from podwall.ledger.runs import search
 from podwall.ledger.sql import Tx
 
 _LISTED = 50
+_BY_PEOPLE = (events.Answered, events.Resolved)
 
 
 def show(
@@ -30,10 +33,13 @@ def show(
         int | None,
         typer.Option("--version", metavar="N", min=0, help="Print only this version, whole."),
     ] = None,
+    whole: Annotated[
+        bool, typer.Option("--all", help="Cut no transcript short, and list its steps too.")
+    ] = False,
     ledger: Ledger = None,
     as_json: Json = False,
 ) -> None:
-    """Show a run: its outcome, every version that it sealed, and every event."""
+    """Show a run: its outcome, its agent loops' transcripts, its versions and its events."""
     with reading(ledger) as tx:
         past = history.load(tx, run)
         if version is not None:
@@ -47,7 +53,7 @@ def show(
         elif as_json:
             output.emit(views.detail(tx, past))
         else:
-            _show(tx, past)
+            _show(tx, past, whole=whole)
 
 
 def runs(
@@ -95,7 +101,7 @@ def runs(
         output.warn("There are older runs. Raise --limit to see them.")
 
 
-def _show(tx: Tx, past: history.History) -> None:
+def _show(tx: Tx, past: history.History, *, whole: bool = False) -> None:
     run = past.summary
     facts = [
         ("Run", run.id),
@@ -119,6 +125,12 @@ def _show(tx: Tx, past: history.History) -> None:
         see = output.command("inbox", item.id)
         facts.append((item.kind.title(), f"for {item.owner}. See: {see}"))
     output.table((), facts)
+    loops = views.loops(tx, past)
+    show_loops(loops, whole=whole)
+    # The transcripts stand for the steps inside the loops.
+    every_step = past.state.steps.values() if loops and not whole else ()
+    inside = {step.id for step in every_step if loop_around(step)}
+    quiet = inside | {step.id for step in every_step if is_loop(step)}
     output.say()
     versions = [
         (
@@ -129,6 +141,7 @@ def _show(tx: Tx, past: history.History) -> None:
             output.line(payloads.raw(tx, one.digest)[:400].decode(errors="ignore"), 70),
         )
         for one in past.versions
+        if one.step not in inside
     ]
     output.table(("version", "stage", "parents", "contract", "data"), versions)
     for debate in debates(tx, past):
@@ -143,8 +156,12 @@ def _show(tx: Tx, past: history.History) -> None:
             _event_detail(tx, past, e),
         )
         for e in past.entries
+        if getattr(e.event, "step", "") not in quiet or isinstance(e.event, _BY_PEOPLE)
     ]
     output.table(("event", "seconds", "kind", "step", "detail"), happened)
+    if quiet:
+        every = output.command("show", run.id, options=["--all"])
+        output.say(f"\nWith the steps inside the loops, and nothing cut short: {every}")
 
 
 def _event_detail(tx: Tx, past: history.History, entry: events.Entry) -> str:

@@ -6,14 +6,18 @@ from typing import Any, Literal
 from fastapi import APIRouter, Request, Response
 
 from podwall.base.errors import InputError
+from podwall.console.calls import call_around
 from podwall.console.forms import form_of, value_of
 from podwall.console.pages.actions import Posted, act
 from podwall.console.pages.choices import choices_of
 from podwall.console.pages.runs import Name
 from podwall.console.rendering import page, url
 from podwall.console.site import site_of
-from podwall.core.events import Answered
+from podwall.core.graph import Role
+from podwall.core.state import Step
 from podwall.investigate import views
+from podwall.investigate.loop_tools import tools_of
+from podwall.investigate.transcript import approval
 from podwall.investigate.why import source
 from podwall.ledger import history, inbox
 from podwall.ledger.analysis import RunAnalysis
@@ -44,10 +48,21 @@ async def act_on_item(request: Request, item: str, owner: Name = "", kind: Kind 
         detail = await site.read_async(lambda tx: views.inbox_detail(tx, inbox.get(tx, item)))
         if detail["schema"] is None:
             raise InputError(f"{item} is a page, which takes no answer.")
+        if posted.get("action") == "decide":
+            await site.runtime.answer(item, _decision(posted, detail), by=by)
+            return url(request, "inbox", item, owner=owner, kind=kind)
         answer = value_of(form_of(detail["schema"], "Answer"), posted)
         return url(request, "runs", (await site.runtime.answer(item, answer, by=by)).id)
 
     return await act(request, do, partial(_show, request, item, owner, kind, ""))
+
+
+def _decision(posted: Posted, question: views.View) -> dict[str, Any]:
+    if question["tool"] is None:
+        raise InputError(f"{question['id']} does not ask to approve a tool call.")
+    if posted.get("verdict") not in ("approve", "refuse"):
+        raise InputError("'verdict' is approve or refuse.")
+    return {"approved": posted["verdict"] == "approve", "note": posted.get("note", "").strip()}
 
 
 def _show(
@@ -72,33 +87,51 @@ def _show(
             chosen={"owner": owner, "kind": kind},
             past=past,
             item=opened,
-            **(_detail(tx, opened) if opened else {}),
+            **(_detail(request, tx, opened) if opened else {}),
             **values,
         )
 
     return site_of(request).read(show)
 
 
-def _detail(tx: Tx, item: inbox.Item) -> dict[str, Any]:
+def _detail(request: Request, tx: Tx, item: inbox.Item) -> dict[str, Any]:
     if item.run is None:
         return dict.fromkeys(("run", "about", "form", "answered_by")) | {"debates": []}
     analysis, schema = (
         RunAnalysis(history.load(tx, item.run)),
         views.inbox_detail(tx, item)["schema"],
     )
-    answers = (
-        entry.actor
-        for entry in reversed(analysis.history.entries)
-        if isinstance(entry.event, Answered) and entry.event.step == item.subject
-        if entry.seq not in analysis.refused
-    )
-    return {
+    answer = analysis.answers.get(item.subject)
+    step = analysis.state.steps.get(item.subject) if item.kind == "question" else None
+    is_approval = step is not None and step.node.role is Role.APPROVAL
+    return (_approval(request, tx, analysis, step) if step and is_approval else {}) | {
         "run": analysis.history.summary,
         "about": [source(tx, analysis, value) for value in item.about],
         "form": None if schema is None else form_of(schema, "Answer"),
-        "answered_by": next(answers, None),
+        "answered_by": answer.actor if answer and answer.seq not in analysis.refused else None,
         "choices": choices_of(tx, analysis.history)
         if item.kind == "page" and item.opened
         else None,
         "debates": [step for step in analysis.state.debates if item.subject == f"pod:{step}"],
+    }
+
+
+def _approval(request: Request, tx: Tx, analysis: RunAnalysis, step: Step) -> dict[str, Any]:
+    call, graph = call_around(analysis, step.id), analysis.history.graph
+    assert call is not None
+    tools = tools_of(graph, call.step.node)
+    # The approval that an agent itself requires has no owner, and may be for any of its tools.
+    blocks = [one.block for one in tools if one.approval and one.approval.id == step.node.id]
+    nodes = [node for block in blocks if step.node.owner for node in graph.within(block)]
+    undoing = None
+    if any(node.irreversible for node in nodes):
+        undoing = "Once it is made, this call cannot be undone."
+    elif nodes and all(node.compensation for node in nodes):
+        undoing = "If the run fails later, this call is undone."
+    return {
+        "approval": approval(tx, analysis, step),
+        "loop_step": call.step.id,
+        "loop_name": call.step.node.stage,
+        "undoing": undoing,
+        "whole": url(request, "runs", analysis.id, arguments=call.position),
     }

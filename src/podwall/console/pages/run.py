@@ -16,9 +16,12 @@ from podwall.console.rendering import page, url
 from podwall.console.run_graph import NodeStates, run_graph_of
 from podwall.console.site import site_of
 from podwall.console.timeline import timeline_of
+from podwall.console.transcripts import transcripts_page
 from podwall.core.events import Finding, Progress
+from podwall.core.graph import Role
 from podwall.core.values import ACTIVE
 from podwall.investigate import views
+from podwall.investigate.transcript import transcripts
 from podwall.investigate.why import why
 from podwall.ledger import history, inbox, liveness
 from podwall.ledger.analysis import RunAnalysis
@@ -43,6 +46,8 @@ def read_run(
     calls: Number = None,
     state: str = "",
     arguments: Number = None,
+    loop: str | None = None,
+    reply: Number = None,
 ) -> Response:
     def show(tx: Tx) -> Response:
         analysis = RunAnalysis(history.load(tx, run or id))
@@ -52,7 +57,16 @@ def read_run(
             return show_version(request, tx, analysis, version, against, raw=raw)
         if arguments is not None:
             return Response(arguments_at(tx, analysis, arguments), media_type="application/json")
-        return _show(request, tx, analysis, first or 0, first_call=calls or 0, call_state=state)
+        return _show(
+            request,
+            tx,
+            analysis,
+            first or 0,
+            first_call=calls or 0,
+            call_state=state,
+            loop=loop,
+            reply=reply,
+        )
 
     return site_of(request).read(show)
 
@@ -112,13 +126,17 @@ def _show(
     *,
     first_call: int = 0,
     call_state: str = "",
+    loop: str | None = None,
+    reply: int | None = None,
     **values: Any,
 ) -> Response:
-    found, run, versions = (
-        why(tx, analysis.history),
-        analysis.history.summary,
-        analysis.history.versions,
-    )
+    found, run, steps = why(tx, analysis.history), analysis.history.summary, analysis.state.steps
+    # A loop's own steps are in its transcript, which links to their versions.
+    versions = [
+        one
+        for one in analysis.history.versions
+        if one.step not in steps or steps[one.step].node.role in (None, Role.AGENT)
+    ]
     progress = [
         views.event(tx, entry)
         for entry in {
@@ -141,6 +159,8 @@ def _show(
         choices=choices_of(tx, analysis.history),
         question_of=partial(inbox.id_of, analysis.id, "question"),
         progress=progress,
+        transcripts=transcripts_page(transcripts(tx, analysis), loop, reply),
+        chosen_loop={"loop": loop, "reply": reply},
         graph=run_graph_of(analysis, states),
         calls=calls_of(tx, analysis, states, first_call, call_state),
         timeline=timeline_of(analysis, tx.now),

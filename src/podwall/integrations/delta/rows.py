@@ -9,6 +9,7 @@ from podwall.core.graph import Graph
 from podwall.core.subcalls import CallMade
 from podwall.ledger import codec, payloads
 from podwall.ledger.history import Version
+from podwall.ledger.loops import StageNames
 from podwall.ledger.runs import RunSummary
 from podwall.ledger.sql import Tx
 
@@ -80,7 +81,8 @@ class RunRows:
     def __init__(
         self, tx: Tx, run: RunSummary, started: RunStarted, graph: Graph, *, with_payloads: bool
     ) -> None:
-        self._tx, self._run, self._graph, self._links = tx, run, graph, started.links
+        self._tx, self._run, self._links = tx, run, started.links
+        self._stages = StageNames(tx, run.id, graph)
         self._with_payloads = with_payloads
         trace = trace_id(run.id, run.created, started.links)
         self._common = {"run_id": run.id, "pipeline": run.pipeline, "trace_id": trace}
@@ -91,13 +93,12 @@ class RunRows:
             body["data"] = payloads.data(self._tx, entry.event.digest)
         if isinstance(entry.event, CallMade) and self._with_payloads:
             body["arguments"] = payloads.data(self._tx, entry.event.digest)
-        step = body.get("step")
         return self._common | {
             "seq": entry.seq,
             "recorded_at": microseconds(entry.at),
             "kind": entry.event.kind,
-            "stage": self._graph.node_of(step).stage if step else None,
-            "step": step,
+            "stage": self._stages.of(entry),
+            "step": body.get("step"),
             "actor": entry.actor,
             "revision": entry.revision,
             "body": json.dumps(body, ensure_ascii=False),
