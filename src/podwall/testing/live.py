@@ -13,9 +13,10 @@ from typing import Any, TypeVar
 
 from podwall.base.errors import InputError, PodwallError
 from podwall.base.text import count
-from podwall.core.graph import NodeKind
+from podwall.core.graph import Node, NodeKind, Role
 from podwall.core.values import ENDED, Status
 from podwall.define.pipeline import Pipeline, program_of
+from podwall.ledger.loops import BOOKKEEPING
 from podwall.testing.points import PlannedFault, Point, faults_at, points_of
 from podwall.testing.sandbox import Sandbox
 from podwall.testing.trials import run_trial
@@ -127,12 +128,18 @@ def drill(
         for point in (point for point in points if point not in tried):
             tried.add(point)
             pending += ((*faults, one) for one in faults_at(point, graph.node_of(point.step)))
-    never_struck = (NodeKind.CACHED, NodeKind.ORCHESTRATOR)
-    callable_nodes = (n for n in graph.nodes.values() if n.function and n.kind not in never_struck)
+    callable_nodes = filter(_should_be_reached, graph.nodes.values())
     report = Report(trials, [node.id for node in callable_nodes if node.id not in called])
     if report.broken:
         raise DrillError(report)
     return report
+
+
+def _should_be_reached(node: Node) -> bool:
+    """An agent loop has a node for the tools that nothing describes, even if there are none."""
+    if node.kind in (NodeKind.CACHED, NodeKind.ORCHESTRATOR) or node.role in BOOKKEEPING:
+        return False
+    return node.function is not None and (node.role is not Role.TOOL or ".tool." in node.function)
 
 
 def _arranged(arrange: Callable[[Sandbox], Any], sandbox: Sandbox) -> AbstractContextManager[Any]:

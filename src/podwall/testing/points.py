@@ -1,11 +1,12 @@
 """The points at which the live drill injects faults, and which faults it tries at each."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 
 from podwall.core.graph import Node, NodeKind
 from podwall.core.state import Step
+from podwall.ledger.analysis import stable_id
 from podwall.testing.faults import Injection, before_retries
 from podwall.testing.sandbox import Sandbox
 
@@ -14,17 +15,17 @@ from podwall.testing.sandbox import Sandbox
 class Point:
     """A call or a wait that a run has reached."""
 
-    step: str
+    place: str  # the step's `stable_id`, by which other trials find it
+    step: str = field(compare=False)
     name: str | None = None  # of the function; a wait has none
     is_stage: bool = False
     undoing: bool = False
     has_result: bool = False  # a compensation runs other code when it gets None
 
     def __str__(self) -> str:
-        if self.undoing:
-            return f"the compensation of {self.step}"
-        is_member = self.name and not self.is_stage and self.name not in self.step
-        return f"{self.name} in {self.step}" if is_member else self.step
+        is_unnamed = self.name and self.name not in self.step  # a member, or an agent's own tool
+        what = f"{self.name} in {self.step}" if is_unnamed else self.step
+        return f"the compensation of {what}" if self.undoing else what
 
 
 class FaultKind(StrEnum):
@@ -57,7 +58,7 @@ class PlannedFault:
             after=kind
             in (FaultKind.FAILS_AFTER, FaultKind.FAILS_ONCE_AFTER, FaultKind.CRASHES_AFTER),
             undoing=point.undoing,
-            step=point.step,
+            place=point.place,
         )
 
 
@@ -65,9 +66,11 @@ def points_of(sandbox: Sandbox, run_id: str) -> list[Point]:
     """The points that a run reached. In an `each` or a `repeat`, only the first and last."""
     state = sandbox._blocking(sandbox._state(run_id))
     calls = (call for call in sandbox.calls if call.run == run_id)
-    reached = [Point(c.step, c.stage, c._is_stage, c.undoing, c._has_result) for c in calls]
+    reached = [
+        Point(c._place, c.step, c.stage, c._is_stage, c.undoing, c._has_result) for c in calls
+    ]
     waits = (s for s in state.steps.values() if s.node.kind in (NodeKind.ASK, NodeKind.WAIT))
-    reached += (Point(step.id) for step in waits if step.missing == 0)
+    reached += (Point(stable_id(step), step.id) for step in waits if step.missing == 0)
     # A call that is made again is no new point, or each retry would lead to another trial.
     reached = [point for point in reached if point.step == before_retries(point.step)]
     by_node: dict[object, list[Point]] = {}

@@ -22,6 +22,7 @@ from podwall.define.positions import Claim, Position, Transcript, artifacts_in
 from podwall.define.refs import Ref, pick
 from podwall.define.stage import Stage
 from podwall.ledger import history, inbox
+from podwall.ledger.analysis import stable_id
 from podwall.ledger.location import MEMORY
 from podwall.ledger.runs import RunSummary
 from podwall.runtime import Runtime
@@ -45,7 +46,8 @@ class Sandbox(Runtime):
     the code that started it, so `agent.override(...)` around `run` holds inside them.
 
     Its methods take a stage as itself or by name. A test, a member or a checkpoint will do too, and
-    one step, such as "check[2]" for an item of an `each` or an orchestrator's call. A name that no
+    one step, such as "check[2]" for an item of an `each` or an orchestrator's call. An agent's
+    own tool goes by its name, and the requests of an agent loop by "LOOP.model". A name that no
     pipeline has raises `InputError` when the Sandbox closes.
 
     Args:
@@ -66,7 +68,9 @@ class Sandbox(Runtime):
     ) -> None:
         self._clock, self._resources = SkippingClock(), dict(resources or {})
         self._replies: dict[str, list[object]] = {}
-        self._unanswered: set[str] = set()  # steps that get no reply, whatever the script says
+        self._unanswered: set[str] = (
+            set()
+        )  # `stable_id`s that get no reply, whatever the script says
         self._variables: dict[str, Variables] = {}  # by run
         self._publishers_variables: Variables = {}  # for the runs that events start
         super().__init__(
@@ -84,6 +88,7 @@ class Sandbox(Runtime):
     async def __aenter__(self) -> Self:
         await super().__aenter__()
         self._worker.ledger.journal.followers.append(self._clock.skip_backoffs)
+        self._worker.ledger.journal.followers.append(self._programs.note_place)
         self._worker.context.variables_of = self._variables_of
         self._worker.context.replays_orchestrators = True
         return self
@@ -108,6 +113,10 @@ class Sandbox(Runtime):
 
         The stage keeps its contracts and options. That includes its real compensation, unless
         `fake` is a stage with one of its own. An orchestrator's fake may call what that one uses.
+
+        The fake of an agent's own tool gets the call's arguments by name, as plain data. That of
+        "LOOP.model" gets a list of what the model has just been told, which is the prompt or the
+        tools' results, and returns a reply as `script` takes it.
         """
         self._programs.override(name_of_key(stage), fake)
 
@@ -157,14 +166,22 @@ class Sandbox(Runtime):
         self._inject(stage, None, times, after, undoing)
 
     def script(self, member: object, *said: object) -> None:
-        """Replace a pod's `member` with one that gives the items of `said`, one in each round.
+        """Say what a pod's `member` says in each round, or an agent loop's model in each reply.
 
-        The last item repeats. Each is a `Position`, or a bare verdict. A bare verdict cites the
-        case's first `Artifact`, so the case needs one.
+        Each run begins with the first item of `said`, and the last one repeats.
+
+        For a member, an item is a `Position`, or a bare verdict. A bare verdict cites the case's
+        first `Artifact`, so the case needs one.
+
+        For a loop, it is text, a tool call such as `("refund", {"amount": 5})`, a list of calls and
+        text, or else the agent's structured output. The real model is not used, and needs no key.
         """
         if not said:
-            raise InputError("script takes a verdict or a Position for at least one round.")
-        self.override(member, _scripted_member(said))
+            raise InputError(
+                "script takes a verdict or a Position for at least one round, or for an agent loop "
+                "at least one reply."
+            )
+        self._programs.override(name_of_key(member), _scripted_member(said), said)
 
     def reply(self, to: str, *values: object) -> None:
         """Script the answers of the owner `to`, or the values of the signal of that name.
@@ -196,8 +213,8 @@ class Sandbox(Runtime):
         """Run `stage` on `arguments` as a run of its own. Return its result, or raise its error.
 
         Unlike `stage.fn`, this has `context()`, resources, contracts, retries and fallbacks. It
-        blocks, so for a Sandbox in `async with` use `acall`. It takes an orchestrator too, whose
-        failure raises a `PodwallError` that names the stage.
+        blocks, so for a Sandbox in `async with` use `acall`. It takes an orchestrator or an agent
+        loop too, whose failure raises a `PodwallError` that names the stage.
         """
         __tracebackhide__ = True
         return self._blocking(self.acall(stage, *arguments), "acall")
@@ -216,9 +233,8 @@ class Sandbox(Runtime):
         if run.error.kind is ErrorKind.CONTRACT:
             raise ContractError(run.error.message)
         if isinstance(stage, Orchestrator):  # `error` may be one that it caught
-            raise PodwallError(
-                f"Orchestrator '{stage.name}' failed at '{run.error.stage}': {run.error.message}"
-            )
+            who = f"{stage._kind.capitalize()} '{stage.name}'"
+            raise PodwallError(f"{who} failed at '{run.error.stage}': {run.error.message}")
         if error is not None and run.error.kind is not ErrorKind.TIMEOUT:
             raise PodwallError(error.message) if isinstance(error, Fault) else error
         raise PodwallError(f"Stage '{stage.name}' failed: {run.error.message}")
@@ -285,7 +301,7 @@ class Sandbox(Runtime):
         undoing: bool,
     ) -> None:
         if isinstance(stage, Orchestrator):
-            raise orchestrator_fault_error(stage.name)
+            raise orchestrator_fault_error(stage.name, is_loop=bool(stage._function.role))
         most = None if times is None else count(times, "times=")
         self._programs.injections.append(Injection(name_of_key(stage), error, most, after, undoing))
 
@@ -298,10 +314,11 @@ class Sandbox(Runtime):
         return run
 
     async def _reply_once(self, run_id: str) -> bool:
-        for step in (await self._state(run_id)).waits.values():
+        state = await self._state(run_id)
+        for step in state.waits.values():
             is_question = step.node.kind is NodeKind.ASK
-            to = (step.node.owner if is_question else step.node.text) or ""
-            if to in self._replies and step.id not in self._unanswered:
+            to = (step.node.owner or state.graph.owner) if is_question else step.node.text or ""
+            if to in self._replies and stable_id(step) not in self._unanswered:
                 values = self._replies[to]
                 value = values.pop(0) if values[1:] else values[0]
                 if is_question:

@@ -6,9 +6,10 @@ from typing import Any
 from podwall.core import events
 from podwall.core.admission import refusal
 from podwall.core.requests import has_landed
-from podwall.core.state import RunState
+from podwall.core.state import RunState, Step
 from podwall.core.values import ENDED, ErrorKind, Status
 from podwall.define.pipeline import AnyPipeline
+from podwall.ledger.analysis import stable_id
 from podwall.testing.faults import Injection
 from podwall.testing.points import FaultKind, PlannedFault
 from podwall.testing.sandbox import Sandbox
@@ -33,7 +34,7 @@ class _Operator:
         self._waited: set[str] = set()
         self._retried: set[frozenset[str]] = set()
         sandbox._programs.injections[:0] = self._injections.values()
-        sandbox._unanswered |= {one.point.step for one in faults if one not in self._injections}
+        sandbox._unanswered |= {one.point.place for one in faults if one not in self._injections}
 
     async def run_trial(self, pipeline: AnyPipeline, value: object) -> tuple[Run[Any], bool]:
         sandbox = self._sandbox
@@ -49,13 +50,14 @@ class _Operator:
 
     def _has_happened(self, fault: PlannedFault) -> bool:
         injection = self._injections.get(fault)
-        return bool(injection.fired) if injection else fault.point.step in self._waited
+        return bool(injection.fired) if injection else fault.point.place in self._waited
 
     async def _end_wait(self, state: RunState) -> None:
-        self._waited |= state.waits.keys()
-        to_cancel = {one.point.step for one in self._faults if one.kind is FaultKind.IS_CANCELLED}
+        waits = set(map(stable_id, state.waits.values()))
+        self._waited |= waits
+        to_cancel = {one.point.place for one in self._faults if one.kind is FaultKind.IS_CANCELLED}
         timer = state.next_timer()
-        if timer is None or to_cancel & state.waits.keys():
+        if timer is None or to_cancel & waits:
             await self._sandbox.cancel(_RUN, by=_RUN)
         else:
             self._sandbox.skip(max(0.0, timer[0] - self._sandbox._clock.now()) + 0.001)
@@ -65,7 +67,7 @@ class _Operator:
         sandbox, blockers = self._sandbox, state.blockers.values()
         for blocker in blockers:
             if blocker.failure.kind is ErrorKind.IN_DOUBT and not has_landed(blocker):
-                return await self._resolve(blocker.step.id)
+                return await self._resolve(blocker.step)
         stuck_at = frozenset(state.blockers)
         if stuck_at in self._retried or refusal(state, events.RetryRequested()):
             return False
@@ -74,13 +76,14 @@ class _Operator:
         await sandbox.retry(_RUN, by=_RUN)
         return True
 
-    async def _resolve(self, step: str) -> bool:
-        cause = next((i for i in self._injections.values() if i.step == step and i.results), None)
+    async def _resolve(self, step: Step) -> bool:
+        place = stable_id(step)
+        cause = next((i for i in self._injections.values() if i.place == place and i.results), None)
         if cause is None:
             return False
         result = cause.results.pop()
         finding = {"result": result} if cause.after else {"not_done": True}
-        await self._sandbox.resolve(_RUN, step, by=_RUN, **finding)
+        await self._sandbox.resolve(_RUN, step.id, by=_RUN, **finding)
         return True
 
 
