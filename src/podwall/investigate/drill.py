@@ -5,13 +5,13 @@ from functools import partial
 
 from podwall.base.text import count
 from podwall.choreography.rules import ChoreographySpec, Subscriber
-from podwall.core.graph import Graph, Node, NodeKind
+from podwall.core.graph import Graph, Node, NodeKind, Role
 from podwall.core.requests import has_landed
 from podwall.core.state import Step
 from podwall.investigate.faults import DrillFault, Scenario, faults_of
 from podwall.investigate.routes import ArmChoices, Routes, shortened
 from podwall.investigate.views import View
-from podwall.ledger.analysis import listing
+from podwall.ledger.analysis import listing, loop_around
 
 FailsAfter = dict[str, dict[str, None]]  # by irreversible node: those that can fail after it
 # By node, and then by orchestrator around it: the callee that it is part of. None is the function.
@@ -23,6 +23,7 @@ def drill(graph: Graph) -> View:
 
     status      of the run, once nothing more happens by itself
     served      the fallback or the `recover` that carried the run on
+    told        the agent loop whose model was told of it, and went on
     undone      the stages that were compensated, in order
     left        in a stuck run, the effects that stand or are in doubt
     stuck_at    the stages that need an operator
@@ -40,8 +41,10 @@ def drill(graph: Graph) -> View:
             outcomes += _distinct(node, fault, zip(through, scenarios, strict=True))
     faultless = [Scenario(short, route) for route in routes.through(None)]
     callees = _callees_around(graph)
-    certain = _fails_after(outcomes, lambda *pair: not _is_order_assumed(callees, *pair))
-    assumed = _fails_after(outcomes, partial(_is_order_assumed, callees))
+    is_chosen, is_assumed = partial(_is_chosen, graph, callees), partial(_is_order_assumed, callees)
+    chosen = _fails_after(outcomes, is_chosen)
+    assumed = _fails_after(outcomes, lambda *pair: is_assumed(*pair) and not is_chosen(*pair))
+    certain = _fails_after(outcomes, lambda *pair: not (is_assumed(*pair) or is_chosen(*pair)))
     return {
         "pipeline": graph.name,
         "owner": graph.owner,
@@ -50,6 +53,8 @@ def drill(graph: Graph) -> View:
         "hazards": [*_after_irreversible(certain)],
         "warnings": [
             *_assumed_orders(graph, assumed),
+            *_agent_loops(graph),
+            *(_irreversible_tool(name, [*nodes]) for name, nodes in chosen.items()),
             *_endless_waits(graph, faultless),
             *_single_attempt_compensations(graph),
         ],
@@ -63,8 +68,11 @@ def drill_subscribers(
     for subscriber in choreography.subscribers:
         found = drill(graph := graphs[subscriber.pipeline])
         later = [one.pipeline for one in _downstream(choreography, subscriber) if one.in_saga]
+        in_loops = {one.id for loop in _loops(graph) for one in graph.inside(loop)}
         for node in graph.nodes.values():
-            if node.irreversible and later:
+            if node.irreversible and later and node.id in in_loops:
+                found["warnings"].append(_irreversible_tool(node.id, later))
+            elif node.irreversible and later:
                 text = (
                     f"{listing(later)} can close the saga after {node.id}, which cannot be undone, "
                     "and leave its undoing stuck. Put that stage last, or take them out of saga=."
@@ -118,6 +126,7 @@ def _ending(scenario: Scenario) -> View:
     return {
         "status": state.status.value,
         "served": None if blockers else _served(scenario),
+        "told": None if blockers else _told(scenario),
         "undone": _names(scenario.undone),
         "left": _names(left) if blockers else [],
         "stuck_at": _names(blocker.step for blocker in blockers),
@@ -136,6 +145,16 @@ def _served(scenario: Scenario) -> str | None:
     fallbacks = (target.primary or target).node.fallbacks
     reached = filter(None, (steps.get(name + target.frame.suffix) for name in fallbacks))
     return next((step.node.id for step in reached if step.result), None)
+
+
+def _told(scenario: Scenario) -> str | None:
+    step = scenario.dry.state.steps[scenario.target or ""]
+    if step.node.role is Role.APPROVAL and (loop := loop_around(step)):  # silence refuses the call
+        return loop.step.node.id
+    for saga in reversed(step.frame.saga.lineage) if step.promise.value is None else ():
+        if saga.opener and saga.is_undone and saga.opener.result:
+            return saga.opener.node.id if saga.opener.node.role else None
+    return None
 
 
 def _names(steps: Iterable[Step]) -> list[str]:
@@ -165,13 +184,41 @@ def _orchestrators(graph: Graph) -> list[Node]:
     return [node for node in graph.nodes.values() if node.kind is NodeKind.ORCHESTRATOR]
 
 
+def _loops(graph: Graph) -> list[Node]:
+    return [node for node in graph.nodes.values() if node.role is Role.AGENT]
+
+
+def _is_chosen(graph: Graph, callees: Callees, first: str, second: str) -> bool:
+    """Whether `first` is part of a tool that a model may call, and `second` is not part of it."""
+    tools = ((at, label) for at, label in callees[first].items() if graph.nodes[at].role and label)
+    return any(callees[second].get(at) != label for at, label in tools)
+
+
+def _agent_loops(graph: Graph) -> Iterator[View]:
+    for node in _loops(graph):
+        text = (
+            f"The model of {node.id} picks its calls. The drill assumed that it calls each tool in "
+            "tools= once. A tool of the agent's own that nothing there describes acts as a plain "
+            "stage: it runs at least once, and is never undone."
+        )
+        yield {"kind": "agent_loop", "node": node.id, "nodes": [], "text": text}
+
+
+def _irreversible_tool(name: str, later: list[str]) -> View:
+    text = (
+        f"A model may call {name}, which cannot be undone. A later failure of {listing(later)} "
+        "leaves the run stuck, until an operator retries it or uses resolve --keep."
+    )
+    return {"kind": "irreversible_tool", "node": name, "nodes": later, "text": text}
+
+
 def _is_order_assumed(callees: Callees, first: str, second: str) -> bool:
     """Whether only an orchestrator's function knows which of two nodes comes first."""
     return any(callees[second].get(at, label) != label for at, label in callees[first].items())
 
 
 def _assumed_orders(graph: Graph, later: FailsAfter) -> Iterator[View]:
-    for node in _orchestrators(graph):
+    for node in (one for one in _orchestrators(graph) if one.role is None):
         labels = [block.label for block in node.blocks]
         text = (
             f"{node.id} picks its calls as it goes. The drill assumed that it calls each of these "

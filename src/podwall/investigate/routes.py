@@ -8,9 +8,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from podwall.core.constructs import construct_of
-from podwall.core.graph import Backoff, Block, Graph, Node, Source
+from podwall.core.graph import Backoff, Block, Graph, Node, Role, Source
 from podwall.core.state import Construct
 from podwall.investigate.effects import has_effect
+from podwall.ledger.loops import role_of
 
 # The label of the block that each switch and recover ends in, and the node that serves for each
 # stage that has a compensable or irreversible fallback.
@@ -24,9 +25,21 @@ def shortened(graph: Graph) -> Graph:
     def short(node: Node) -> Node:
         bound = min(node.bound, Construct.DRY_ITEMS)
         undo = node.compensation and Backoff()
-        return replace(node, retry=Backoff(), compensation=undo, bound=bound)
+        blocks = _dry_calls(graph, node) if node.role is Role.AGENT else node.blocks
+        return replace(node, retry=Backoff(), compensation=undo, bound=bound, blocks=blocks)
 
     return replace(graph, nodes={name: short(node) for name, node in graph.nodes.items()})
+
+
+def _dry_calls(graph: Graph, loop: Node) -> tuple[Block, ...]:
+    """An agent's worst order: an approval can wait, and a request fail, after any tool's effect.
+
+    The callees for tools that nothing describes are left out, since the agent may have none.
+    """
+    unused = (f"{loop.stage}.tool", f"{loop.stage}.approval")
+    blocks = [block for block in loop.blocks if block.label not in unused]
+    order = (Role.TOOL, Role.APPROVAL, Role.REQUEST)
+    return tuple(block for role in order for block in blocks if role_of(graph, block) is role)
 
 
 def _is_loop(node: Node) -> bool:

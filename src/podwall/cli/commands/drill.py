@@ -86,6 +86,7 @@ def _ending(one: View, *, whole: bool) -> str:
     arms = ", ".join(f"{at} is {arm}" for at, arm in one["arms"].items())
     parts = [
         status + (f" through {one['served']}" if one["served"] else ""),
+        one["told"] and "the model is told",
         one["undone"] and f"undoes {some('undone')}",
         one["left"] and f"leaves {some('left')}",
         one["paged"] and f"pages {some('paged')}",

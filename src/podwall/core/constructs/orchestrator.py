@@ -140,9 +140,12 @@ class Orchestrator(Construct):
         return len(self.subcalls) == len(self.step.node.blocks)
 
     def dry_reports(self, job: Job, token: str, arm: str | None) -> list[events.Report]:
-        """It calls each callee once, in the order of `uses`, and catches nothing."""
+        """It calls each callee once, in the order of its blocks.
+
+        An orchestrator catches nothing. An agent tells its model of every failure but a request's.
+        """
         step, index = self.step.id, len(self.subcalls)
-        if self.outcomes and (failure := self.outcomes[-1].failure):
+        if self.outcomes and (failure := self.outcomes[-1].failure) and not self._tells_model():
             failed = events.AttemptFailed(step, token, failure, fatal=True)
             return [CallUncaught(step, token, self.outcomes[-1].index), failed]
         if self._unfinished:  # a real function has made these
@@ -151,6 +154,10 @@ class Orchestrator(Construct):
             return []
         made = CallMade(step, token, index, self.step.node.blocks[index].label, "")
         return [made, Suspended(step, token, len(self.outcomes))]
+
+    def _tells_model(self) -> bool:
+        nodes = self.state.graph.within(self.frames[self.outcomes[-1].index].block)
+        return self.step.node.role is Role.AGENT and next(nodes).role is not Role.REQUEST
 
     def _open(self, subcall: Subcall, retry: str = "") -> Frame:
         step, index = self.step, subcall.index
