@@ -13,6 +13,7 @@ from enum import Enum
 from functools import partial
 from importlib import import_module
 from itertools import pairwise
+from pathlib import Path
 
 import typer
 from pydantic import BaseModel
@@ -87,6 +88,13 @@ TROUBLES = [
     "retry closed:desk:undo",
     "dead-letters --discard --all",
     "verify",
+]
+# And these, on a run of agents.py.
+AGENTS = [
+    "replay agents.py looped",
+    "bisect looped --check agents.py:has_no_note",
+    "fork agents.py looped --from support --dry-run",
+    "drill agents.py",
 ]
 _GOVERNED = """
     from app import Receipt, Ref, pipeline
@@ -203,7 +211,12 @@ def json_places(podwall):
     question = podwall("inbox", "--owner=sales", "--json").json[0]["id"]
     for line in COMMANDS:
         yield from _printed(podwall, line.replace("QUESTION", question))
+    agents = {"PODWALL_LEDGER": "agents.db"}
+    shutil.copy(Path(__file__).with_name("agents.py"), podwall.folder)
+    podwall("run", "agents.py", '"Help"', "--id=looped", env=agents)
     _make_trouble(podwall)
+    for line in AGENTS:
+        yield from _printed(podwall, line, env=agents)
     for line in TROUBLES:
         yield from _printed(podwall, line, env={"PODWALL_LEDGER": "troubles.db"})
 

@@ -102,6 +102,25 @@ def podwall(tmp_path_factory):
     return shell
 
 
+def test_an_agent_loop_in_words(tmp_path):
+    podwall = WarmShell(tmp_path)
+    podwall.write("app.py", (ROOT / "tests/compatibility/agents.py").read_text())
+    for run in ("t-1", "t-2"):
+        podwall("run", "app.py", '"Help"', "--id", run)
+    assert "fails or times out: completed; the model is told" in podwall("drill", "app.py").out
+    assert "ended alike" in podwall("diff", "t-1", "t-2").out
+    refused = podwall("fork", "app.py", "t-1", "--from", "support", code=2).out
+    assert re.search(r"add_note \S+ +MAY BE REPEATED +called in run 't-1'", refused)
+    advice = podwall("bisect", "t-1", "--check", "app.py:has_no_reply").out
+    assert "--stage" not in advice and "--set" not in advice
+    podwall.write("later", "")
+    shown = RUNBOOK.read_text().partition("$ podwall replay support.py t-1\n")[2].split("```")[0]
+    assert shown and podwall("replay", "app.py", "t-1").out.startswith(shown)
+    backtest = podwall("replay", "app.py", "--last", "100").out
+    assert "the agent would act differently in 2 of 2 loops" in backtest
+    assert "t-2  support  now refused refund(amount=50): That is too much. (and 1 more)" in backtest
+
+
 def test_json_is_all_that_is_printed_and_exit_codes_tell_ci(podwall):
     assert podwall("drill", "app.py", "--json", code=1).json["ok"] is False
     found = podwall("bisect", "r", "--check", "app.py:is_unpaid", "--json").json

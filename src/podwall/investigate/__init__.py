@@ -7,7 +7,7 @@ the command line and the console both show. Only `fork` writes to the ledger.
                        `wording` phrases them
     what to do next    advice, offers, forecast
     comparing          diff, bisect
-    today's code       replay and replay_call; fork and reuse; deploys
+    today's code       replay, replay_call and replay_loop; fork and reuse; deploys
     a graph alone      drawing, with loop_tools; drill, with routes and faults
 
 To predict what a run would do, `forecast`, `reuse` and `faults` feed events to the real core

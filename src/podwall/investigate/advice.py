@@ -70,8 +70,10 @@ def _suggest_offer(offer: Offer) -> dict[str, str]:
 
 def _to_replay(analysis: RunAnalysis) -> Advice:
     step = analysis.failed_step(analysis.state.saga)
-    if step is None or step.node.kind is not NodeKind.STAGE:
+    if step is None or not (step.node.kind is NodeKind.STAGE or step.node.role):
         return []
+    if step.node.role:  # --stage would let the agent's own tools run
+        return _suggest("to try today's agent on the same inputs", "replay", "APP", analysis.id)
     if has_effect(step.node) or step in effects_handed_on(analysis):
         return []
     reason = "to try today's code on the same inputs"

@@ -13,7 +13,7 @@ from podwall.investigate import views
 from podwall.investigate.views import View
 from podwall.investigate.why import source
 from podwall.ledger import payloads
-from podwall.ledger.analysis import RunAnalysis
+from podwall.ledger.analysis import RunAnalysis, tool_of
 from podwall.ledger.history import History
 from podwall.ledger.sql import Tx
 
@@ -125,11 +125,13 @@ class _Search:
 
 def _describe(tx: Tx, analysis: RunAnalysis, number: int) -> View:
     version = analysis.history.versions[number]
-    attempt = analysis.sealed_by(version)
+    attempt, step = analysis.sealed_by(version), analysis.state.steps.get(version.step)
     return {
         "version": number,
         "stage": version.stage,
         "step": analysis.place_of(version),
+        "tool": step and tool_of(step),
+        "role": step and step.node.role and step.node.role.value,
         "fallback": version.fallback,
         "revision": analysis.history.entries[version.seq].revision,
         "data": payloads.data(tx, version.digest),

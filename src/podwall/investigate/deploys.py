@@ -7,8 +7,10 @@ from functools import cache, partial
 from itertools import product
 
 from podwall.base.errors import DefinitionError
+from podwall.base.text import count
 from podwall.choreography.rules import ENVELOPES
-from podwall.core.graph import ContractSpec, Graph
+from podwall.core.graph import ContractSpec, Graph, Role
+from podwall.core.state import Step
 from podwall.core.values import ENDED, ErrorKind, Failure, Status
 from podwall.define.compatibility import Schema, breaks
 from podwall.define.contracts import Contract
@@ -57,11 +59,13 @@ def check(tx: Tx, programs: Sequence[Program]) -> Findings:
     in_use = {run.graph: stored(run.graph).graph for run in latest}
     unused = [p for p in programs if all(run.pipeline != p.graph.name for run in latest)]
     foreign: dict[str, int] = {}
+    in_loops = 0
     for run in reversed(runs.search(tx, statuses=set(Status) - ENDED)):
         graph = stored(run.graph).graph
         if code := registry.bind(stored(run.graph)):
             state = history.load(tx, run.id).state
             incompatibility = code.incompatibility(tx, state) or divergence(tx, code, state)
+            in_loops += any(map(_is_open_loop, state.steps.values()))
         elif (incompatibility := _renamed(run, graph, unused)) is None:
             foreign[run.pipeline] = foreign.get(run.pipeline, 0) + 1
             continue
@@ -75,7 +79,17 @@ def check(tx: Tx, programs: Sequence[Program]) -> Findings:
         f"unfinished {'run' if number == 1 else 'runs'}."
         for name, number in foreign.items()
     ]
+    if in_loops:
+        findings.warnings.append(
+            f"No agent was replayed, since that may do I/O. For the {count(in_loops, 'run')} "
+            "inside an agent loop, its hooks and validators must go the same way as before."
+        )
     return findings
+
+
+def _is_open_loop(step: Step) -> bool:
+    is_over = step.result or step.frame.saga.outermost_halted()
+    return step.node.role is Role.AGENT and step.construct is not None and not is_over
 
 
 def _renamed(run: RunSummary, graph: Graph, unused: Sequence[Program]) -> Failure | None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from podwall.base.errors import ConflictError, InputError
 from podwall.core import events
+from podwall.core.graph import Role
 from podwall.core.state import RunState, Step
 from podwall.core.values import ENDED, Value
 from podwall.define.program import Program
@@ -14,16 +15,17 @@ from podwall.investigate.effects import GONE, Effect, effects_of, has_effect, pr
 from podwall.investigate.reuse import NOTHING, Reuse
 from podwall.investigate.views import View
 from podwall.ledger import history, lookups, payloads, runs, workers
-from podwall.ledger.analysis import SET, RunAnalysis, is_named, subcalls_around
+from podwall.ledger.analysis import SET, RunAnalysis, is_named, subcalls_around, tool_of
 from podwall.ledger.history import History
 from podwall.ledger.journal import Author, Journal
 from podwall.ledger.lookups import FORKED_FROM
+from podwall.ledger.loops import asks_for_approval
 from podwall.ledger.sql import Tx
 from podwall.runtime import Runtime
 from podwall.work.programs import Code, ProgramRegistry
 from podwall.work.runs.starts import check_id
 
-_RISKS = ("repeated", "reused_undone", "reused_open", "raced")
+_RISKS = ("repeated", "may_repeat", "reused_undone", "reused_open", "raced")
 
 
 @dataclass(frozen=True)
@@ -37,9 +39,10 @@ class Fork:
     def plan(self, tx: Tx) -> View:
         """What the fork would do, without writing anything.
 
-        Each of `effects` has one of these as its `fate`. The first four are `risky`.
+        Each of `effects` has one of these as its `fate`. The first five are `risky`.
 
         repeated        it stands, or may, and the fork would call its stage under a new key
+        may_repeat      the same for an agent's own tool that declares no effect, and may have one
         reused_undone   the fork would build on its result, though it has been undone
         reused_open     the same, though its run has not ended and may yet undo it
         raced           the original has not ended, and may yet make it too
@@ -95,10 +98,13 @@ class Fork:
         new_id = self._free_id(tx) if self.id is None else check_id(self.id)
         reuse.check_orchestrators(new_id)
         effects = [*_fates(tx, analysis, reuse.dry.state)]
+        effects += _own_tools(analysis, reuse.dry.state, self.names)
         listed = {(one["run"], one["step"]) for one in effects}
         for other in _family(tx, analysis.history):
             if other not in (analysis.id, new_id):
-                theirs = _of_relative(RunAnalysis(history.load(tx, other)), reuse.dry.state)
+                relative = RunAnalysis(history.load(tx, other))
+                theirs = [*_of_relative(relative, reuse.dry.state)]
+                theirs += _own_tools(relative, reuse.dry.state, self.names)
                 effects += (one for one in theirs if (other, one["step"]) not in listed)
         copies = [e for e in reuse.dry.appended if isinstance(e, events.Sealed) and e.origin]
         plan = {
@@ -157,11 +163,23 @@ def _fates(tx: Tx, analysis: RunAnalysis, fork: RunState) -> Iterator[View]:
         owner, effect = _original_effect(tx, analysis, step, own)
         there = fork.steps.get(step.id)
         if _may_call(fork, ahead, step):
-            yield _fate(step.id, owner, effect, "made_anew" if effect in GONE else "repeated")
+            yield _fate(step, owner, effect, "made_anew" if effect in GONE else "repeated")
         elif there and _has_result_of(there, step) and not _is_caught(there):
-            fate = _fate(step.id, owner, effect, _reuse_of(tx, step, owner, effect))
+            fate = _fate(step, owner, effect, _reuse_of(tx, step, owner, effect))
             yield fate | {"handed_to": consumers.get(step, [])}
     yield from _races(analysis, ahead)
+
+
+def _own_tools(analysis: RunAnalysis, fork: RunState, names: Sequence[str]) -> Iterator[View]:
+    """To name such a tool in `--from` is to ask for it to be called again."""
+    ahead = _ahead(fork)
+    for step in analysis.state.steps.values():
+        if step.node.role is not Role.TOOL or has_effect(step.node) or not step.called:
+            continue
+        is_asked_for = any(is_named(step, name) for name in names)
+        if _may_call(fork, ahead, step) and not (is_asked_for or asks_for_approval(step.failure)):
+            effect = Effect.LANDED if step.result else Effect.IN_DOUBT
+            yield _fate(step, analysis.id, effect, "may_repeat")
 
 
 def _agents_with_tools(analysis: RunAnalysis, code: Code, fork: RunState) -> list[str]:
@@ -187,7 +205,7 @@ def _consumers(analysis: RunAnalysis) -> dict[Step, list[str]]:
     """By step, the stages that were called with its result."""
     found: dict[Step, list[str]] = {}
     for step in analysis.state.steps.values():
-        if step.called and not step.node.pod:
+        if step.called and not step.node.pod and step.node.role in (None, Role.TOOL):
             given = [*step.inputs, *map(Value, _waited_for(step))]
             for producer in set(producers_of(analysis, given)):
                 found.setdefault(producer, []).append(step.id)
@@ -215,7 +233,7 @@ def _of_relative(analysis: RunAnalysis, fork: RunState) -> Iterator[View]:
     ahead = _ahead(fork)
     for step, effect in effects_of(analysis).items():
         if effect not in (*GONE, Effect.REUSED) and _may_call(fork, ahead, step):
-            yield _fate(step.id, analysis.id, effect, "repeated")
+            yield _fate(step, analysis.id, effect, "repeated")
     yield from _races(analysis, ahead)
 
 
@@ -271,6 +289,9 @@ def _original_effect(
     return analysis.id, effect
 
 
-def _fate(step: str, run: str, effect: Effect | None, fate: str) -> View:
-    about: View = {"step": step, "run": run, "state": effect and effect.value, "handed_to": []}
+def _fate(step: Step | str, run: str, effect: Effect | None, fate: str) -> View:
+    """A step that has not begun is given by its node's id."""
+    name, tool = (step, None) if isinstance(step, str) else (step.id, tool_of(step))
+    about: View = {"step": name, "tool": tool, "run": run}
+    about |= {"state": effect and effect.value, "handed_to": []}
     return about | {"fate": fate, "risky": fate in _RISKS}

@@ -13,7 +13,7 @@ from podwall.core import events
 from podwall.core.commands import Task
 from podwall.core.constructs import construct_of
 from podwall.core.events import RecordRead, RecordWritten
-from podwall.core.graph import OTHERWISE, NodeKind
+from podwall.core.graph import OTHERWISE, NodeKind, Role
 from podwall.core.state import Step
 from podwall.define.context import Resource
 from podwall.define.program import Program
@@ -21,10 +21,18 @@ from podwall.investigate.debates import replay_checkpoint
 from podwall.investigate.diff import changes
 from podwall.investigate.effects import effects_handed_on, has_effect
 from podwall.investigate.replay_call import PastAttempt, RecordKey, replay_call, scratch_worker
+from podwall.investigate.replay_loop import LoopReplay
 from podwall.investigate.replay_orchestrator import replay_orchestrator
 from podwall.investigate.views import View
 from podwall.ledger import codec, graphs, history, payloads
-from podwall.ledger.analysis import AttemptRecord, RunAnalysis, is_named, listing, subcalls_around
+from podwall.ledger.analysis import (
+    AttemptRecord,
+    RunAnalysis,
+    is_named,
+    listing,
+    loop_around,
+    subcalls_around,
+)
 from podwall.ledger.database import Database
 from podwall.work.calls.attempt import Ending
 from podwall.work.programs import Code, Overrides, ProgramRegistry
@@ -46,7 +54,8 @@ async def replay(
     """Each step has a `verdict`: `same`, `changed`, or `skipped` with the `reason`.
 
     `before` and `after` hold a `result`, an `error`, or a pod's `accepted` and `reason`. `flipped`
-    marks a pod that would now be accepted instead of rejected, or the other way round.
+    marks a pod that would now be accepted instead of rejected, or the other way round, and an agent
+    loop that would now act differently. `LoopReplay.run` explains a loop's `calls` and `after`.
     """
     registry = ProgramRegistry(overrides)
     for program in programs:
@@ -109,7 +118,7 @@ class _Replay:
         if name is not None:
             self._check_name(name)
         for step in map(analysis.state.steps.__getitem__, analysis.attempts):
-            if name is None or is_named(step, name) or name == step.node.function:
+            if _is_wanted(step, name):
                 for attempt in self._attempts(step):
                     found.append(
                         await self._replay_attempt(step, attempt, is_named=name is not None)
@@ -119,6 +128,7 @@ class _Replay:
     def _check_name(self, name: str) -> None:
         graphs = (self._analysis.history.graph, self._code.program.graph)
         nodes = [node for graph in graphs for node in graph.nodes.values() if node.function]
+        nodes += (step.node for step in self._analysis.state.steps.values() if step.node.role)
         if not any(name.partition("[")[0] in (n.id, n.stage, n.function) for n in nodes):
             known = listing([node.function or "" for node in nodes])
             raise NotFoundError(f"'{graphs[0].name}' has no stage {name!r:.80}. It has {known}.")
@@ -138,26 +148,38 @@ class _Replay:
         node = step.node
         kind = "pod" if node.pod else "test" if node.blocks else "stage"
         kind = node.kind.value if attempt.task is Task.ORCHESTRATE else kind
+        today = self._code.functions.get(node.function or "")
+        kind = Role.AGENT.value if today and today.role is Role.AGENT else kind
         view: View = {
             "run": self._analysis.id,
             "step": step.id,
-            "stage": node.function,
+            "stage": node.stage if node.role else node.function,
             "kind": kind,
         }
         view |= {"verdict": "skipped", "reason": None, "flipped": False}
-        view |= {"before": None, "after": None, "changes": []}
+        view |= {"before": None, "after": None, "changes": [], "calls": []}
         if reason := self._reason_to_skip(step, is_named=is_named):
             return view | {"reason": reason}
         if node.pod:
             return view | await asyncio.to_thread(self._checkpoint, step)
-        after = await self._today(step, attempt)
+        if kind == Role.AGENT:
+            view |= await self._loop(step, attempt, is_named=is_named)
+        after = view["after"] or await self._today(step, attempt)
         before = self._stored(step, attempt)
         if "result" in before and "result" in after:
             view["changes"] = changes(before["result"], after["result"])
             same = not view["changes"]
         else:
             same = before == after
-        return view | {"verdict": "same" if same else "changed", "before": before, "after": after}
+        verdict = "same" if same and not view["flipped"] else "changed"
+        return view | {"verdict": verdict, "before": before, "after": after}
+
+    async def _loop(self, step: Step, last: AttemptRecord, *, is_named: bool) -> View:
+        first = self._analysis.attempts[step.id][0]  # records are read as they were at its start
+        past = PastAttempt(self._analysis.id, step, replace(last, start=first.start), {})
+        where = (self._source, self._worker, self._code, past)
+        handed_on = self._handed_on.get(step)
+        return await LoopReplay(*where, is_named=is_named, handed_on=handed_on).run()
 
     async def _today(self, step: Step, attempt: AttemptRecord) -> View:
         if attempt.task is Task.ORCHESTRATE:
@@ -168,6 +190,8 @@ class _Replay:
 
     def _reason_to_skip(self, step: Step, *, is_named: bool) -> str | None:
         node, today = step.node, self._code.program.graph.nodes.values()
+        if node.role not in (None, Role.AGENT) and (loop := loop_around(step)):
+            return f"it runs only inside the agent of {loop.step.node.stage}"
         if any(has_effect(one) for one in (node, *today) if one.function == node.function):
             return "it is compensable or irreversible"
         if (function := self._code.functions.get(node.function or "")) is None:
@@ -176,10 +200,12 @@ class _Replay:
         is_test = node.blocks and node.kind is not NodeKind.ORCHESTRATOR
         if not is_test and not least <= len(step.inputs) <= len(function.inputs):
             return "today's code takes other inputs"
-        if node.kind is NodeKind.ORCHESTRATOR:  # its function has no effects of its own
-            return None
+        if node.role and not function.role:
+            return "today's code does not have it as an agent loop"
         if not (is_named or node.pod) and function.has_tools():
             return "its tools may have effects; --stage calls it"
+        if node.kind is NodeKind.ORCHESTRATOR or function.role:  # whose calls are held back
+            return None
         if not (is_named or node.pod) and (producer := self._handed_on.get(step)):
             takes = "may take" if subcalls_around(step) else "takes"
             stage = producer.node.stage
@@ -217,6 +243,14 @@ class _Replay:
             with suppress(ContractError):
                 raw = contract.seal(contract.read(raw, ending.versions), require=False).raw
         return {"result": json.loads(raw)}
+
+
+def _is_wanted(step: Step, name: str | None) -> bool:
+    """A stage that a model chose to call is called again only if it is named."""
+    if name is not None:
+        return is_named(step, name) or name == step.node.function
+    calls_nothing = step.node.pod or step.node.kind is NodeKind.ORCHESTRATOR
+    return bool(calls_nothing or loop_around(step) is None)
 
 
 def _outcome(ending: Ending) -> View:

@@ -45,9 +45,11 @@ async def scratch_worker(
     programs: ProgramRegistry, resources: Mapping[Resource[Any], object]
 ) -> AsyncIterator[WorkerContext]:
     ledger = Ledger(Database(MEMORY))
+    worker = WorkerContext(ledger, Clock(), programs, resources, frozenset())
     try:
-        yield WorkerContext(ledger, Clock(), programs, resources, frozenset())
+        yield worker
     finally:
+        await worker.stop_agents()
         await ledger.close()
 
 
@@ -74,7 +76,7 @@ async def replay_call(
     call = replace(call, node=node, task=past.attempt.task, inputs=inputs)
     call = replace(call, origin=(past.run, past.step.id), iteration=past.step.frame.iteration)
     attempt = Attempt(worker, code, run_id, call)
-    attempt.other_records = _PastRecords(source, past)
+    attempt.other_records = PastRecords(source, past)
     async with worker.limiter.admitted(attempt):
         await worker.ledger.write(lambda tx: attempt.begin(tx, journal.open(tx, run_id)))
         return await perform(attempt)
@@ -97,7 +99,7 @@ def _single_node_graph(code: Code, node: Node) -> StoredGraph:
     return StoredGraph(alone)
 
 
-class _PastRecords:
+class PastRecords:
     """What an update stores is seen by the rest of this call, and by nothing else."""
 
     def __init__(self, source: Database, past: PastAttempt) -> None:

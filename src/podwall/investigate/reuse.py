@@ -18,7 +18,7 @@ from podwall.base.errors import ContractError, InputError, NotFoundError
 from podwall.core import events
 from podwall.core.commands import Task
 from podwall.core.constructs import construct_of
-from podwall.core.graph import NodeKind
+from podwall.core.graph import NodeKind, Role
 from podwall.core.reports import is_plain
 from podwall.core.state import Saga, Step
 from podwall.core.subcalls import CallMade, SubcallOutcome, Suspended
@@ -94,13 +94,15 @@ class Reuse:
     def _check_names(self) -> None:
         steps, nodes = self._analysis.state.steps.values(), self._code.graph.nodes.values()
         known = {INPUT_NAME, *(node.stage for node in nodes), *(node.id for node in nodes)}
+        tools = [step.node.stage for step in steps if step.node.role is Role.TOOL]
+        known.update(tools)
         for name in self._names:
             if name not in known and not (
                 name.partition("[")[0] in known and any(step.id == name for step in steps)
             ):
                 raise NotFoundError(
                     f"Pipeline '{self._code.graph.name}' has no stage {name!r:.80}. "
-                    f"It has {listing([INPUT_NAME, *(node.stage for node in nodes)])}."
+                    f"It has {listing([INPUT_NAME, *tools, *(node.stage for node in nodes)])}."
                 )
 
     def _runs_again(self, step: Step) -> bool:

@@ -12,6 +12,7 @@ from podwall.cli import output
 from podwall.cli.app import load, user_errors
 from podwall.cli.findings import WIDTH, show_inputs
 from podwall.cli.options import Json, Ledger, RunId, reading
+from podwall.core.graph import Role
 from podwall.investigate.bisect import bisect as search
 from podwall.investigate.views import View
 from podwall.ledger import history
@@ -96,14 +97,20 @@ def _show(found: View) -> None:
             * (not found["exhaustive"])
         )
     output.say("\nNext")
-    if first["version"]:
+    if first["role"]:  # --stage would let the agent's own tools run
+        replay = output.command("replay", "APP", found["run"])
+        output.say(f"  {replay}  # to try today's agent on the same inputs")
+    elif first["version"]:
         replay = output.command("replay", "APP", found["run"], options=["--stage", first["step"]])
         output.say(f"  {replay}  # to try today's code on the same inputs")
-    fork = output.command(
-        "fork", "APP", found["run"], options=["--from", first["step"], "--set", "JSON"]
-    )
-    output.say(f"  {fork}  # to run the rest again, on the right value")
+    # Nobody can write a model's reply by hand, and a loop's result cannot be set.
+    is_set = first["role"] in (None, Role.TOOL, Role.APPROVAL)
+    options = ["--from", first["step"], *["--set", "JSON"] * is_set]
+    fork = output.command("fork", "APP", found["run"], options=options)
+    reason = "to run the rest again, on the right value" if is_set else "to run it again from there"
+    output.say(f"  {fork}  # {reason}")
 
 
 def _name(one: View) -> str:
-    return f"v{one['version']} ({', '.join(filter(None, (one['step'], one['fallback'])))})"
+    about = ", ".join(filter(None, (one["tool"], one["step"], one["fallback"])))
+    return f"v{one['version']} ({output.line(about)})"

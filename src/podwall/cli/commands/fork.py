@@ -25,6 +25,7 @@ from podwall.work.runs.requests import author_of
 _EFFECTS = 20
 _FATES = {
     "repeated": "WOULD BE REPEATED",
+    "may_repeat": "MAY BE REPEATED",
     "reused_undone": "WOULD BE REUSED",
     "reused_open": "MAY YET BE UNDONE",
     "raced": "MAY BE MADE TWICE",
@@ -33,6 +34,7 @@ _FATES = {
 }
 _FIXES = {
     "repeated": "To keep an effect that stands, fork the run that made it, from a later stage.",
+    "may_repeat": "An agent's own tool may have an effect: fork from a step after its call.",
     "reused_undone": "To make an undone effect anew, add --from with its stage.",
     "reused_open": "Let a run that may yet undo an effect end first.",
     "raced": "Cancel a run that may yet make an effect first.",
@@ -101,8 +103,9 @@ async def fork(
             output.emit(plan)
         risky = [effect for effect in plan["effects"] if effect["risky"]]
         fixes = " ".join(dict.fromkeys(_FIXES[effect["fate"]] for effect in risky))
+        steps = listing([*map(wording.step_name, risky)])
         raise InputError(
-            f"No fork was started, because of the effects of {listing([e['step'] for e in risky])}."
+            f"No fork was started, because of the effects of {steps}."
             f" {fixes} To go on as it is, add --force."
         )
     if stop.exit_code:
@@ -123,7 +126,7 @@ def _show_plan(plan: View) -> None:
     output.say(f"Fork '{plan['id']}' of run '{plan['forked_from']}' reuses: {reused}")
     effects = sorted(plan["effects"], key=lambda effect: not effect["risky"])
     rows = [
-        (one["step"], _FATES[one["fate"]], f"{_state(one)} in run '{one['run']}'")
+        (wording.step_name(one), _FATES[one["fate"]], f"{_state(one)} in run '{one['run']}'")
         for one in effects[:_EFFECTS]
     ]
     if rows:
@@ -146,4 +149,6 @@ def _warn_of_tools(plan: View) -> None:
 
 
 def _state(effect: View) -> str:
+    if effect["fate"] == "may_repeat":
+        return "called"
     return wording.EFFECTS[effect["state"]] if effect["state"] else "still to come"

@@ -13,7 +13,9 @@ from podwall.cli.findings import WIDTH, change_line, show_changes, show_rest
 from podwall.cli.options import AppName, Json, Ledger, Since, age
 from podwall.core.values import Status
 from podwall.define.choreography import programs_of
+from podwall.investigate import wording
 from podwall.investigate.replay import replay as replay_runs
+from podwall.investigate.replay_loop import DIFFERENCES
 from podwall.investigate.views import View
 from podwall.ledger import runs
 from podwall.ledger.database import Database
@@ -21,6 +23,15 @@ from podwall.ledger.runs import RunSummary
 from podwall.ledger.sql import Tx
 
 _LISTED = 20
+_FATES = {
+    "same": "as before",
+    "new": "also calls",
+    "stopped": "would call",
+    "refused": "is refused",
+    "blocked": "now refused",
+    "dropped": "leaves out",
+    "unreached": "not reached",
+}
 
 
 async def replay(
@@ -45,6 +56,10 @@ async def replay(
     A pod's checkpoint is given its stored proposal, with no model call. Nothing is written to the
     ledger, and no compensable or irreversible stage is called. An agent that has tools is called
     only if --stage names it, since its tools then run for real.
+
+    An agent loop asks today's model again. A tool call that is on record gets its recorded result,
+    and the first other one that may have an effect stops the loop. If --stage names the loop, those
+    other calls are made, unless they are compensable or irreversible.
     """
     if bool(run_ids) == bool(last or since):
         raise InputError("Name the runs to replay, or else choose them with --last or --since.")
@@ -93,6 +108,8 @@ def _show_run(found: View, *, whole: bool) -> None:
         elif one["verdict"] == "same":
             still = f", {_side(one['after'])}" * ("result" not in one["after"])
             output.say(f"{one['step']}: the same{still}")
+        elif one["flipped"] and one["calls"]:
+            _show_loop(one, whole=whole)
         elif one["changes"]:
             output.say(f"{one['step']}: changed")
             show_changes(one["changes"], "  ", whole=whole)
@@ -103,6 +120,21 @@ def _show_run(found: View, *, whole: bool) -> None:
     verdicts = Counter(one["verdict"] for one in steps)
     replayed = output.count(len(steps) - verdicts["skipped"], "step")
     output.say(f"\n{verdicts['changed']:,} of {replayed} would change.")
+
+
+def _show_loop(one: View, *, whole: bool) -> None:
+    output.say(f"{one['step']}: would act differently")
+    calls = one["calls"]
+    if not whole and len(calls) > _LISTED:
+        calls = [call for call in calls if call["fate"] != "same"][:_LISTED]
+    rows = [(_FATES[call["fate"]], _call(call, None if whole else WIDTH // 2)) for call in calls]
+    output.table((), [*rows, ("was", _side(one["before"])), ("now", _side(one["after"]))], "  ")
+    show_rest(len(one["calls"]) - len(calls), "  ")
+
+
+def _call(call: View, width: int | None) -> str:
+    reason = f": {call['reason']}" if call["fate"] in ("refused", "blocked") else ""
+    return output.line(wording.tool_call(call, width) + reason)
 
 
 def _show_backtest(found: View, *, whole: bool) -> None:
@@ -126,12 +158,21 @@ def _headline(total: View, steps: list[View]) -> str:
         text += output.count(replayed, "decision")
         if reworded := total["changed"] - total["flipped"]:
             text += f", and reject {reworded:,} for another reason"
+    elif total["kind"] == "agent":
+        text = f"the agent would act differently in {total['flipped']:,} of "
+        text += output.count(replayed, "loop")
+        if reworded := total["changed"] - total["flipped"]:
+            text += f", and only end differently in {reworded:,}"
     else:
         text = f"{total['changed']:,} of {output.count(replayed, 'result')} would change"
     return text + (f" ({total['skipped']:,} not replayed, as {reason})" if reason else "")
 
 
 def _gist(one: View) -> str:
+    if one["flipped"] and one["calls"]:
+        first, *others = (call for call in one["calls"] if call["fate"] in DIFFERENCES)
+        gist = f"{_FATES[first['fate']]} {_call(first, WIDTH // 3)}"
+        return gist + f" (and {len(others):,} more)" * bool(others)
     if not one["changes"]:
         return f"{_side(one['before'], WIDTH // 2)} -> {_side(one['after'], WIDTH // 2)}"
     more = len(one["changes"]) - 1
@@ -141,6 +182,8 @@ def _gist(one: View) -> str:
 def _side(side: View, width: int = 2 * WIDTH) -> str:
     if "result" in side:
         return output.brief(side["result"], width)
+    if "stopped" in side:
+        return output.line(f"stopped, as {side['stopped']}", width)
     if "error" in side:
         return output.line(f"fails: {side['error']['message']}", width)
     detail = f" ({side['detail']})" if side["detail"] else ""
