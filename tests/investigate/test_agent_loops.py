@@ -390,6 +390,30 @@ async def test_a_fork_of_a_fork_knows_of_the_own_tool_that_the_first_run_called(
     )
 
 
+@pytest.mark.servers  # it is slow
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("is_shut", [False, True])
+async def test_a_fork_from_any_step_is_refused_or_repeats_no_effect(site, stream, is_shut):
+    inner = helper(NOTE, "Noted.", own=[add_note], name="inner")
+    first = [call("look_up", order="gone"), SMALL, call("refund", order="B", amount=1)]
+    second = [LARGE, call("inner", ticket={"text": "Hi"}), call("refund", order="A1")]
+    pipeline = desk(first, second, [NOTE, LOOK], "Done.", more=[inner], stream=stream)
+    site.world.is_shut = is_shut
+    await site.run(pipeline, answer={"approved": False})
+    site.world.is_shut = False
+    assert (await site.loop(pipeline))["verdict"] == "same"
+    started = 0
+    for step in site.ask(lambda tx, run: list(run.state.steps.values()), "r"):
+        site.world.calls.clear()
+        _, run = await site.fork(pipeline, step.id)
+        if run is not None:
+            started += 1
+            assert run.output == "Done." or run.status == "waiting", step.id
+            assert len(site.world.refunds) <= 1, step.id
+            assert site.world.calls.count("add_note") <= (step.node.stage == "add_note"), step.id
+    assert started > 3 or is_shut
+
+
 def down(messages):
     raise ConnectionError("The provider is down")
 
@@ -418,7 +442,7 @@ async def test_diff_finds_the_reply_at_which_two_conversations_part(site):
     steps = site.ask(diff_runs, "r", "other")["steps"]
     [root] = [one for one in steps if one["verdict"] == "diverged"]
     assert root["step"] == step_of(site, "support.model", 1)
-    assert all(change["path"].startswith("parts[0]") for change in root["changes"])
+    assert "send_mail" in str(root["changes"]) and "timestamp" not in str(root["changes"])
 
 
 async def test_check_replays_no_agent_and_says_so_and_finds_a_tool_that_is_gone(site):

@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from pydantic_ai import Agent, NativeOutput, PromptedOutput, Tool
 from pydantic_ai.mcp import MCPToolset
 
-from podwall import InputError, PodwallError, Retry, agent_loop, stage, tool
+from podwall import InputError, PodwallError, Ref, Retry, agent_loop, pipeline, stage, tool
 from podwall.testing import DrillError, Sandbox, drill
 from tests.loops.desk import (
     SHOP,
@@ -19,6 +19,7 @@ from tests.loops.desk import (
     add_note,
     close,
     desk_of,
+    look_up,
     refund,
     support_with,
     text_of,
@@ -132,6 +133,17 @@ def test_a_fault_strikes_a_tool_by_its_name_and_the_model_is_told(sandbox, call,
     getattr(sandbox, fault)(call[0])
     assert words in told_after(sandbox, call)
     assert shop_of(sandbox).calls == []
+
+
+def test_a_fault_at_a_pipeline_that_is_a_tool_spares_the_same_stage_outside_it(sandbox):
+    @pipeline
+    def research(order: Ref[str]) -> Ref[str]:
+        return look_up(order)
+
+    loop = support_with(more=[research])
+    sandbox.fail(research)
+    assert "injected fault" in told_after(sandbox, ("research", {"order": "A1"}), loop)
+    assert told_after(sandbox, ("look_up", {"order": "A1"}), loop) == "A1 is late"
 
 
 def test_a_fault_spares_the_other_tools_of_the_same_node(sandbox):

@@ -16,9 +16,12 @@ from podwall.core import events
 from podwall.core.commands import Task
 from podwall.core.constructs import looped_nodes
 from podwall.core.graph import NodeKind, Role
+from podwall.core.state import Step
 from podwall.core.values import ErrorKind
 from podwall.define.context import CURRENT
 from podwall.define.functions import Function, is_async
+from podwall.define.pipeline import Pipeline
+from podwall.define.pod import Pod
 from podwall.define.pod_code import PodCode
 from podwall.define.program import Program
 from podwall.define.stage import Stage
@@ -79,7 +82,8 @@ class FaultyRegistry(ProgramRegistry):
         # The latest exception of each run whose id `Sandbox.acall` has entered here.
         self.raised: dict[str, BaseException | None] = {}
         self._scripts: dict[str, Sequence[object]] = {}  # by the name of a member or a loop
-        self._places: dict[tuple[str, str], str] = {}  # by run and step
+        # By run and step: its `stable_id`, and the tools that it is a part of.
+        self._places: dict[tuple[str, str], tuple[str, list[str]]] = {}
         self._listed: dict[str, set[str]] = {}  # by agent loop: the tools that it has offered
         self._lock = threading.Lock()
 
@@ -91,7 +95,8 @@ class FaultyRegistry(ProgramRegistry):
     def note_place(self, tx: Tx, run: OpenRun, entry: events.Entry) -> None:
         """Called on each event."""
         if isinstance(entry.event, events.AttemptStarted):
-            self._places[run.id, entry.event.step] = stable_id(run.state.steps[entry.event.step])
+            step = run.state.steps[entry.event.step]
+            self._places[run.id, step.id] = stable_id(step), [*_tools_around(step)]
 
     def override(self, name: str, fake: Callable[..., Any], script: Sequence[object] = ()) -> None:
         """If `name` turns out to be an agent loop, its model follows `script`, if there is one."""
@@ -133,6 +138,8 @@ class FaultyRegistry(ProgramRegistry):
             compensable |= {t for t in tools for one in patterns if fnmatchcase(prefix + t, one)}
         requests = {f"{loop.name}.model" for loop in agents}
         replaceable = functions | {f"{node_id}[N]" for node_id in (looped & steps) - requests}
+        callees = (callee for loop in agents for callee in loop.callees)
+        steps |= {one.label for one in callees if isinstance(one.wireable, Pipeline | Pod)}
         for name in self.overrides if functions else ():
             node_id, is_item, _ = name.partition("[")
             if (f"{node_id}[N]" if is_item else name) not in replaceable:
@@ -218,8 +225,9 @@ class FaultyRegistry(ProgramRegistry):
         """Record the current call, and return the fault that it should fire, if any."""
         current, known = _call_of(names[0]), set(names)
         if current is not None:
-            current = replace(current, _place=self._places.get((current.run, current.step), ""))
-            known |= {current.stage, current.step, before_retries(current.step)}
+            place, tools = self._places[current.run, current.step]
+            current = replace(current, _place=place)
+            known |= {current.stage, current.step, before_retries(current.step), *tools}
             known.add(current.step.partition("[")[0])
         with self._lock:
             self.calls += filter(None, [current])
@@ -235,6 +243,14 @@ class FaultyRegistry(ProgramRegistry):
 def before_retries(step: str) -> str:
     """An operator's retry of the compensated call "fetch[3]" makes the step "fetch[3.1]"."""
     return re.sub(r"\.\d+]", "]", step)
+
+
+def _tools_around(step: Step) -> Iterator[str]:
+    """A fault at a pipeline or a pod that is a tool strikes the functions inside it."""
+    while (opener := step.frame.opener) is not None:
+        if opener.node.role is Role.AGENT:
+            yield step.frame.block.label
+        step = opener
 
 
 def _is_at(call: Call, injection: Injection) -> bool:
