@@ -6,7 +6,7 @@ import sys
 import pytest
 
 PRELUDE = """
-import multiprocessing, os, signal, sys
+import faulthandler, multiprocessing, os, signal, sys
 from concurrent.futures import ProcessPoolExecutor
 from podwall import PodwallError, Ref, Runtime, pipeline, stage
 
@@ -29,8 +29,10 @@ def run_apart(number, ledger=LEDGER):
 
 def in_child(work):
     if os.fork():
-        assert os.wait()[1] == 0
+        assert (code := os.waitstatus_to_exitcode(os.wait()[1])) == 0, f"the child gave {code}"
         return
+    faulthandler.enable()
+    faulthandler.register(signal.SIGALRM, chain=True)  # so a child that hangs says where
     signal.alarm(30)
     try:
         work()

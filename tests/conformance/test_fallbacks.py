@@ -117,8 +117,8 @@ async def test_recalling_an_item_reads_its_own_attempt_and_not_the_whole_batch(
     site.world.set("down")
     read, real = [], history.linked_entries
 
-    def watched(tx, run_id, *span):
-        found = real(tx, run_id, *span)
+    def watched(tx, run_id, *span, **options):
+        found = real(tx, run_id, *span, **options)
         read.extend(found if run_id == "batch" else [])
         return found
 

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.servers
 async def test_a_worker_that_starts_after_an_outage_lets_the_others_come_back(postgres_url):
     def gone():
         with database.read() as tx:
-            return newcomer.gone(tx)
+            return newcomer.dead_peers(tx)
 
     with closing(Database(postgres_url)) as database:
         with database.write() as tx:
@@ -24,11 +24,11 @@ async def test_a_worker_that_starts_after_an_outage_lets_the_others_come_back(po
                 workers.register(tx, name, ())
                 database_lease.renew(tx, name, -1)
         newcomer = DatabaseLease(database, "newcomer", ())
-        newcomer.arrive()
+        newcomer.acquire()
         try:
             assert gone() == []
             with database.write() as tx:
                 database_lease.renew(tx, "cut off", 3600)
             assert await until(gone) == ["dead"]
         finally:
-            newcomer.leave()
+            newcomer.release()

@@ -196,5 +196,5 @@ def test_the_drill_strikes_a_cancelled_call_and_retries_an_uncaught_one():
     report = drill(settling, 1, arrange=arrange, invariant=only_the_winner_holds)
     ended = {trial.faults: trial.run.status for trial in report.trials}
     assert ended["hold[3] fails after its effect",] == "completed"
-    assert ended["the compensation of offer.hold[0] fails",] == "completed"
+    assert ended["the compensation of offer.hold[1] fails",] == "completed"
     assert not any(".1]" in fault for faults in ended for fault in faults)
