@@ -1,6 +1,7 @@
 """Misusing an orchestrator gives an error that names the line and the fix."""
 
 import asyncio
+import gc
 import inspect
 import re
 import sys
@@ -78,6 +79,11 @@ async def spin():
         await asyncio.sleep(0)
 
 
+async def await_cancelled():
+    (task := asyncio.create_task(double.call(1))).cancel()
+    return await task
+
+
 async def leave():
     sys.exit(3)
 
@@ -88,12 +94,25 @@ async def leave():
         (lambda: asyncio.Event().wait(), "nothing could ever wake it"),
         pytest.param(spin, "do not poll", marks=pytest.mark.servers),
         (lambda: asyncio.create_task(leave()), "SystemExit"),
+        (await_cancelled, "Catch CancelledError"),
     ],
 )
 async def test_a_function_that_cannot_end_fails_and_leaves_the_worker_alone(misuse, cause):
     async with Sandbox() as sandbox:
         assert cause in (await sandbox.run(around(misuse), 1)).error.message
         assert (await sandbox.run(plain, 1)).output == 2
+
+
+@pytest.mark.filterwarnings("ignore:coroutine 'double.call' was never awaited")
+async def test_a_bad_argument_is_a_breach_and_a_forgotten_await_is_named():
+    async def forgetful():
+        return double.call(1)
+
+    async with Sandbox() as sandbox:
+        assert (await sandbox.run(around(lambda: double.call("one")), 1)).error.kind == "contract"
+        run = await sandbox.run(around(forgetful), 1)
+    gc.collect()
+    assert "double.call(...), not awaited" in run.error.message
 
 
 async def test_it_cannot_start_runs():

@@ -6,6 +6,8 @@ from pydantic_ai.messages import ModelResponse, TextPart, ToolCallPart, ToolRetu
 from pydantic_ai.models.function import DeltaToolCall, FunctionModel
 from pydantic_ai.usage import RequestUsage
 
+from podwall import Ref, agent_loop, pipeline
+
 
 def call(name, arguments=None, id=None, **more):
     """One tool call. `arguments` may be raw text."""
@@ -57,3 +59,25 @@ class Script(FunctionModel):
                 yield {
                     index: DeltaToolCall(part.tool_name, arguments, tool_call_id=part.tool_call_id)
                 }
+
+
+def as_given(text: str) -> str:
+    return text
+
+
+def around(agent, tokens=None, **options):
+    """A pipeline of one loop, named "loop", on a text."""
+    loop = agent_loop(agent, **{"name": "loop", "prompt": as_given, "at_most": 8} | options)
+
+    @pipeline(owner="desk", tokens=tokens)
+    def whole(text: Ref[str]):
+        return loop(text)
+
+    return whole
+
+
+async def approve(runtime, run, approved=True):
+    """Answer the run's first question, and give the run when it next rests."""
+    question = next(item for item in await runtime.inbox() if item.kind == "question")
+    await runtime.answer(question.id, {"approved": approved}, by="test")
+    return await runtime.wait(run.id)

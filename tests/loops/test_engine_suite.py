@@ -6,16 +6,13 @@ from itertools import count
 import pytest
 from pydantic_ai.durable_exec.conformance import DurableEngineSuite, EngineRun
 
-from podwall import Ref, Runtime, agent_loop, pipeline
+from podwall import Runtime
 from podwall.core import events
 from podwall.integrations.loops.capability import Durability
 from podwall.ledger import history, payloads
 from podwall.ledger.database import Database
 from podwall.ledger.journal import Author, Journal
-
-
-def as_given(text: str) -> str:
-    return text
+from tests.loops.scripted import around
 
 
 class Engine:
@@ -29,13 +26,7 @@ class Engine:
         return Durability()
 
     async def run(self, agent, prompt):
-        loop = agent_loop(agent, name="loop", prompt=as_given, at_most=50)
-
-        @pipeline
-        def whole(text: Ref[str]) -> Ref[str]:
-            return loop(text)
-
-        return await self._finish(next(self._ledgers), whole, prompt)
+        return await self._finish(next(self._ledgers), around(agent), prompt)
 
     async def recover(self, run, *, after=None):
         whole, prompt = self._runs[run.id]

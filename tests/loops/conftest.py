@@ -1,0 +1,9 @@
+import pytest
+
+from podwall.testing import Sandbox
+
+
+@pytest.fixture
+async def sandbox():
+    async with Sandbox() as sandbox:
+        yield sandbox
