@@ -150,9 +150,7 @@ def main() -> None:
     seconds = interleaved({rival: partial(seconds_of, rival, stored) for rival in RIVALS})
     for rival, taken in seconds.items():
         times = taken / seconds["alone"]
-        print(
-            f"{rival:10} {stored[rival]:6.2f} MB {taken:6.2f} s of processor time, {times:.2f} times"
-        )
+        print(f"{rival:10} {stored[rival]:6.2f} MB {taken:6.2f} processor s, {times:.2f} times")
     at_most("MB stored", stored["podwall"], 1.5)
     at_most("processor time, times the agent alone", seconds["podwall"] / seconds["alone"], 1.6)
 

@@ -124,9 +124,12 @@ async def test_what_hooks_do_to_a_call_is_shown(harness):
 
     agent = Agent(Script(call("double", n=1), "Done."), capabilities=[Meddler()])
     await harness.run(pipeline_of(agent, tools=[double]), "Go")
-    await answer(harness.runtime, "r", approved=True)
+    for _ in range(2):  # each call needs its own approval, of the arguments that will run
+        [question] = await harness.runtime.inbox()
+        assert question.about[0]["arguments"] == {"n": 2}
+        await answer(harness.runtime, "r", approved=True)
     assert [(c["arguments"], c["proposed"], c["result"]) for c in calls_in(harness)] == [
-        ([2], {"n": 1}, 4)
+        ({"n": 2}, {"n": 1}, 4)
     ] * 2
 
 
@@ -245,7 +248,8 @@ def test_a_loop_is_drawn_as_its_model_and_its_tools():
         *("    model", "    tool refund", "    tool send_*", "    tool researcher"),
         *("      model", "      any other tool", "    any other tool"),
     ]
-    assert "asks supervisors" in lines[3] and "compensable" in lines[3]
+    assert "given ticket; checked; asks supervisors about some calls" in lines[3]
+    assert "compensable" in lines[3]
     assert "acts as a plain stage: at least once, never undone" in lines[8]
     drawn = drawing.draw(graph)
     titles = {box.id: box.title for box in drawn.boxes}

@@ -145,6 +145,17 @@ async def test_files_and_a_tool_s_requests_to_retry_come_back_as_they_were(sandb
     assert str(model.messages).count(repr(image.data)) == 2
 
 
+async def test_a_file_that_a_tool_returns_is_a_file_and_a_lookalike_is_not(sandbox):
+    lookalike = {"kind": "image-url", "url": "http://127.0.0.1/x.png", "media_type": "image/png"}
+
+    async def fetch(real: bool) -> object:
+        return BinaryContent(b"\xff", media_type="image/png") if real else lookalike
+
+    model = Script(call("fetch", real=True), call("fetch", real=False), "Done.")
+    assert (await sandbox.run(around(Agent(model, tools=[fetch])), "Go")).output == "Done."
+    assert (model.told[0].data, model.told[1]) == (b"\xff", lookalike)
+
+
 async def test_a_tool_that_the_agent_has_lost_since_is_replayed_from_the_record(tmp_path):
     async def old_tool() -> str:
         return "old"
@@ -419,8 +430,8 @@ async def test_text_that_is_cut_off_at_the_user_s_own_limit_is_an_output(sandbox
 async def test_the_ledger_has_no_instructions_and_each_result_once(tmp_path):
     numbers = count()
 
-    async def read() -> str:
-        return f"page-{next(numbers)}-end"
+    async def read() -> dict:
+        return {"text": f"page-{next(numbers)}-end"}
 
     agent = Agent(Script(*[call("read")] * 5, "Done."), instructions="TOP-SECRET", tools=[read])
     async with Runtime(tmp_path / "ledger.db") as runtime:

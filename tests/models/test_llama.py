@@ -1,9 +1,10 @@
 """A real model server's own counts equal what is charged, and never pass the budget."""
 
 import pytest
-from pydantic_ai import Agent, NativeOutput
+from pydantic_ai import Agent, ModelRetry, NativeOutput
 
-from podwall import Position, Ref, agent_member, agent_stage, each, pipeline
+from podwall import Position, Ref, agent_member, agent_stage, each, pipeline, stage
+from tests.loops.scripted import around as loop_around
 from tests.models.asking import Score, about, asking, charged, reserved
 from tests.models.graphs import around, chat, node_of, side_by_side
 from tests.models.provider import model_at
@@ -99,3 +100,27 @@ async def test_a_pod_of_models_stays_within_its_budget(site, runtime, llama, tok
     assert (counted() > 0) is speaks
     turns = site.events(run.id, "turn_taken") + site.events(run.id, "turn_failed")
     assert sum(turn.tokens for turn in turns) == counted()
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_loop_pays_for_each_request_once(site, runtime, llama, stream):
+    @stage
+    async def look_up(order: str) -> str:
+        """Find an order."""
+        return "delivered"
+
+    counted, said = llama.counter(), []
+    agent = agent_on(llama, max_tokens=16)
+
+    @agent.output_validator
+    def not_the_first(text: str) -> str:  # this model calls no tool, so this makes it take turns
+        said.append(text)
+        if len(said) == 1:
+            raise ModelRetry("Say it again.")
+        return text
+
+    whole = loop_around(agent, tokens=20_000, tools=[look_up], stream=stream)
+    run = await runtime.run(whole, "Where is order A1?")
+    assert run.output == said[1]
+    assert len(site.events(run.id, "tokens_settled")) == 2
+    assert 0 < counted() == charged(site, run)

@@ -100,6 +100,7 @@ class Node:
         stage         timeout, retry, compensation, irreversible, breaker, fallbacks, caps
         pod           pod, owner, timeout, caps
         ask, wait     owner, text, timeout, default
+        loop's check  text: as JSON, what guards each tool
         cached, skip  max_age, default
         constructs    blocks, bound, keep_last: see `constructs`
     """

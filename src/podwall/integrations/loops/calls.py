@@ -62,7 +62,7 @@ class ToolCall:
                     self._key("check")
                 )
             if verdict.ask is not None:
-                await self.approve(arguments, verdict.ask)
+                await self._approve(arguments, verdict.ask)
                 is_approved = True
         try:
             return await self._call(arguments, own, is_approved)
@@ -82,7 +82,7 @@ class ToolCall:
             # The reply has the arguments, which may be no JSON at all.
             await self._check({}, Verdict(storable(reason, _REFUSAL_LENGTH)))
 
-    async def approve(self, arguments: Arguments, label: str) -> None:
+    async def _approve(self, arguments: Arguments, label: str) -> None:
         """Return once a person has approved the call, or else raise `ToolFailed`."""
         shown: Arguments = {}
         if not self._has("approval"):
@@ -212,8 +212,10 @@ def _failure_for_model(error: CallError) -> str:
 
 
 def _latest_turns(ctx: RunContext[Any]) -> list[dict[str, str]]:
+    """They follow the prompt, which says what the call is for."""
     turns = []
-    for part in (part for message in ctx.messages[-_TURNS:] for part in message.parts):
+    messages = [*ctx.messages[:1], *ctx.messages[1:][-_TURNS:]]
+    for part in (part for message in messages for part in message.parts):
         match part:
             case UserPromptPart(content=content):
                 pieces = [content] if isinstance(content, str) else content
@@ -226,4 +228,5 @@ def _latest_turns(ctx: RunContext[Any]) -> list[dict[str, str]]:
                 turns.append(("model", f"{part.tool_name}({part.args_as_json_str()})"))
             case ToolReturnPart():
                 turns.append(("tool", f"{part.tool_name}: {part.model_response_str()}"))
-    return [{"from": who, "text": storable(text, _TURN_LENGTH)} for who, text in turns[-_TURNS:]]
+    shown = [*turns[:1], *turns[1:][-_TURNS:]]
+    return [{"from": who, "text": storable(text, _TURN_LENGTH)} for who, text in shown]

@@ -11,7 +11,6 @@ from pydantic_ai import (
     DeferredToolResults,
     ModelRetry,
     RunContext,
-    ToolDenied,
     ToolFailed,
     UsageLimits,
 )
@@ -183,18 +182,14 @@ class Durability(private.InProcessDurability):
     async def handle_deferred_tool_calls(
         self, ctx: RunContext[Any], *, requests: DeferredToolRequests
     ) -> DeferredToolResults | None:
-        """Ask for the approvals that a hook wants. A tool's own never get here."""
-        run, results = _RUN.get(), DeferredToolResults()
-        for part in requests.approvals:
-            call = ToolCall(
-                run, ctx, part.tool_name, run.take(run.place_of(part.tool_call_id), "call")
-            )
-            try:
-                await call.approve(part.args_as_dict(), run.loop.steps.approvals[None].label)
-                results.approvals[part.tool_call_id] = True
-            except ToolFailed as refusal:
-                results.approvals[part.tool_call_id] = ToolDenied(refusal.message)
-        return results if results.approvals else None
+        """A hook wants these calls approved. Let them go on to the toolset, which then asks.
+
+        Only there are the arguments final, since a later hook may still change them.
+        """
+        run = _RUN.get()
+        ids = [call.tool_call_id for call in requests.approvals if call.tool_name in run.listing]
+        run.needs_approval.update(map(run.place_of, ids))
+        return DeferredToolResults(approvals=dict.fromkeys(ids, True)) if ids else None
 
     async def wrap_output_process(
         self, ctx: RunContext[Any], *, output: Any, handler: Any, **_: Any

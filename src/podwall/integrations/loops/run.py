@@ -30,6 +30,7 @@ from podwall.work.calls.faults import Fault
 from podwall.work.orchestrators.agent import AgentExecution
 
 _OWN_LIMIT = "podwall_own_limit"
+_REQUIRED = ("content", "args")  # of a part, even where they are null
 
 
 class RequestFailed(ModelAPIError):
@@ -47,6 +48,8 @@ class AgentRun:
         self.models: dict[str, Model] = {}
         self.requests = 0  # made so far
         self.indexes: dict[str, int] = {}  # of the latest reply's tool calls, by their ids
+        self.listing: dict[str, Any] = {}  # the tools that the model is offered, as last sealed
+        self.needs_approval: set[str] = set()  # by the agent's own wish: tools' names, and places
         self._uses: Counter[tuple[str, str]] = Counter()
         self._latest: dict[str, str] = {}  # the key of each place's latest call
         self._latest_own = ""  # that of the latest call which is no tool's
@@ -147,7 +150,7 @@ class AgentRun:
         self.indexes = {call.tool_call_id: index for index, call in enumerate(reply.tool_calls)}
 
     def _prepare_reply(self, reply: dict[str, Any]) -> None:
-        """Give each of its calls an id of its own, and keep what a replay could not work out."""
+        """Make it ready to be sealed: with an id for each call, and what a replay cannot know."""
         calls = [part for part in reply["parts"] if part["part_kind"] == "tool-call"]
         taken, seen = {call["tool_call_id"] for call in calls}, set()
         for index, call in enumerate(calls):
@@ -156,5 +159,9 @@ class AgentRun:
                     call["tool_call_id"] += f"_{index}"
                 taken.add(call["tool_call_id"])
             seen.add(call["tool_call_id"])
+        for fields in (reply, *reply["parts"]):  # half of a short reply is fields that are not set
+            for name in [name for name in fields if fields[name] is None and name not in _REQUIRED]:
+                del fields[name]
+        reply["usage"] = {name: count for name, count in reply["usage"].items() if count}
         if reply.get("finish_reason") == "length":
             reply[_OWN_LIMIT] = self.metering.own_limit

@@ -3,8 +3,9 @@
 The ledger keeps these values, and `investigate/transcript.py` reads them, so their shapes stay.
 """
 
+import json
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel, ConfigDict, StrictBool
@@ -16,7 +17,7 @@ from podwall.define.contracts import Contract
 from podwall.define.functions import Callee, Function, Input, is_async, positional_count
 from podwall.define.orchestrator import callee_of
 from podwall.define.refs import Ref
-from podwall.define.stage import StageOptions, stage_of
+from podwall.define.stage import Stage, StageOptions, stage_of
 from podwall.define.wiring import Wireable
 from podwall.integrations.loops.tools import Tool
 from podwall.work.orchestrators.agent import run_body
@@ -76,12 +77,15 @@ class Steps:
 
     def __init__(self, loop: str, tools: Sequence[Tool], per_request: StageOptions) -> None:
         self._loop = loop
+        self.tools: dict[Tool | None, Callee] = {one: self._tool(one) for one in tools}
+        self.tools[None] = self._in_agent("tool", Role.TOOL, _CALL)
         self.prompt = self._in_agent("prompt", Role.PROMPT)
         self.listing = self._in_agent("tools", Role.LISTING)
         self.request = self._in_agent("model", Role.REQUEST, options=per_request)
         # What is known beforehand is an input, since the step may run in an agent that replays.
         known = Input("known", Contract.of(Verdict))
-        self.check = self._in_agent("check", Role.CHECK, (*_CALL, known), Verdict)
+        guards = self._guards_of(tools)
+        self.check = self._in_agent("check", Role.CHECK, (*_CALL, known), Verdict, text=guards)
         self.operation = self._in_agent("operation", Role.OPERATION)
         # Under None: for a tool that nothing describes, and for one that the agent wants approved.
         self.approvals: dict[Tool | None, Callee] = {
@@ -90,8 +94,6 @@ class Steps:
             if one.ask
         }
         self.approvals[None] = callee_of(f"{loop}.approval", _Question(loop, None, None))
-        self.tools: dict[Tool | None, Callee] = {one: self._tool(one) for one in tools}
-        self.tools[None] = self._in_agent("tool", Role.TOOL, _CALL)
 
     def callees(self) -> tuple[Callee, ...]:
         """In the order in which a call meets them, which is also that of a dry run."""
@@ -110,13 +112,29 @@ class Steps:
         inputs: tuple[Input, ...] = (),
         output: Any = Any,
         options: StageOptions | None = None,
+        text: str | None = None,
     ) -> Callee:
         name = f"{self._loop}.{name}"
         function = Function(name, run_body, inputs, Contract.of(output), role=role)
         stage = stage_of(function, options or {})
         if undo := stage._function.compensate:  # whose signature `stage_of` has checked by now
             stage = stage_of(function, {**(options or {}), "compensate": _given_plain_result(undo)})
+        if text is not None:
+            stage = Stage(stage._function, replace(stage._alternatives[0][0], text=text))
         return callee_of(name, stage)
+
+    def _guards_of(self, tools: Sequence[Tool]) -> str | None:
+        """For drawings: what guards each tool, as JSON by the label of its block."""
+        guards = {
+            self.tools[one].label: {
+                "given": list(one.given),
+                "check": one.check is not None,
+                "ask_when": one.ask_when is not None,
+            }
+            for one in tools
+            if one.given or one.check or one.ask_when
+        }
+        return json.dumps(guards, sort_keys=True) if guards else None
 
 
 @dataclass(frozen=True, eq=False)

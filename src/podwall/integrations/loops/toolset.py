@@ -6,7 +6,7 @@ It is the innermost wrapper, so it sees the arguments as every hook has left the
 import asyncio
 import inspect
 from collections.abc import Awaitable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
 
@@ -33,18 +33,9 @@ Tools = dict[str, ToolsetTool[Any]]
 
 
 @dataclass
-class _State:
-    """pydantic-ai copies a toolset as it goes, and the copies share this."""
-
-    sealed: dict[str, Any] = field(default_factory=dict)  # the latest listing on record
-    needs_approval: set[str] = field(default_factory=set)  # the places of calls, and tools' names
-
-
-@dataclass
 class LoopToolset(WrapperToolset[Any]):
     run: AgentRun
     durability: private.InProcessDurability
-    state: _State = field(default_factory=_State)
 
     async def get_tools(self, ctx: RunContext[Any]) -> Tools:
         run, own = self.run, await self.wrapped.get_tools(ctx)
@@ -54,13 +45,13 @@ class LoopToolset(WrapperToolset[Any]):
         live = own | {one.name: self._tool_of(*_offer(one)) for one in stages}
         listing = {name: _listed(tool.tool_def) for name, tool in live.items()}
         key = f"{run.take(str(run.requests), 'listing')}/listing"
-        if run.has(key) or (not run.is_past and listing != self.state.sealed):
+        if run.has(key) or (not run.is_past and listing != self.run.listing):
 
             async def body() -> Any:
                 return listing
 
-            self.state.sealed = await run.call(key, run.loop.steps.listing, body=body)
-        sealed = self.state.sealed
+            self.run.listing = await run.call(key, run.loop.steps.listing, body=body)
+        sealed = self.run.listing
         names = [*(name for name in live if name in sealed), *sorted(sealed.keys() - live.keys())]
         return {name: self._as_sealed(name, live.get(name), listing.get(name)) for name in names}
 
@@ -69,12 +60,12 @@ class LoopToolset(WrapperToolset[Any]):
     ) -> Any:
         run, described = self.run, self.run.loop.tool_named(name)
         if private.in_durable_unit():  # a tool calls another, and can make no step
-            if described or name in self.state.needs_approval:
+            if described or name in self.run.needs_approval:
                 raise CutShort(f"Only the model can call '{name}', since its calls are steps.")
             return await self.wrapped.call_tool(name, tool_args, ctx, tool)
         place = run.place_of(ctx.tool_call_id)
         call = ToolCall(run, ctx, name, run.take(place, "call"))
-        asks = not ctx.tool_call_approved and bool({name, place} & self.state.needs_approval)
+        asks = bool({name, place} & self.run.needs_approval)
         is_stage = described is not None and described.wireable is not None
         arguments: Arguments = {}
         try:
@@ -83,13 +74,13 @@ class LoopToolset(WrapperToolset[Any]):
         except ContractError as error:
             await call.refuse(f"{error}.")
         if is_stage:
-            return await call.make(arguments, None)
+            return await call.make(arguments, None, needs_approval=asks)
         own = partial(self._run_own, name, tool_args, ctx, tool)
         with private.unit_bodies_run_here() as ran:
             result = await call.make(arguments, own, needs_approval=asks)
-        stored = result if isinstance(result, dict) and TOOL_OUTCOME in result else None
-        outcome = stored[TOOL_OUTCOME] if stored else {"kind": "tool_return", "result": result}
-        return await self.durability.tool_result(JSON_CODEC.load(CallToolResult, outcome), ctx, ran)
+        return await self.durability.tool_result(
+            JSON_CODEC.load(CallToolResult, _outcome(result)), ctx, ran
+        )
 
     async def _check_names(self, own: Tools) -> None:
         names = set(own)
@@ -117,13 +108,13 @@ class LoopToolset(WrapperToolset[Any]):
 
     def _as_sealed(self, name: str, tool: ToolsetTool[Any] | None, now: Any) -> ToolsetTool[Any]:
         """The tool as the model was offered it, with its approvals left to the loop."""
-        sealed = self.state.sealed[name]
+        sealed = self.run.listing[name]
         if tool is None:
             return self._tool_of(ToolDefinition(name=name, **sealed), private.TOOL_SCHEMA_VALIDATOR)
         if now != sealed:
             tool = replace(tool, tool_def=replace(tool.tool_def, **sealed))
         if tool.tool_def.kind == "unapproved":
-            self.state.needs_approval.add(name)
+            self.run.needs_approval.add(name)
             tool = replace(tool, tool_def=replace(tool.tool_def, kind="function"))
         if tool.args_validator_func is not None:
             tool = replace(
@@ -141,7 +132,7 @@ class LoopToolset(WrapperToolset[Any]):
                 if inspect.isawaitable(result := validator(ctx, **arguments)):
                     await result
             except ApprovalRequired:
-                self.state.needs_approval.add(place)
+                self.run.needs_approval.add(place)
 
     async def _run_own(
         self,
@@ -218,14 +209,22 @@ def _as_json(values: dict[str, Any]) -> Arguments:
 def _stored(outcome: dict[str, Any]) -> Any:
     """A plain result as it is, so that people and compensations can read it."""
     value = outcome.get("result")
+    extras = [more for key, more in outcome.items() if key not in ("kind", "result")]
     is_special = isinstance(value, dict) and (
         TOOL_OUTCOME in value or value.get("kind") == "tool-return"
     )
-    if outcome.keys() == {"kind", "result"} and outcome["kind"] == "tool_return" and not is_special:
+    if outcome["kind"] == "tool_return" and not is_special and not any(extras):
         return value
     if isinstance(value, dict) and outcome["kind"] != "tool_content_result":
         value = value.get("return_value", value)  # of a `ToolReturn`
     return {TOOL_OUTCOME: outcome, "value": value}
+
+
+def _outcome(stored: Any) -> Any:
+    """The reverse of `_stored`. With no digests, data that looks like a file's URL stays data."""
+    if isinstance(stored, dict) and TOOL_OUTCOME in stored:
+        return stored[TOOL_OUTCOME]
+    return {"kind": "tool_return", "result": stored, "content_file_digests": []}
 
 
 def _is_sync(tool: Any) -> bool:
