@@ -70,6 +70,9 @@ COMMANDS = [
     "cancel mid-debate",
     "worker app.py --until-idle",
     "prune --older-than 1s",
+    "users add ann --role approver --owner sales",
+    "users",
+    "users remove ann",
 ]
 # Then these, on the ledger that troubles.py records.
 TROUBLES = [

@@ -72,6 +72,28 @@ def test_a_waiting_loan_is_approved_by_a_person_who_signs_in(tab, tmp_path):
         assert bank.read(id)["output"] == {"approved": True, "reasons": reasons}
 
 
+def test_an_approver_signs_in_sees_only_her_questions_and_answers_one(tab, tmp_path):
+    with serving(shop_in(tmp_path), "serve", "app.py") as shop:
+        asking = shop.run("orders", {"units": 3, "fate": "ask"})
+        shop.run("payment", 1, "not-hers")
+        added = shop.shell("users", "add", "ann", "--role=approver", "--owner=manager", "--json")
+        tab.goto(f"{shop.address}/inbox")
+        tab.get_by_label("Token").fill(added.json["token"])
+        tab.get_by_label("Token").press("Enter")
+        expect(tab.locator("#entries > a")).to_have_count(1)
+        expect(tab.locator("#entry")).to_contain_text("On which terms?")
+        assert "not-hers" not in tab.content() and f"/runs/{asking}" not in tab.content()
+        tab.get_by_label("Units").fill("2")
+        tab.get_by_role("button", name="Send the answer").click()
+        expect(tab.locator("#entry")).to_contain_text("ann answered it")
+        assert tab.goto(f"{shop.address}/runs/{asking}").status == 404
+        shop.shell("users", "remove", "ann")
+        assert tab.goto(f"{shop.address}/inbox").status == 401
+        assert shop.shell("show", asking, "--json").json["output"]["units"] == 2
+    [log] = tmp_path.glob("server-*.log")
+    assert added.json["token"] not in log.read_text()
+
+
 def test_a_run_updates_live_and_keeps_what_is_being_typed(tab, shop):
     id = shop.start("orders", {"units": 1, "fate": "hold"})
     tab.goto(f"{shop.address}/runs/{id}")

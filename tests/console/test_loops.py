@@ -79,5 +79,5 @@ async def test_a_models_text_stays_text_and_what_is_cut_can_be_had_whole(runtime
         page = await page_of(client, path)
         assert "planted" not in page.values("id") and not {"\x1b", "\u202e"} & {*page.text}
     assert "Only the first 20,000 of 100,294 characters" in page.text
-    [whole] = {one for one in page.values("href") if "arguments=" in one}
-    assert (await client.get(whole)).json()[0]["arguments"]["reason"].endswith("x" * 100_000)
+    [whole] = {one for one in page.values("href") if "about=" in one}
+    assert (await client.get(whole)).json()["arguments"]["reason"].endswith("x" * 100_000)

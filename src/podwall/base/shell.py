@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 _TAKE_A_LEDGER = (
     "answer|bisect|breakers|cancel|dead-letters|diff|fork|inbox|replay|resolve|retry|runs|show|"
-    "signal|trace|verify|why|worker"
+    "signal|trace|users|verify|why|worker"
 )
 # The quoted arguments are matched too, so that an id is never taken for another command.
 _COMMAND = re.compile(

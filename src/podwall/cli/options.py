@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from podwall.base.errors import InputError
+from podwall.base.errors import InputError, NotFoundError
 from podwall.cli import output
 
 if TYPE_CHECKING:
@@ -86,6 +86,14 @@ def reading(ledger: str | None) -> Iterator["Tx"]:
 
     with closing(Database(ledger, create=False)) as database, database.read() as tx:
         yield tx
+
+
+def has_ledger(ledger: str | None) -> bool:
+    try:
+        with reading(ledger):
+            return True
+    except NotFoundError:
+        return False
 
 
 @contextmanager

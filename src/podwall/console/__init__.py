@@ -4,5 +4,6 @@ from podwall.base.extras import needs_extra
 
 with needs_extra("console", "The console"):
     from podwall.console.app import create_app
+    from podwall.ledger.users import User
 
-__all__ = ["create_app"]
+__all__ = ["User", "create_app"]

@@ -1,18 +1,17 @@
 """The JSON API. Bodies are read as bytes and checked by the contracts, as on the command line."""
 
 import asyncio
-import re
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Annotated, Any, Literal
-from urllib.parse import quote, unquote
+from urllib.parse import quote
 
 from fastapi import APIRouter, Header, Path, Query, Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
 
-from podwall.base.errors import ContractError, InputError, NotFoundError
-from podwall.console import shapes
+from podwall.base.errors import ConflictError, ContractError, InputError, NotFoundError
+from podwall.console import permissions, shapes
 from podwall.console.bodies import json_of, raw_body
 from podwall.console.pages.runs import Name, search
 from podwall.console.rendering import url
@@ -38,18 +37,20 @@ Key = Annotated[
 ]
 Seq = Annotated[int, Query(ge=-1, le=10**9)]
 
-_SIGNAL = re.compile(rb"/api/runs/([^/]+)/signals/([^/]+)$")
 _ACCEPTED: dict[str, Any] = {"status_code": 202, "response_model": shapes.Run}
 
 
 @router.post("/pipelines/{name:path}/runs", **_ACCEPTED)
 async def start_run(request: Request, name: str, key: Key = None) -> Response:
     """It answers once the run is durable. A key that has another input already gets 409."""
-    site = site_of(request)
-    pipeline = _named(site.pipelines, name, "pipeline")
+    site, run = site_of(request), _id_of(key)
+    pipeline = site.pipelines[name]
     contract = program_of(pipeline).inputs[0].contract
     value = _parsed(contract, await raw_body(request), f"The input of '{name}'")
-    return await _accepted(request, (await site.runtime.start(pipeline, value, id=_id_of(key))).id)
+    taken = await site.read_async(lambda tx: runs.find(tx, run)) if run else None
+    if taken and not permissions.sees(user_of(request), taken.owner):
+        raise ConflictError(f"The id '{run}' is taken. Use another.")
+    return await _accepted(request, (await site.runtime.start(pipeline, value, id=run)).id)
 
 
 @router.get("/runs", response_model=list[shapes.Run])
@@ -66,9 +67,12 @@ async def list_runs(
     """The newest first."""
     chosen = {"status": status or "", "pipeline": pipeline, "owner": owner}
     chosen |= {"since": since, "until": until, "past": past}
-    return await _reply(
-        request, lambda tx: [views.summary(tx, run) for run in search(tx, **chosen, limit=limit)]
-    )
+
+    def read(tx: Tx) -> object:
+        found = search(tx, user_of(request), **chosen, limit=limit)
+        return [views.summary(tx, run) for run in found]
+
+    return await _reply(request, read)
 
 
 @router.get("/runs/{run:path}/events", response_class=StreamingResponse, responses=shapes.STREAM)
@@ -80,9 +84,10 @@ async def stream_events(
     last: Annotated[int | None, Header(alias="Last-Event-ID", ge=-1, le=10**9)] = None,
 ) -> Response:
     """Server-sent events with a `seq` past `after`, until the run ends."""
-    if not request.scope.get("raw_path", b"/events").endswith(b"/events"):
-        return await read_run(request, f"{run}/events")  # its slash was quoted: it is in the id
-    return await events_of(site_of(request), run, after if last is None else last, follow=follow)
+    run = permissions.run_of(request)
+    if permissions.ends_in_events(request):
+        return await read_run(request, run)
+    return await events_of(request, run, after if last is None else last, follow=follow)
 
 
 @router.get("/runs/{run:path}", response_model=shapes.Run)
@@ -97,6 +102,7 @@ async def read_run(
     if wait:
         with suppress(TimeoutError):
             await asyncio.wait_for(site_of(request).runtime.wait(run), wait)
+        await site_of(request).read_async(lambda tx: permissions.check_signed_in(tx, request))
     if whole:
         return await _reply(request, lambda tx: views.detail(tx, history.load(tx, run)))
     return await _reply(request, partial(_summary, run))
@@ -105,8 +111,9 @@ async def read_run(
 @router.post("/runs/{run:path}/cancel", **_ACCEPTED)
 async def cancel_run(request: Request, run: RunId, by: By = "") -> Response:
     """Stop the run, and have its effects undone."""
-    if signal := _SIGNAL.search(request.scope.get("raw_path", b"")):  # a signal named "cancel"
-        return await give_signal(request, unquote(signal[1]), unquote(signal[2]), by)
+    run = permissions.run_of(request)
+    if signal := permissions.signal_named_cancel(request):
+        return await give_signal(request, run, signal[1], by)
     await site_of(request).runtime.cancel(run, by=_actor(request, by))
     return await _accepted(request, run)
 
@@ -131,9 +138,16 @@ async def list_inbox(
     """The open questions and pages, the oldest first."""
 
     def read(tx: Tx) -> object:
-        last = inbox.get(tx, past) if past else None
+        user = user_of(request)
+        last = permissions.visible_entry(tx, user, past) if past else None
         items = inbox.open_items(
-            tx, owner=owner or None, run_id=run or None, kind=kind, past=last, limit=limit
+            tx,
+            owner=owner or None,
+            owners=user.owners,
+            run_id=run or None,
+            kind=kind,
+            past=last,
+            limit=limit,
         )
         return list(map(views.inbox_entry, items))
 
@@ -145,9 +159,12 @@ async def read_entry(request: Request, item: str) -> Response:
     return await _reply(request, lambda tx: views.inbox_detail(tx, inbox.get(tx, item)))
 
 
-@router.post("/inbox/{item}/answer", **_ACCEPTED)
+@router.post("/inbox/{item}/answer", status_code=202, response_model=shapes.Run | shapes.RunStatus)
 async def answer_question(request: Request, item: str, by: By = "") -> Response:
-    """The body fits the question's `schema`. The first valid answer wins."""
+    """The body fits the question's `schema`. The first valid answer wins.
+
+    Someone who may not read the run is told only its id and status.
+    """
     value = json_of(await raw_body(request))
     run = await site_of(request).runtime.answer(item, value, by=_actor(request, by))
     return await _accepted(request, run.id)
@@ -162,19 +179,14 @@ async def publish_event(
 ) -> Response:
     """It answers once the event is durable. A key that has other data already gets 409."""
     site = site_of(request)
-    contract = _named(site.events, name, "event")
+    if (contract := site.events.get(name)) is None:
+        names = ", ".join(site.events) or "none"
+        raise NotFoundError(f"There is no event {name!r:.80} here. There are: {names}.")
     value = _parsed(contract, await raw_body(request), "The event")
     own = await site.runtime.publish(
         value, id=_id_of(key), correlation=correlation or None, contract=contract.annotation
     )
     return JSONResponse({"id": own}, 202)
-
-
-def _named(known: dict[str, Any], name: str, noun: str) -> Any:
-    if name not in known:
-        names = ", ".join(known) or "none"
-        raise NotFoundError(f"There is no {noun} {name!r:.80} here. There are: {names}.")
-    return known[name]
 
 
 def _parsed(contract: Contract, raw: bytes, what: str) -> Any:
@@ -194,7 +206,7 @@ def _id_of(key: str | None) -> str | None:
 
 
 def _actor(request: Request, by: str) -> str:
-    return user_of(request) or by or "api"
+    return user_of(request).name or by or "api"
 
 
 def _summary(run: str, tx: Tx) -> views.View:
@@ -202,11 +214,14 @@ def _summary(run: str, tx: Tx) -> views.View:
 
 
 async def _accepted(request: Request, run: str) -> Response:
-    response = await _reply(request, partial(_summary, run), 202)
+    summary = await site_of(request).read_async(partial(_summary, run))
+    if not permissions.sees(user_of(request), summary["owner"]):
+        return JSONResponse({"id": run, "status": summary["status"]}, 202)
+    response = JSONResponse(summary, 202)
     name = quote(run, safe="") if run.strip(".") else run.replace(".", "%2E")  # or ".." is a parent
     response.headers["location"] = url(request, f"api/runs/{name}")
     return response
 
 
-async def _reply(request: Request, read: Callable[[Tx], object], status: int = 200) -> Response:
-    return await site_of(request).read_async(lambda tx: JSONResponse(read(tx), status))
+async def _reply(request: Request, read: Callable[[Tx], object]) -> Response:
+    return await site_of(request).read_async(lambda tx: JSONResponse(read(tx)))

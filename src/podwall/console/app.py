@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from fastapi import FastAPI, Request, Response
+from fastapi import Depends, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from fastapi.staticfiles import StaticFiles
@@ -14,6 +14,7 @@ from podwall.console import api, openapi
 from podwall.console.access import Access, Identify
 from podwall.console.guard import Guard
 from podwall.console.pages import breakers, inbox, pods, run, runs, sign_in, traces
+from podwall.console.permissions import authorize
 from podwall.console.rendering import refusal, status_of
 from podwall.console.shapes import Health
 from podwall.console.site import Site, site_of
@@ -26,26 +27,35 @@ def create_app(
 ) -> FastAPI:
     """A FastAPI app with the console, and under /api the JSON API.
 
-    Without `token` or `identify`, it answers only requests on loopback.
+    Once the ledger has had a user (`podwall users add`), each caller needs a token. Until then, and
+    without `token` or `identify`, it answers only requests on loopback.
 
     Args:
         runtime: The API starts runs of what it serves. The app neither opens nor closes it.
-        token: A secret that each caller must give, of at least 16 characters. It cannot be combined
-            with `identify`. Default: none.
-        identify: A function of the request that returns its user's name, or None to refuse it. It
-            may be async. The ledger records that name for what the user does. Default: none.
+        token: A secret of at least 16 characters, whose holder may do everything. With it, each
+            caller needs a token. It cannot be combined with `identify`. Default: none.
+        identify: A function of the request that returns its `User`, or a name for someone who may
+            do everything, or None to refuse it. It may be async. The ledger records that name for
+            what the user does, and its own users then count for nothing. Default: none.
     """
-    app = console_app(runtime, Access(token, identify))
+    return whole_app(runtime, Access(token, identify))
+
+
+def whole_app(runtime: Runtime, access: Access) -> FastAPI:
+    app = console_app(runtime, access)
     app.include_router(api.router)
     openapi.add_to(app)
     return app
 
 
 def console_app(runtime: Runtime, access: Access) -> FastAPI:
-    # FastAPI's own documentation pages load their scripts from other hosts.
-    app = FastAPI(openapi_url=None, generate_unique_id_function=lambda route: route.name)
+    app = FastAPI(
+        openapi_url=None,  # FastAPI's own documentation pages load their scripts from other hosts
+        generate_unique_id_function=lambda route: route.name,
+        dependencies=[Depends(authorize)],
+    )
     app.state.site = Site(runtime, access)
-    app.add_middleware(Guard, access=access)
+    app.add_middleware(Guard)
     app.mount("/static", StaticFiles(directory=Path(__file__).with_name("static")))
     app.add_api_route("/health", health, response_model=Health, responses={503: {"model": Health}})
     app.add_api_route("/health", health, methods=["HEAD"], include_in_schema=False)

@@ -1,6 +1,7 @@
 """Middleware that authenticates every request, and adds security headers to every response."""
 
 import inspect
+from functools import partial
 from ipaddress import ip_address
 
 from fastapi import Request, Response
@@ -9,10 +10,13 @@ from starlette.datastructures import MutableHeaders
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from podwall.console.access import Access, Identify
+from podwall.base.errors import PodwallError
+from podwall.console.access import UNNAMED, Identify
 from podwall.console.parameters import warning_of_ignored
 from podwall.console.rendering import refusal, sign_in_page, wants_json
-from podwall.console.site import path_of
+from podwall.console.site import path_of, site_of
+from podwall.ledger.sql import Tx
+from podwall.ledger.users import User
 
 _HEADERS = {
     "content-security-policy": (
@@ -34,8 +38,8 @@ def is_loopback(host: str) -> bool:
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, access: Access) -> None:
-        self._app, self._access = app, access
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -52,42 +56,64 @@ class Guard:
                     headers["warning"] = f'299 podwall "{warning}"'
             await send(message)
 
-        await (await self._refusal(request) or self._app)(scope, receive, send_protected)
-
-    async def _refusal(self, request: Request) -> Response | None:
-        access = self._access
-        if request.method not in ("GET", "HEAD") and _is_from_another_site(request):
-            return refusal(request, 403, "A page of another origin cannot act here.")
-        if _is_asset(request):
-            return None
-        if not (access.has_token or access.identify):
-            if _is_local(request):
-                return None
-            return refusal(request, 403, "Without a token, podwall answers only on loopback.")
-        if path_of(request) in ("/health", "/sign-in"):
-            return None
-        if access.identify:
-            return await _identify_or_refuse(access.identify, request)
-        if access.admits(request):
-            return None
-        if wants_json(request):
-            message = "Send the token in the header 'Authorization: Bearer TOKEN'."
-            return refusal(request, 401, message, {"www-authenticate": "Bearer"})
-        return sign_in_page(request)
+        await (await _refusal(request) or self._app)(scope, receive, send_protected)
 
 
-async def _identify_or_refuse(identify: Identify, request: Request) -> Response | None:
+async def _refusal(request: Request) -> Response | None:
+    if request.method not in ("GET", "HEAD") and _is_from_another_site(request):
+        return refusal(request, 403, "A page of another origin cannot act here.")
+    if _is_asset(request):
+        return None
+    site = site_of(request)
+    access, is_public = site.access, path_of(request) in ("/health", "/sign-in")
     try:
-        found = await run_in_threadpool(identify, request)
-        name = await found if inspect.isawaitable(found) else found
+        if access.identify:
+            user = None if is_public else await _identified(access.identify, request)
+        elif is_public and access.needs_token:
+            user = None
+        else:
+            user = await site.read_async(partial(_token_holder, request))
     except HTTPException as error:  # the app's handlers do not reach a middleware
         return refusal(request, error.status_code, error.detail, error.headers)
-    if not name:
+    except PodwallError as error:
+        if access.identify:
+            raise
+        if path_of(request) == "/health":
+            return None
+        is_known = _is_local(request) and not access.needs_token
+        return refusal(request, 503, str(error) if is_known else "The ledger cannot be reached.")
+    if user or is_public:
+        request.scope["podwall.user"] = user
+        return None
+    if access.identify:
         return refusal(request, 401, "You are not signed in.")
-    if not isinstance(name, str):  # such as a redirect, which was meant to keep a stranger out
-        raise TypeError(f"`identify` must give a name or None, not a {type(name).__name__}.")
-    request.scope["podwall.user"] = name
-    return None
+    if wants_json(request):
+        message = "Send the token in the header 'Authorization: Bearer TOKEN'."
+        return refusal(request, 401, message, {"www-authenticate": "Bearer"})
+    return sign_in_page(request)
+
+
+def _token_holder(request: Request, tx: Tx) -> User | None:
+    access = site_of(request).access
+    if not access.needs_token:
+        access.look_for_users(tx)
+    if access.needs_token:
+        return access.user_of(tx, request)
+    if not _is_local(request):
+        raise HTTPException(403, "Without a token, podwall answers only on loopback.")
+    return UNNAMED
+
+
+async def _identified(identify: Identify, request: Request) -> User | None:
+    found = await run_in_threadpool(identify, request)
+    user = await found if inspect.isawaitable(found) else found
+    if isinstance(user, User):
+        return user if user.name else None
+    if user and not isinstance(user, str):  # such as a redirect, meant to keep a stranger out
+        raise TypeError(
+            f"`identify` must give a User, a name or None, not a {type(user).__name__}."
+        )
+    return User(user, "operator") if user else None
 
 
 def _is_asset(request: Request) -> bool:

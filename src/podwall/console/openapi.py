@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from copy import deepcopy
-from functools import cache
+from functools import lru_cache, partial
 from importlib.metadata import version
 from typing import Any
 from urllib.parse import quote
@@ -14,10 +14,12 @@ from fastapi.responses import JSONResponse
 from pydantic import TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaMode
 
-from podwall.console.site import Site, root_of
+from podwall.console.permissions import sees
+from podwall.console.site import Site, root_of, site_of, user_of
 from podwall.core.graph import NodeKind
 from podwall.define.contracts import Contract
 from podwall.define.pipeline import program_of
+from podwall.ledger.users import User
 
 Json = dict[str, Any]
 
@@ -26,27 +28,32 @@ _OURS = "podwall."  # the prefix of our schemas, so that users' classes cannot c
 
 
 def add_to(app: FastAPI) -> None:
-    document = cache(lambda: _document(app))
+    document = lru_cache(partial(_document, app))
 
     def openapi(request: Request) -> Response:
-        return JSONResponse(document() | {"servers": [{"url": root_of(request) or "/"}]})
+        # The role makes no difference to the document, so users of the same owners share one.
+        user = User("", "viewer", user_of(request).owners)
+        own = document(user, site_of(request).access.needs_token)
+        return JSONResponse(own | {"servers": [{"url": root_of(request) or "/"}]})
 
     app.add_api_route("/openapi.json", openapi, include_in_schema=False)
 
 
-def _document(app: FastAPI) -> Json:
+def _document(app: FastAPI, user: User, needs_token: bool) -> Json:
     site: Site = app.state.site
     document = _renamed(get_openapi(title="podwall", version=version("podwall"), routes=app.routes))
     programs = {name: program_of(pipeline) for name, pipeline in site.pipelines.items()}
+    programs = {name: one for name, one in programs.items() if sees(user, one.graph.owner)}
     signals: defaultdict[str, list[Contract]] = defaultdict(list)
     answers: list[Contract] = []
     for program in site.programs:
         for node in program.outline.nodes.values():
-            if node.kind in (NodeKind.ASK, NodeKind.WAIT):
+            owner = (node.kind is NodeKind.ASK and node.owner) or program.graph.owner
+            if node.kind in (NodeKind.ASK, NodeKind.WAIT) and sees(user, owner):
                 contracts = answers if node.kind is NodeKind.ASK else signals[node.text or ""]
                 contracts.append(program.contracts[node.contract or ""])
     inputs = {name: [program.inputs[0].contract] for name, program in programs.items()}
-    events = {name: [contract] for name, contract in site.events.items()}
+    events = {name: [contract] for name, contract in site.events.items() if sees(user, None)}
     bodies = {
         "/api/pipelines/{name}/runs": inputs,
         "/api/runs/{run}/signals/{name}": signals,
@@ -66,7 +73,7 @@ def _document(app: FastAPI) -> Json:
                 reply["schema"] = {"allOf": [reply["schema"], {"properties": {"output": output}}]}
     paths["/api/inbox/{item}/answer"]["post"] |= _body(schemas.taking(answers))
     document["components"]["schemas"] |= schemas.definitions
-    if site.access.has_token:
+    if needs_token:
         document["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
         document["security"], paths["/health"]["get"]["security"] = [{"token": []}], []
     return document

@@ -15,6 +15,8 @@ from jinja2.runtime import Context
 
 from podwall.base import shell, text
 from podwall.base.errors import ConflictError, InputError, NotFoundError
+from podwall.console import permissions
+from podwall.console.access import session_cookie
 from podwall.console.excerpts import excerpt
 from podwall.console.parameters import warning_of_ignored
 from podwall.console.site import path_of, root_of, site_of, user_of
@@ -38,17 +40,32 @@ _TONE_OF = {state: tone for tone, states in _TONES.items() for state in states.s
 
 
 def page(request: Request, tx: Tx, name: str, status: int = 200, /, **values: Any) -> Response:
-    frame: dict[str, object] = {"ledger": site_of(request).ledger_name}
-    frame |= {"unread": inbox.count_up_to(tx, MAX_COUNTED)}
-    frame |= {"now": tx.now, "user": user_of(request), "name": _default_name(request)}
-    frame |= {"location": site_of(request).ledger_location, "ignored": warning_of_ignored(request)}
-    return _html(request, name, status, {"frame": frame} | values)
+    site, user = site_of(request), user_of(request)
+    frame = {
+        "ledger": site.ledger_name,
+        "location": site.ledger_location,
+        "unread": inbox.count_up_to(tx, MAX_COUNTED, user.owners),
+        "now": tx.now,
+        "user": user,
+        "name": _default_name(request),
+        "can_sign_out": session_cookie(request) in request.cookies and site.access.needs_token,
+        "ignored": warning_of_ignored(request),
+    }
+    rights = {
+        "has_role": partial(permissions.has_role, user),
+        "sees": partial(permissions.sees, user),
+        "sees_run": partial(permissions.sees_run, tx, user),
+        "may_open": partial(permissions.may_open, user),
+    }
+    return _html(request, name, status, {"frame": frame} | rights | values)
 
 
-def sign_in_page(request: Request, back: str | None = None, error: str | None = None) -> Response:
+def sign_in_page(
+    request: Request, back: str | None = None, error: str | None = None, status: int = 401
+) -> Response:
     query = request.scope["query_string"].decode("latin-1")
     back = back or quote(path_of(request)) + (f"?{query}" if query else "")
-    return _html(request, "sign_in", 401, {"back": back, "error": error})
+    return _html(request, "sign_in", status, {"back": back, "error": error})
 
 
 def refusal(
@@ -89,7 +106,7 @@ def _default_name(request: Request) -> str:
     """On loopback, whoever started the console is likely the one who uses it."""
     if remembered := request.cookies.get(NAME_COOKIE):
         return unquote(remembered)
-    return "" if site_of(request).access.has_token else author_of(None).actor
+    return "" if site_of(request).access.needs_token else author_of(None).actor
 
 
 def _visible(value: object) -> object:

@@ -16,12 +16,16 @@ with needs_extra("console", "The console"):
     import uvicorn
 
 
-def listen(host: str, port: int, access: Access) -> socket.socket:
-    if not (is_loopback(host) or access.has_token):
+def check_guarded(host: str, access: Access) -> None:
+    if not (is_loopback(host) or access.needs_token):
         raise InputError(
             f"Other machines could reach {host!r:.80}, so it needs a token. Set PODWALL_TOKEN, "
-            "such as to: python -c 'import secrets; print(secrets.token_urlsafe())'"
+            "such as to: python -c 'import secrets; print(secrets.token_urlsafe())'\n"
+            "Or give each person their own: podwall users add NAME --role operator"
         )
+
+
+def listen(host: str, port: int) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         listener = socket.create_server((host, port), family=family, backlog=2048)

@@ -18,9 +18,12 @@ class Failure(BaseModel):
     message: str
 
 
-class Run(BaseModel):
+class RunStatus(BaseModel):
     id: str
     status: Status
+
+
+class Run(RunStatus):
     output: Any = Field(description="The pipeline's result once it has completed, and else null.")
     error: Failure | None
     pipeline: str
@@ -60,8 +63,8 @@ REFUSALS: Responses = {
     status: {"model": Refusal, "description": description}
     for status, description in {
         401: "The token is missing or wrong.",
-        403: "It came from a page of another origin, or not by loopback.",
-        404: "There is no such thing.",
+        403: "The user may not do this, or it came from another origin or not by loopback.",
+        404: "There is no such thing, or it is another owner's.",
         409: "A rival came first, or the run is in no state to take this.",
         413: "The body is past the limit of 16 MiB.",
         422: "The request breaks its contract. Nothing was changed.",

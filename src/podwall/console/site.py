@@ -13,6 +13,7 @@ from podwall.define.pipeline import AnyPipeline, Pipeline
 from podwall.define.program import Program
 from podwall.ledger.bus.routing import Bus
 from podwall.ledger.sql import Tx
+from podwall.ledger.users import User
 from podwall.runtime import Runtime
 from podwall.work.runs.requests import author_of
 
@@ -75,6 +76,7 @@ def path_of(request: Request) -> str:
     return str(request.scope["path"]).removeprefix(root_of(request))
 
 
-def user_of(request: Request) -> str | None:
-    """The name that `identify` gave. A request cannot act under another."""
-    return request.scope.get("podwall.user")
+def user_of(request: Request) -> User:
+    """If the user has a name, the request cannot act under another."""
+    user: User = request.scope["podwall.user"]
+    return user

@@ -7,11 +7,12 @@ from collections.abc import AsyncIterator
 from contextlib import suppress
 from functools import partial
 
-from fastapi import Response
+from fastapi import HTTPException, Request, Response
 from fastapi.responses import StreamingResponse
 
 from podwall.base.errors import PodwallError
-from podwall.console.site import Site
+from podwall.console.permissions import check_signed_in
+from podwall.console.site import site_of
 from podwall.core.values import ACTIVE, ENDED, Status
 from podwall.investigate import views
 from podwall.ledger import history, runs
@@ -22,15 +23,16 @@ _IDLE_POLL = 0.5
 _KEEP_ALIVE = 15.0  # seconds between comments, so that no proxy closes an idle stream
 
 
-async def events_of(site: Site, run: str, after: int, *, follow: bool) -> Response:
-    first = await site.read_async(partial(_events_after, run=run, after=after))
+async def events_of(request: Request, run: str, after: int, *, follow: bool) -> Response:
+    site, read = site_of(request), partial(_events_after, request, run)
+    first = await site.read_async(partial(read, after))
     if first[2] in ENDED and not first[0]:
         return Response(status_code=204)  # which tells an EventSource not to come back
 
     async def chunks() -> AsyncIterator[str]:
         (messages, seq, status), last_sent = first, 0.0
         # The HTTP status is sent already, so just end. A client that reconnects gets the error.
-        with suppress(PodwallError):
+        with suppress(PodwallError, HTTPException):
             while True:
                 if messages or time.monotonic() > last_sent + _KEEP_ALIVE:
                     yield messages or ":\n\n"
@@ -38,15 +40,14 @@ async def events_of(site: Site, run: str, after: int, *, follow: bool) -> Respon
                 if status in ENDED or site.is_closing or not follow:
                     return
                 await asyncio.sleep(POLL if status in ACTIVE else _IDLE_POLL)
-                messages, seq, status = await site.read_async(
-                    partial(_events_after, run=run, after=seq)
-                )
+                messages, seq, status = await site.read_async(partial(read, seq))
 
     unbuffered = {"x-accel-buffering": "no"}
     return StreamingResponse(chunks(), media_type="text/event-stream", headers=unbuffered)
 
 
-def _events_after(tx: Tx, run: str, after: int) -> tuple[str, int, Status]:
+def _events_after(request: Request, run: str, after: int, tx: Tx) -> tuple[str, int, Status]:
+    check_signed_in(tx, request)
     status, entries = runs.get(tx, run).status, history.entries(tx, run, after)
     messages = (
         f"id: {entry.seq}\ndata: {json.dumps(views.event(tx, entry))}\n\n" for entry in entries

@@ -1,7 +1,7 @@
 """How each pod has fared over many runs, as JSON data. It needs none of the user's code."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean, median
 
@@ -30,7 +30,13 @@ class _Debate:
     decision: WallDecided | None = None
 
 
-def pods(tx: Tx, *, since: float = 0.0, pipeline: str | None = None) -> list[View]:
+def pods(
+    tx: Tx,
+    *,
+    since: float = 0.0,
+    pipeline: str | None = None,
+    owners: Collection[str] | None = None,
+) -> list[View]:
     """One for each pod of each pipeline. Rates and figures are of the decided debates.
 
     `first_vote` sorts those that ended in agreement by what the blind first round had said:
@@ -43,7 +49,8 @@ def pods(tx: Tx, *, since: float = 0.0, pipeline: str | None = None) -> list[Vie
     found: dict[tuple[str, str], list[_Debate]] = {}
     for digest in graphs.digests(tx):
         graph = graphs.get(tx, digest).graph
-        if pipeline in (None, graph.name) and any(node.pod for node in graph.nodes.values()):
+        is_chosen = pipeline in (None, graph.name) and (owners is None or graph.owner in owners)
+        if is_chosen and any(node.pod for node in graph.nodes.values()):
             for debate in _debates(tx, digest, graph, since):
                 found.setdefault((graph.name, debate.node.stage), []).append(debate)
     return [_health(name, pod, debates) for (name, pod), debates in sorted(found.items())]

@@ -6,14 +6,14 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from sqlalchemy import bindparam, func, select, tuple_
+from sqlalchemy import bindparam, select, tuple_
 
 from podwall.base.errors import ConflictError, InputError, NotFoundError
 from podwall.core import events
 from podwall.core.values import Value
 from podwall.ledger import codec
 from podwall.ledger.schema import inbox
-from podwall.ledger.sql import Query, Row, Tx, upsert
+from podwall.ledger.sql import Query, Row, Tx, count_of, upsert
 
 Kind = Literal["question", "page"]
 _VALUES = tuple[Value, ...]
@@ -39,7 +39,7 @@ _ITEMS = select(*(inbox.c[name] for name in Item.__slots__))
 _THIS = inbox.c.id == bindparam("item")
 _GET = Query(_ITEMS.where(_THIS))
 _SOME = select(inbox.c.opened).where(inbox.c.opened.is_not(None)).limit(bindparam("most"))
-_COUNT = Query(select(func.count()).select_from(_SOME.subquery()))
+_COUNT = count_of(_SOME)
 _PUT = upsert(inbox)
 _CLOSE = Query(inbox.update().where(_THIS).values(opened=None, send_at=None))
 _DISMISS = Query(
@@ -99,6 +99,7 @@ def open_items(
     tx: Tx,
     *,
     owner: str | None = None,
+    owners: Collection[str] | None = None,
     run_id: str | None = None,
     kind: Kind | None = None,
     past: Item | None = None,
@@ -108,6 +109,8 @@ def open_items(
     query = _ITEMS.where(inbox.c.opened.is_not(None)).order_by(inbox.c.opened, inbox.c.id)
     if owner is not None:
         query = query.where(inbox.c.owner == owner)
+    if owners is not None:
+        query = query.where(inbox.c.owner.in_(owners))
     if run_id is not None:
         query = query.where(inbox.c.run == run_id)
     if kind is not None:
@@ -117,9 +120,10 @@ def open_items(
     return [_item_of(row) for row in tx.all(Query(query.limit(limit)))]
 
 
-def count_up_to(tx: Tx, most: int) -> int:
+def count_up_to(tx: Tx, most: int, owners: Collection[str] | None = None) -> int:
     """The number of open items, counted no further than `most`."""
-    number: int = tx.all(_COUNT, most=most)[0][0]
+    query = _COUNT if owners is None else count_of(_SOME.where(inbox.c.owner.in_(owners)))
+    number: int = tx.all(query, most=most)[0][0]
     return number
 
 

@@ -10,7 +10,7 @@ from podwall.base.errors import ConflictError, NotFoundError
 from podwall.core.values import Failure, Status, Value
 from podwall.ledger import codec
 from podwall.ledger.schema import events, runs, tombstones
-from podwall.ledger.sql import Query, Row, Tx
+from podwall.ledger.sql import Query, Row, Tx, count_of
 
 _IDS_PER_QUERY = 500  # ids in one query
 
@@ -35,7 +35,7 @@ SUMMARIES = select(*(runs.c[name] for name in RunSummary.__slots__))
 _GET = Query(SUMMARIES.where(runs.c.id == bindparam("run")))
 _PRUNED = Query(select(tombstones.c.status).where(tombstones.c.run == bindparam("run")))
 _SOME = select(runs.c.status).where(runs.c.status == bindparam("status")).limit(bindparam("most"))
-_COUNT = Query(select(func.count()).select_from(_SOME.subquery()))
+_COUNT = count_of(_SOME)
 _NEXT = {
     name: Query(select(func.min(runs.c[name])).where(runs.c[name] > bindparam("last")))
     for name in ("pipeline", "owner")
@@ -95,9 +95,10 @@ def tally(tx: Tx, pipelines: Collection[str], statuses: Collection[Status]) -> d
     return {Status(status): number for status, number in tx.all(Query(query))}
 
 
-def count_up_to(tx: Tx, status: Status, most: int) -> int:
+def count_up_to(tx: Tx, status: Status, most: int, owners: Collection[str] | None = None) -> int:
     """The number of runs with a status, counted no further than `most`, to stay cheap."""
-    number: int = tx.all(_COUNT, status=status.value, most=most)[0][0]
+    query = _COUNT if owners is None else count_of(_SOME.where(runs.c.owner.in_(owners)))
+    number: int = tx.all(query, status=status.value, most=most)[0][0]
     return number
 
 
@@ -131,6 +132,7 @@ def search(
     statuses: Collection[Status] = (),
     pipeline: str | None = None,
     owner: str | None = None,
+    owners: Collection[str] | None = None,
     since: float | None = None,
     before: float | None = None,
     past: RunSummary | None = None,
@@ -144,6 +146,8 @@ def search(
         query = query.where(runs.c.pipeline == pipeline)
     if owner is not None:
         query = query.where(runs.c.owner == owner)
+    if owners is not None:
+        query = query.where(runs.c.owner.in_(owners))
     if since is not None:
         query = query.where(runs.c.created >= since)
     if before is not None:

@@ -183,6 +183,21 @@ records = Table(
     Index("records_by_call", "call", unique=True),
 )
 
+# Who may use the console. `owners` is a JSON list, or None for every owner.
+users = Table(
+    "users",
+    metadata,
+    key("name"),
+    required("role"),
+    Column("owners", Text),
+    Column("removed", Double),
+)
+
+# Hashes of users' personal tokens, and of their browsers' sessions, which have an `until`.
+tokens = Table(
+    "tokens", metadata, key("id"), required("name"), required("digest"), Column("until", Double)
+)
+
 # The bus. `wiring` holds a `ChoreographySpec`, so that any process can deliver to it.
 choreographies = Table("choreographies", metadata, key("name"), required("wiring"))
 

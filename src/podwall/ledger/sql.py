@@ -16,6 +16,7 @@ from sqlalchemy import (
     ClauseElement,
     Column,
     Dialect,
+    Select,
     Table,
     TextClause,
     bindparam,
@@ -65,6 +66,10 @@ def _tables_of(statement: ClauseElement) -> frozenset[str] | None:
 def _null_if_added(element: Any, **_: Any) -> Any:
     is_added = isinstance(element, Column) and element.info.get("added")
     return cast(null(), element.type).label(element.name) if is_added else None
+
+
+def count_of(rows: Select[Any]) -> Query:
+    return Query(select(func.count()).select_from(rows.subquery()))
 
 
 def upsert(table: Table, *, overwrite: bool = True, keep: str | None = None) -> Query:

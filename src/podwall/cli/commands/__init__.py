@@ -45,6 +45,7 @@ GROUPS: dict[str, dict[str, tuple[str, str]]] = {
     "Deploy, and look after the ledger": {
         "check": ("check", "Tell whether new code fits the ledger's runs and contracts."),
         "contracts": ("contracts", "Push, pull or check contracts' schemas in Unity Catalog."),
+        "users": ("users", "List, add or remove the people who may use the console."),
         "verify": ("upkeep", "Check that no history has been changed or lost."),
         "prune": ("upkeep", "Remove old runs that have ended."),
         "export": ("export", "Append the ledger's history to Delta Lake tables."),

@@ -7,14 +7,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from podwall.base.errors import NotFoundError
 from podwall.cli import output
 from podwall.cli.app import load
-from podwall.cli.options import AppName, Broker, Drain, Engine, Json, Ledger, reading
+from podwall.cli.options import AppName, Broker, Drain, Engine, Json, Ledger, has_ledger, reading
 from podwall.cli.stopping import Stop
 from podwall.console import server
 from podwall.console.access import Access
-from podwall.console.app import console_app, create_app
+from podwall.console.app import console_app, whole_app
 from podwall.runtime import Runtime
 
 if TYPE_CHECKING:
@@ -22,7 +21,9 @@ if TYPE_CHECKING:
 
 Host = Annotated[
     str,
-    typer.Option("--host", metavar="ADDRESS", help="Any but loopback needs PODWALL_TOKEN."),
+    typer.Option(
+        "--host", metavar="ADDRESS", help="Any but loopback needs users or PODWALL_TOKEN."
+    ),
 ]
 Port = Annotated[
     int, typer.Option("--port", metavar="PORT", min=0, max=65_535, help="0 picks a free one.")
@@ -41,11 +42,12 @@ async def console(
     It needs none of the pipelines' code, and runs no stage: that is for a worker.
     """
     access = Access(_token())
-    with Stop() as stop, closing(server.listen(host, port, access)) as listener:
-        try:
-            with reading(ledger):
-                pass
-        except NotFoundError:
+    if exists := has_ledger(ledger):
+        with reading(ledger) as tx:
+            access.look_for_users(tx)
+    server.check_guarded(host, access)
+    with Stop() as stop, closing(server.listen(host, port)) as listener:
+        if not exists:
             output.warn(
                 "There was no ledger there, so this one is new. Name another with --ledger."
             )
@@ -69,9 +71,12 @@ async def serve(
     """
     loaded = load(app)
     options = {"ledger": ledger, "engine": engine, "broker": broker, "drain": drain}
-    with Stop() as stop, closing(server.listen(host, port, Access(_token()))) as listener:
+    access = Access(_token())
+    with Stop() as stop, closing(server.listen(host, port)) as listener:
         async with loaded.runtime(serve=loaded.served(), **options) as runtime:
-            await _serve(runtime, create_app(runtime, token=_token()), listener, stop, as_json)
+            await runtime._read(access.look_for_users)  # only the app may know its ledger
+            server.check_guarded(host, access)
+            await _serve(runtime, whole_app(runtime, access), listener, stop, as_json)
 
 
 def _token() -> str | None:

@@ -11,7 +11,7 @@ from podwall.base.errors import InputError, PodwallError
 from podwall.console.bodies import form_body
 from podwall.console.rendering import NAME_COOKIE, status_of, url
 from podwall.console.site import user_of
-from podwall.work.runs.starts import check_id
+from podwall.work.runs.requests import check_person
 
 Posted = dict[str, str]
 
@@ -27,13 +27,13 @@ async def act(
     """`do` acts and returns the address to redirect to. On an error, `show` redraws the form."""
     posted = await form_body(request)
     try:
-        by = user_of(request) or posted.get("by", "").strip()
+        by = user_of(request).name or posted.get("by", "").strip()
         if posted.get("action") not in _NAME_IS_OPTIONAL and not by:
             raise InputError("Give your name, which the ledger keeps.")
-        address = await do(posted, check_id(by or _NOBODY, "Your name"))
+        address = await do(posted, check_person(by or _NOBODY, "Your name"))
     except PodwallError as error:
         return await run_in_threadpool(show, status_of(error), error=str(error), posted=posted)
     response = RedirectResponse(address, 303)
-    if by:
+    if by and not user_of(request).name:
         response.set_cookie(NAME_COOKIE, quote(by), _YEAR, path=url(request), httponly=True)
     return response

@@ -1,25 +1,27 @@
 """The inbox: a list of what is open, beside one question or page."""
 
 from functools import partial
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Query, Request, Response
+from fastapi.responses import JSONResponse
 
-from podwall.base.errors import InputError
+from podwall.base.errors import InputError, NotFoundError
 from podwall.console.calls import call_around
 from podwall.console.forms import form_of, value_of
 from podwall.console.pages.actions import Posted, act
 from podwall.console.pages.choices import choices_of
 from podwall.console.pages.runs import Name
+from podwall.console.permissions import sees_run, visible_entry
 from podwall.console.rendering import page, url
-from podwall.console.site import site_of
+from podwall.console.site import site_of, user_of
 from podwall.core.graph import Role
 from podwall.core.state import Step
 from podwall.investigate import views
 from podwall.investigate.loop_tools import tools_of
 from podwall.investigate.transcript import approval
 from podwall.investigate.why import source
-from podwall.ledger import history, inbox
+from podwall.ledger import history, inbox, payloads
 from podwall.ledger.analysis import RunAnalysis
 from podwall.ledger.sql import Tx
 
@@ -32,8 +34,15 @@ _ROWS = 25
 @router.get("/inbox")
 @router.get("/inbox/{item}")
 def read_inbox(
-    request: Request, item: str = "", owner: Name = "", kind: Kind = "", past: Name = ""
+    request: Request,
+    item: str = "",
+    owner: Name = "",
+    kind: Kind = "",
+    past: Name = "",
+    about: Annotated[int | None, Query(ge=0)] = None,
 ) -> Response:
+    if about is not None:
+        return site_of(request).read(partial(_whole_value, request, item, about))
     return _show(request, item, owner, kind, past)
 
 
@@ -52,9 +61,20 @@ async def act_on_item(request: Request, item: str, owner: Name = "", kind: Kind 
             await site.runtime.answer(item, _decision(posted, detail), by=by)
             return url(request, "inbox", item, owner=owner, kind=kind)
         answer = value_of(form_of(detail["schema"], "Answer"), posted)
-        return url(request, "runs", (await site.runtime.answer(item, answer, by=by)).id)
+        run = (await site.runtime.answer(item, answer, by=by)).id
+        if await site.read_async(lambda tx: sees_run(tx, user_of(request), run)):
+            return url(request, "runs", run)
+        return url(request, "inbox", item, owner=owner, kind=kind)
 
     return await act(request, do, partial(_show, request, item, owner, kind, ""))
+
+
+def _whole_value(request: Request, item: str, index: int, tx: Tx) -> Response:
+    """Whoever is asked needs all of a value, even if its run is not theirs to read."""
+    values = visible_entry(tx, user_of(request), item).about
+    if index >= len(values):
+        raise NotFoundError(f"The entry {item} shows no value {index}.")
+    return JSONResponse(payloads.shown(tx, values[index]))
 
 
 def _decision(posted: Posted, question: views.View) -> dict[str, Any]:
@@ -69,11 +89,17 @@ def _show(
     request: Request, item: str, owner: str, kind: Kind, past: str, status: int = 200, **values: Any
 ) -> Response:
     def show(tx: Tx) -> Response:
-        last = inbox.get(tx, past) if past else None
+        user = user_of(request)
+        last = visible_entry(tx, user, past) if past else None
         items = inbox.open_items(
-            tx, owner=owner or None, kind=kind or None, past=last, limit=_ROWS + 1
+            tx,
+            owner=owner or None,
+            owners=user.owners,
+            kind=kind or None,
+            past=last,
+            limit=_ROWS + 1,
         )
-        opened = inbox.get(tx, item) if item else next(iter(items), None)
+        opened = visible_entry(tx, user, item) if item else next(iter(items), None)
         listed = items[:_ROWS]
         if opened and opened.opened and opened not in listed:  # a link may lead past this page
             listed.append(opened)
@@ -87,14 +113,14 @@ def _show(
             chosen={"owner": owner, "kind": kind},
             past=past,
             item=opened,
-            **(_detail(request, tx, opened) if opened else {}),
+            **(_detail(tx, opened) if opened else {}),
             **values,
         )
 
     return site_of(request).read(show)
 
 
-def _detail(request: Request, tx: Tx, item: inbox.Item) -> dict[str, Any]:
+def _detail(tx: Tx, item: inbox.Item) -> dict[str, Any]:
     if item.run is None:
         return dict.fromkeys(("run", "about", "form", "answered_by")) | {"debates": []}
     analysis, schema = (
@@ -104,7 +130,7 @@ def _detail(request: Request, tx: Tx, item: inbox.Item) -> dict[str, Any]:
     answer = analysis.answers.get(item.subject)
     step = analysis.state.steps.get(item.subject) if item.kind == "question" else None
     is_approval = step is not None and step.node.role is Role.APPROVAL
-    return (_approval(request, tx, analysis, step) if step and is_approval else {}) | {
+    return (_approval(tx, analysis, step) if step and is_approval else {}) | {
         "run": analysis.history.summary,
         "about": [source(tx, analysis, value) for value in item.about],
         "form": None if schema is None else form_of(schema, "Answer"),
@@ -116,7 +142,7 @@ def _detail(request: Request, tx: Tx, item: inbox.Item) -> dict[str, Any]:
     }
 
 
-def _approval(request: Request, tx: Tx, analysis: RunAnalysis, step: Step) -> dict[str, Any]:
+def _approval(tx: Tx, analysis: RunAnalysis, step: Step) -> dict[str, Any]:
     call, graph = call_around(analysis, step.id), analysis.history.graph
     assert call is not None
     tools = tools_of(graph, call.step.node)
@@ -133,5 +159,4 @@ def _approval(request: Request, tx: Tx, analysis: RunAnalysis, step: Step) -> di
         "loop_step": call.step.id,
         "loop_name": call.step.node.stage,
         "undoing": undoing,
-        "whole": url(request, "runs", analysis.id, arguments=call.position),
     }

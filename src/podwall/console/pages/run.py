@@ -12,9 +12,10 @@ from podwall.console.pages.actions import Posted, act
 from podwall.console.pages.choices import choices_of, form_for, signal_forms
 from podwall.console.pages.debate import show_debate
 from podwall.console.pages.version import show_version
+from podwall.console.permissions import run_of, sees, sees_run
 from podwall.console.rendering import page, url
 from podwall.console.run_graph import NodeStates, run_graph_of
-from podwall.console.site import site_of
+from podwall.console.site import site_of, user_of
 from podwall.console.timeline import timeline_of
 from podwall.console.transcripts import transcripts_page
 from podwall.core.events import Finding, Progress
@@ -26,6 +27,7 @@ from podwall.investigate.why import why
 from podwall.ledger import history, inbox, liveness
 from podwall.ledger.analysis import RunAnalysis
 from podwall.ledger.sql import Tx
+from podwall.ledger.users import User
 
 router = APIRouter()
 Number = Annotated[int | None, Query(ge=0, le=10**9)]
@@ -36,8 +38,7 @@ _VERSIONS = 100
 @router.get("/runs/{run:path}")
 def read_run(
     request: Request,
-    run: str,
-    id: str = "",
+    id: str = "",  # in place of the path: `run_of` has read both
     pod: str | None = None,
     version: Number = None,
     against: Number = None,
@@ -50,7 +51,7 @@ def read_run(
     reply: Number = None,
 ) -> Response:
     def show(tx: Tx) -> Response:
-        analysis = RunAnalysis(history.load(tx, run or id))
+        analysis = RunAnalysis(history.load(tx, run_of(request)))
         if pod is not None:
             return show_debate(request, tx, analysis, pod)
         if version is not None:
@@ -72,8 +73,8 @@ def read_run(
 
 
 @router.post("/runs/{run:path}")
-async def act_on_run(request: Request, run: str, id: str = "") -> Response:
-    site, run = site_of(request), run or id
+async def act_on_run(request: Request, id: str = "") -> Response:
+    site, run = site_of(request), run_of(request)
 
     async def do(posted: Posted, by: str) -> str:
         match posted.get("action"):
@@ -117,6 +118,18 @@ async def _signal_or_resolve(request: Request, run: str, posted: Posted, by: str
         )
 
 
+def _without_others(tx: Tx, user: User, found: views.View) -> views.View:
+    """`why` also tells of things outside the run, which may be other owners'."""
+    for one in found["fallbacks"]:
+        if one["origin"] and not sees_run(tx, user, one["origin"]["run"]):
+            one["origin"] = None
+    return found | {
+        "breakers": found["breakers"] if sees(user, None) else [],
+        "next": found["next"] if sees(user, None) else [],
+        "pages": [one for one in found["pages"] if sees(user, one["owner"])],
+    }
+
+
 def _show(
     request: Request,
     tx: Tx,
@@ -130,7 +143,8 @@ def _show(
     reply: int | None = None,
     **values: Any,
 ) -> Response:
-    found, run, steps = why(tx, analysis.history), analysis.history.summary, analysis.state.steps
+    found = _without_others(tx, user_of(request), why(tx, analysis.history))
+    run, steps = analysis.history.summary, analysis.state.steps
     # A loop's own steps are in its transcript, which links to their versions.
     versions = [
         one

@@ -6,13 +6,15 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Request, Response
 
 from podwall.base.errors import InputError
+from podwall.console.permissions import sees, visible_run
 from podwall.console.rendering import MAX_COUNTED, page
-from podwall.console.site import site_of
+from podwall.console.site import site_of, user_of
 from podwall.core.values import ENDED, Status
 from podwall.investigate.views import View
 from podwall.ledger import inbox, runs
 from podwall.ledger.runs import RunSummary
 from podwall.ledger.sql import Tx
+from podwall.ledger.users import User
 
 router = APIRouter()
 Name = Annotated[str, Query(pattern=r"^[^\x00]*$", max_length=500)]
@@ -36,12 +38,13 @@ def list_runs(
     chosen |= {"since": since, "until": until}
 
     def show(tx: Tx) -> Response:
-        found = search(tx, **chosen, past=past, limit=_ROWS + 1)
+        user = user_of(request)
+        found = search(tx, user, **chosen, past=past, limit=_ROWS + 1)
         is_narrowed = any((status, pipeline, since, until, past))
         options = {
             "status": list(Status),
-            "pipeline": runs.names(tx, "pipeline", _NAMES),
-            "owner": runs.names(tx, "owner", _NAMES),
+            "pipeline": pipeline_names(tx, user, _NAMES),
+            "owner": runs.names(tx, "owner", _NAMES) if user.owners is None else [*user.owners],
             "since": list(_AGES),
         }
         return page(
@@ -53,15 +56,28 @@ def list_runs(
             past=past,
             chosen=chosen,
             options=options,
-            counts={s: runs.count_up_to(tx, s, MAX_COUNTED) for s in Status if s not in ENDED},
-            urgent=None if is_narrowed else _urgent(tx, owner or None),
+            counts={
+                s: runs.count_up_to(tx, s, MAX_COUNTED, user.owners)
+                for s in Status
+                if s not in ENDED
+            },
+            urgent=None if is_narrowed else _urgent(tx, user, owner or None),
         )
 
     return site_of(request).read(show)
 
 
 def search(
-    tx: Tx, *, status: str, pipeline: str, owner: str, since: str, until: str, past: str, limit: int
+    tx: Tx,
+    user: User,
+    *,
+    status: str,
+    pipeline: str,
+    owner: str,
+    since: str,
+    until: str,
+    past: str,
+    limit: int,
 ) -> list[RunSummary]:
     """An empty text is no filter."""
     if status and status not in set(Status):
@@ -71,11 +87,20 @@ def search(
         statuses=[Status(status)] if status else (),
         pipeline=pipeline or None,
         owner=owner or None,
+        owners=user.owners,
         since=_moment(tx, since, "since"),
         before=_moment(tx, until, "until"),
-        past=runs.get(tx, past) if past else None,
+        past=visible_run(tx, user, past) if past else None,
         limit=limit,
     )
+
+
+def pipeline_names(tx: Tx, user: User, most: int) -> list[str]:
+    """Those whose latest run the user may see."""
+    names = runs.names(tx, "pipeline", most)
+    if user.owners is None:
+        return names
+    return [name for name in names if sees(user, runs.search(tx, pipeline=name, limit=1)[0].owner)]
 
 
 def _moment(tx: Tx, given: str, name: str) -> float | None:
@@ -91,13 +116,15 @@ def _moment(tx: Tx, given: str, name: str) -> float | None:
         ) from None
 
 
-def _urgent(tx: Tx, owner: str | None) -> View:
+def _urgent(tx: Tx, user: User, owner: str | None) -> View:
     """A few each of stuck runs, questions and pages. A stuck run's page is not listed again."""
     most = _URGENT_COUNTED
-    stuck = runs.search(tx, statuses=[Status.STUCK], limit=MAX_COUNTED if owner else most)
+    stuck = runs.search(
+        tx, statuses=[Status.STUCK], owners=user.owners, limit=MAX_COUNTED if owner else most
+    )
     stuck = [run for run in stuck if owner in (None, run.owner)]
-    questions = inbox.open_items(tx, owner=owner, kind="question", limit=most)
-    pages = inbox.open_items(tx, owner=owner, kind="page", limit=most)
+    questions = inbox.open_items(tx, owner=owner, owners=user.owners, kind="question", limit=most)
+    pages = inbox.open_items(tx, owner=owner, owners=user.owners, kind="page", limit=most)
     is_capped = max(len(stuck), len(questions), len(pages)) >= most
     stuck_ids = {run.id for run in stuck}
     pages = [item for item in pages if item.run not in stuck_ids]

@@ -5,6 +5,7 @@ A request commits together with a wake-up, so it is carried out even if no worke
 
 import getpass
 import json
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -26,10 +27,18 @@ from podwall.work.outside_values import as_json, check_against, check_spelling, 
 from podwall.work.runs.starts import check_id
 from podwall.work.worker_context import WorkerContext
 
+_JOINER = re.compile("[\u200c\u200d]")
+
+
+def check_person(name: str, of: str) -> str:
+    """Like an id, but Persian and Indic names are spelt with joiners, which Python cannot print."""
+    check_id(_JOINER.sub(" ", name) if isinstance(name, str) else name, of)
+    return name
+
 
 def author_of(by: str | None) -> Author:
     if by is not None:
-        return Author(check_id(by, "The name of who acts"))
+        return Author(check_person(by, "The name of who acts"))
     try:
         return Author(getpass.getuser())
     except (KeyError, OSError):  # a container's user may have no name

@@ -1,13 +1,27 @@
 """Format 2. It only adds, so no row of format 1 is rewritten."""
 
 from alembic import op
-from sqlalchemy import Column, Text, text
+from sqlalchemy import Column, Double, Text, text
 
 revision = "0002"
 down_revision = "0001"
 
 
 def upgrade() -> None:
+    op.create_table(
+        "users",
+        Column("name", Text, primary_key=True),
+        Column("role", Text, nullable=False),
+        Column("owners", Text),
+        Column("removed", Double),
+    )
+    op.create_table(
+        "tokens",
+        Column("id", Text, primary_key=True),
+        Column("name", Text, nullable=False),
+        Column("digest", Text, nullable=False),
+        Column("until", Double),
+    )
     op.add_column("workers", Column("engine", Text))
     op.add_column("inbox", Column("sent_to", Text))
     op.add_column("inbox", Column("closed_by", Text))
