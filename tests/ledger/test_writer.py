@@ -92,3 +92,14 @@ def test_rows_that_wait_for_the_commit_are_seen_by_their_own_transaction(databas
         for raw in raws:
             payloads.put(tx, digest_of(raw), raw)
         assert [payloads.raw(tx, digest_of(raw)) for raw in raws] == raws
+
+
+async def test_a_deferred_write_goes_just_before_the_next_one_or_the_close(ledger_location):
+    ledger, order = Ledger(Database(ledger_location)), []
+    ledger.writer.defer(lambda tx: order.append("deferred"))
+    await ledger.read(lambda tx: None)
+    assert not order
+    await ledger.write(lambda tx: order.append("next"))
+    ledger.writer.defer(lambda tx: order.append("last"))
+    await ledger.close()
+    assert order == ["deferred", "next", "last"]

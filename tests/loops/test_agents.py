@@ -402,6 +402,24 @@ async def test_a_fallback_model_serves(sandbox):
     assert (await sandbox.run(around(agent), "Go")).output == "Second."
 
 
+async def test_a_model_after_a_rejected_reply_gets_the_tokens_that_the_first_one_held(sandbox):
+    def is_rejected(response: ModelResponse) -> bool:
+        return response.text == "First."
+
+    model = FallbackModel(Script("First."), Script("Second."), fallback_on=is_rejected)
+    run = await sandbox.run(around(Agent(model), tokens=1000), "Go")
+    assert run.output == "Second."
+    settled = [one async for one in sandbox.events(run.id) if one.kind == "tokens_settled"]
+    assert [one.data["tokens"] for one in settled] == [110, 110]
+
+
+async def test_an_endpoint_s_open_breaker_stops_a_request(sandbox):
+    model = Script(refusing(503))
+    run = await sandbox.run(around(Agent(model), retry=Retry(20)), "Go")
+    assert run.error.kind == "breaker_open"
+    assert len(model.requests) == Breaker("any").failures
+
+
 async def test_a_breaker_holds_for_each_request(sandbox):
     model = Script(refusing(503))
     whole = around(Agent(model), retry=Retry(5), breaker=Breaker("llm", failures=2))

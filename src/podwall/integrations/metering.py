@@ -84,17 +84,27 @@ def breaker_named(name: str) -> Breaker:
     return Breaker(re.sub(r"[^\w.:/@+-]", "_", name)[:NAME_LENGTH])
 
 
+def call_of(breaker: Breaker | None, after: Reservation | None = None) -> BreakerCall | None:
+    """None outside a Runtime. The commit that grants the reservation also reads the breaker."""
+    budget = token_budget()
+    if breaker is None or budget is None:
+        return None
+    breaker_call = BreakerCall(budget.attempt, breaker)
+    if after is not None:
+        after.with_grant = breaker_call.read
+    return breaker_call
+
+
 @asynccontextmanager
 async def through_breaker(
-    breaker: Breaker | None, is_outage: Callable[[Exception], bool]
+    breaker_call: BreakerCall | None, is_outage: Callable[[Exception], bool]
 ) -> AsyncIterator[None]:
     """Raise a `Fault` if the breaker is open. Otherwise run the block, and count its outcome."""
     budget = token_budget()
-    if breaker is None or budget is None:
+    if breaker_call is None or budget is None:
         yield
         return
     attempt = budget.attempt
-    breaker_call = BreakerCall(attempt, breaker)
     succeeded: bool | None = None
     async with breaker_call.admitted():
         try:
@@ -108,5 +118,7 @@ async def through_breaker(
             raise
         finally:
             count = partial(breaker_call.count, succeeded=succeeded)
-            # Not awaited, so that a cancelled call counts too. Later writes queue behind it.
-            attempt.worker.ledger.write(count, retry_forever=True).cancel()
+            if succeeded and budget.ends_with_reply:
+                attempt.worker.ledger.writer.defer(count)
+            else:  # not awaited, so that a cancelled call counts too. Later writes queue behind it
+                attempt.worker.ledger.write(count, retry_forever=True).cancel()

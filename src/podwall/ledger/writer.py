@@ -43,6 +43,8 @@ class Writer:
         # On a server, batches would take run locks in conflicting orders and deadlock.
         self._batch = _BATCH if database.path else 1
         self._queue: SimpleQueue[Write | None] = SimpleQueue()
+        self._deferred: list[Write] = []
+        self._order = threading.Lock()  # so that no write overtakes a deferred one
         self._connection = KeptConnection()
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._serve, name="podwall-ledger", daemon=True)
@@ -53,13 +55,27 @@ class Writer:
         if self._closing.is_set():
             write.done(None, LedgerError("The Runtime is closed."))
         else:
-            self._queue.put(write)
+            self._enqueue(write)
+
+    def defer(self, apply: Callable[[Tx], object]) -> None:
+        """Queue a write only when the next one comes, so that the two can share a commit.
+
+        It is for a write that nobody waits for, and that another is sure to follow soon.
+        """
+        with self._order:
+            self._deferred.append(Write(apply, lambda *_: None, retry_forever=True, on_loop=False))
 
     def close(self) -> None:
         """Blocks until what is queued has had one more try."""
         self._closing.set()
-        self._queue.put(None)
+        self._enqueue(None)
         self._thread.join()
+
+    def _enqueue(self, write: Write | None) -> None:
+        with self._order:
+            for each in (*self._deferred, write):
+                self._queue.put(each)
+            self._deferred.clear()
 
     def _serve(self) -> None:
         while True:

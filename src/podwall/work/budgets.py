@@ -12,6 +12,7 @@ from podwall.base.errors import BudgetError, ConflictError, CutShort
 from podwall.core import budget
 from podwall.core.admission import refusal
 from podwall.core.commands import Call
+from podwall.core.graph import Role
 from podwall.ledger.journal import Author
 from podwall.ledger.sql import Tx
 from podwall.work.programs import Code
@@ -50,6 +51,11 @@ class TokenBudget:
         node = self.attempt.call.node
         return bool(node.pod or node.caps or self.attempt.code.graph.tokens)
 
+    @property
+    def ends_with_reply(self) -> bool:
+        """Whether the attempt is one model request, whose ending's commit can settle it too."""
+        return self.attempt.call.node.role is Role.REQUEST
+
     def reserve(self, tokens: int, *, at_least: int | None = None) -> "Reservation":
         most = _amount(tokens, "reserve")
         least = most if at_least is None else min(_amount(at_least, "at_least="), most)
@@ -82,6 +88,7 @@ class Reservation:
         self._attempt, self._ledger = token_budget.attempt, token_budget.attempt.worker.ledger
         self._grant: _Grant | None = None
         self._used: int | None = None
+        self.with_grant: Callable[[Tx], None] | None = None  # runs in the commit that grants it
         self.usage: budget.Usage | None = None  # for traces: only `used` is charged
 
     def used(self, tokens: int) -> None:
@@ -90,8 +97,11 @@ class Reservation:
     async def __aenter__(self) -> Self:
         return self._enter(await self._on_worker_loop(self._acquire(self._held_by_enclosing())))
 
-    async def __aexit__(self, *_: object) -> None:
-        await self._on_worker_loop(self._write(self._release()))
+    async def __aexit__(self, *raised: object) -> None:
+        if not any(raised) and self._token_budget.ends_with_reply:
+            self._ledger.writer.defer(self._release())
+        else:
+            await self._on_worker_loop(self._write(self._release()))
 
     def __enter__(self) -> Self:
         own, ledger = self._held_by_enclosing(), self._ledger
@@ -176,6 +186,8 @@ class Reservation:
             return None
         seq = run.state.seq + 1
         run.append(tx, reserved(tokens), attempt.author)
+        if self.with_grant is not None:
+            self.with_grant(tx)
         return _Grant(seq, tokens)
 
     def _settle(self, tx: Tx, seq: int, tokens: int, usage: budget.Usage | None = None) -> None:

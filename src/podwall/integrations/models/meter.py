@@ -22,6 +22,7 @@ from podwall.integrations.metering import (
     DEFAULT_OUTPUT,
     PER_FILE,
     breaker_of,
+    call_of,
     piece_bound,
     prompt_bound,
     record_usage,
@@ -135,14 +136,16 @@ class _Metered(WrapperModel):
         prompt = _history_bound(messages, self._metering) + _request_bound(messages, prepared)
         output = limit or DEFAULT_OUTPUT
         breaker = breaker_of(self.model_name, self.base_url) if self._metering.by_endpoint else None
-        async with budget.reserve(prompt + output, at_least=prompt + _LEAST_OUTPUT) as reservation:
+        reservation = budget.reserve(prompt + output, at_least=prompt + _LEAST_OUTPUT)
+        breaker_call = call_of(breaker, after=reservation)
+        async with reservation:
             if budget.is_capped:
                 room = reservation.tokens - prompt
                 _clamp(self.wrapped, request.settings, room)
                 self._metering.own_limit = limit if room == limit else None
             sent = False
             try:
-                async with through_breaker(breaker, is_outage):
+                async with through_breaker(breaker_call, is_outage):
                     sent = True
                     yield request
             except BaseException as error:

@@ -25,7 +25,7 @@ from podwall.define.annotations import NoneType, union
 from podwall.define.context import CURRENT
 from podwall.define.functions import hints_of
 from podwall.define.policies import Breaker
-from podwall.integrations.metering import through_breaker, token_budget
+from podwall.integrations.metering import call_of, through_breaker, token_budget
 from podwall.integrations.models.faults import is_outage, translate
 from podwall.integrations.models.meter import Metering
 
@@ -69,7 +69,7 @@ class Runner:
 
     async def _run(self, prompt: Any, deps: Any, breaker: Breaker | None, options: Any) -> Any:
         try:
-            async with through_breaker(breaker, is_outage):
+            async with through_breaker(call_of(breaker), is_outage):
                 result = await self.agent.run(
                     prompt,
                     deps=deps,

@@ -20,13 +20,20 @@ class BreakerCall:
         self._attempt, self._breaker = attempt, breaker
         self._ledger = attempt.worker.ledger
         self._generation = -1
+        self._circuit: Circuit | None = None
+
+    def read(self, tx: Tx) -> None:
+        """Run this in a transaction just before `admitted`, which then needs none of its own."""
+        self._circuit = breakers.circuit(tx, self._breaker.name)
 
     @asynccontextmanager
     async def admitted(self) -> AsyncIterator[None]:
         """Raises a `Fault` if the breaker is open. Afterwards, write `count`."""
         name, clock = self._breaker.name, self._attempt.worker.clock
-        circuit = await self._ledger.read(lambda tx: breakers.circuit(tx, name), retry_forever=True)
-        admitted = rules.admit(circuit, clock.now())
+        if self._circuit is None:
+            await self._ledger.read(self.read, retry_forever=True)
+        assert self._circuit is not None
+        admitted = rules.admit(self._circuit, clock.now())
         if admitted and admitted.position is CircuitState.HALF_OPEN:  # callers race for the probe
             admitted = await self._ledger.write(self._claim_probe, retry_forever=True)
         if admitted is None:
