@@ -3,12 +3,14 @@
     python -m tests.examples.support_kills FOLDER ENGINE
 
 Each moment gets a folder, a ledger and two workers. The first dies at that moment, and the second
-takes over. They are forks of this process, which has done the imports.
+takes over. They are forks of this process, which has done the imports by making one whole run.
 """
 
 import asyncio
+import gc
 import itertools
 import json
+import logging
 import multiprocessing
 import os
 import signal
@@ -20,6 +22,7 @@ from pathlib import Path
 from podwall import Runtime
 from podwall.ledger import history, runs
 from podwall.ledger.database import Database
+from podwall.work.calls.attempt import Attempt
 from tests.cli.shell import ROOT
 
 EXAMPLE = ROOT / "examples/support"
@@ -29,6 +32,8 @@ import scripted_model  # noqa: E402
 from shop import Shop  # noqa: E402
 
 FORKS = multiprocessing.get_context("fork")
+# Calls that run side by side share commits by chance, so a number can miss these two moments.
+AROUND_THE_MAIL = ("unsent", "sent")
 
 
 def note(**what):
@@ -41,22 +46,44 @@ def counted_reply(messages, info):
     return scripted_model.reply(messages, info)
 
 
-def die_at(moment):
-    """Moments lie just before and just after each commit."""
-    moments, write = itertools.count(), Database.write
+def outside(name):
+    """What changes with each request, refund, compensation and e-mail."""
+    files = filter(Path.exists, map(Path, ("shop.db", "notes.jsonl")))
+    return [file.stat().st_mtime_ns for file in files], is_mailed(name)
 
-    def pass_by():
-        if next(moments) == moment:
+
+def is_mailed(name):
+    return f'{name}"' in Path("../outbox.jsonl").read_text()
+
+
+def die_at(moment, name):
+    """A moment lies just after each commit, and just before each that follows an effect.
+
+    Before any other commit, a kill would leave the same as it does after the last one.
+    """
+    moments, seen = itertools.count(), outside(name)
+    write, invoke = Database.write, Attempt.invoke
+
+    def pass_by(now):
+        if now == moment:
             os.kill(os.getpid(), signal.SIGKILL)
 
     @contextmanager
     def mortal_write(self, *arguments):
+        nonlocal seen
         with write(self, *arguments) as tx:
             yield tx
-            pass_by()
-        pass_by()
+            if seen != (seen := outside(name)):
+                pass_by(next(moments))
+        pass_by(next(moments))
 
-    Database.write = mortal_write
+    async def mortal_invoke(self, *arguments):
+        pass_by("unsent" if self.call.node.irreversible else None)
+        result = await invoke(self, *arguments)
+        pass_by("sent" if self.call.node.irreversible else None)
+        return result
+
+    Database.write, Attempt.invoke = mortal_write, mortal_invoke
 
 
 def state_of_run():
@@ -80,15 +107,14 @@ async def see_through(engine, name):
                     note(refunds_before_undoing=shop.refunds())
                     await runtime.resolve("r", "send_email", keep=True, by="test")
                     continue
-                note(in_doubt=True)
-                outbox = Path("../outbox.jsonl").read_text()
-                finding = {"result": "Sent."} if f'{name}"' in outbox else {"not_done": True}
+                finding = {"result": "Sent."} if is_mailed(name) else {"not_done": True}
+                note(found=next(iter(finding)))
                 await runtime.resolve("r", "send_email", **finding, by="test")
         note(failed_at=run.error.stage, refunds=shop.refunds())
 
 
 def first_life(engine, name, moment):
-    die_at(moment)
+    die_at(moment, name)
     asyncio.run(see_through(engine, name))
 
 
@@ -109,10 +135,16 @@ def both_lives(folder, engine, moment):
 
 def main(folder, engine):
     scripted_model.MODEL.function = counted_reply
+    logging.getLogger("podwall").setLevel(logging.ERROR)  # every run fails, on purpose
+    (first := folder / "first").mkdir()
+    os.chdir(first)
+    asyncio.run(see_through("local", first.name))  # Temporal's threads would not survive a fork
     if engine != "local":
         import podwall.engines.temporal.engine  # noqa: F401
+    gc.freeze()  # or each fork would copy the memory that its collector visits
     # Most of a takeover on Temporal is waiting for a heartbeat that does not come.
-    at_once, moments, running, codes = 3 if engine == "local" else 10, itertools.count(), {}, set()
+    at_once, running, codes = 3 if engine == "local" else 10, {}, set()
+    moments = itertools.chain(AROUND_THE_MAIL, itertools.count())
     while running or not codes - {0}:
         while len(running) < at_once and not codes - {0}:
             process = FORKS.Process(target=both_lives, args=(folder, engine, next(moments)))

@@ -56,20 +56,23 @@ def test_a_kill_at_any_write_repeats_no_finished_request_and_no_effect(tmp_path,
         command = [sys.executable, "-m", "tests.examples.support_kills", tmp_path, engine]
         subprocess.run(command, cwd=ROOT, env=os.environ | env, check=True)
 
-    mails, finished, doubts = Counter(one["subject"] for one in lines_of(outbox)), set(), 0
+    mails, finished, findings = Counter(one["subject"] for one in lines_of(outbox)), set(), {}
     for folder in tmp_path.glob("T-*"):
         notes = lines_of(folder / "notes.jsonl")
         [kill] = [place for place, note in enumerate(notes) if "killed_with" in note]
         sealed = notes[kill]["killed_with"]
         assert [n["request"] for n in notes[kill:] if "request" in n] == [*range(sealed, 4)], folder
-        landed = [
-            note["refunds_before_undoing"] for note in notes if "refunds_before_undoing" in note
-        ]
-        assert landed[0] == [["B1", 480, False], ["B2", 60, False]], folder
         undone = [["B1", 480, True], ["B2", 60, True]]
         assert notes[-1] == {"failed_at": "close_ticket", "refunds": undone}, folder
-        assert mails[f"Ticket {folder.name}"] == 1, folder
+        found = findings[folder.name] = next((n["found"] for n in notes if "found" in n), None)
+        if found == "not_done":  # the model is told, and does not try again
+            assert mails[f"Ticket {folder.name}"] == 0, folder
+        else:
+            assert mails[f"Ticket {folder.name}"] == 1, folder
+            landed = next(
+                n["refunds_before_undoing"] for n in notes if "refunds_before_undoing" in n
+            )
+            assert landed == [["B1", 480, False], ["B2", 60, False]], folder
         finished.add(sealed)
-        doubts += any("in_doubt" in note for note in notes)
     assert finished == {0, 1, 2, 3, 4}
-    assert doubts
+    assert (findings["T-unsent"], findings["T-sent"]) == ("not_done", "result")
