@@ -163,3 +163,16 @@ def test_it_cannot_be_run_without_a_pipeline():
 
 def test_only_a_graph_that_has_one_needs_the_newer_rules():
     assert [program_of(each).graph.rules for each in (plain, around(None))] == [1, 2]
+
+
+@pytest.mark.parametrize(
+    "misuse",
+    [
+        lambda: orchestrator(in_timeout),
+        lambda: orchestrator([double], 5),
+        lambda: orchestrator(uses=[double]),
+    ],
+)
+def test_without_its_two_options_the_decorator_shows_how_to_write_them(misuse):
+    with pytest.raises(DefinitionError, match=rf"{re.escape(__file__)}:\d+: .*uses=.*at_most=N"):
+        misuse()

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import replace
-from typing import Any, Protocol, TypeVar, TypeVarTuple
+from functools import wraps
+from typing import Any, ParamSpec, Protocol, TypeVar, TypeVarTuple
 
 from podwall.base.errors import DefinitionError, PodwallError
 from podwall.core.graph import Block, Node, NodeKind, Source
@@ -14,6 +15,7 @@ from podwall.define.policies import count
 from podwall.define.refs import Ref
 from podwall.define.wiring import Wireable
 
+P = ParamSpec("P")
 R = TypeVar("R")
 Ts = TypeVarTuple("Ts")
 
@@ -82,6 +84,22 @@ class _OrchestratorMaker(Protocol):
     def __call__(self, fn: Callable[[*Ts], Coroutine[Any, Any, R]], /) -> Orchestrator[R, *Ts]: ...
 
 
+def _never_bare(decorator: Callable[P, R]) -> Callable[P, R]:
+    """`@stage` and `@pipeline` work bare, so people try it. Python's own error would not help."""
+
+    @wraps(decorator)
+    def checked(*by_position: P.args, **options: P.kwargs) -> R:
+        if by_position or not options.keys() >= {"uses", "at_most"}:
+            raise DefinitionError(
+                f"{users_line()}: an orchestrator must say what it may call, and how many calls "
+                "it may make. Write @orchestrator(uses=[...], at_most=N)."
+            )
+        return decorator(*by_position, **options)
+
+    return checked
+
+
+@_never_bare
 def orchestrator(
     *, uses: Sequence[object], at_most: int, name: str | None = None
 ) -> _OrchestratorMaker:
