@@ -164,7 +164,7 @@ async def test_what_runs_is_what_was_checked_and_approved(sandbox, name):
 async def test_an_answer_says_yes_or_no_and_changes_nothing(sandbox, answer):
     await sandbox.run(Desk(call("refund", order="A1", amount=500)).pipeline, "ticket")
     [question] = await sandbox.inbox()
-    with pytest.raises(ContractError):
+    with pytest.raises(ContractError, match=r'Answer \{"approved": true'):
         await sandbox.answer(question.id, answer, by="test")
 
 

@@ -14,7 +14,7 @@ from podwall.base.shell import command
 from podwall.core import events
 from podwall.core.admission import refusal, refused, stuck_steps
 from podwall.core.events import Event, Finding
-from podwall.core.graph import Node, NodeKind
+from podwall.core.graph import Node, NodeKind, Role
 from podwall.core.state import RunState
 from podwall.define import decimals
 from podwall.define.contracts import Payload
@@ -26,6 +26,9 @@ from podwall.ledger.sql import Tx
 from podwall.work.outside_values import as_json, check_against, check_spelling, takes_bytes
 from podwall.work.runs.starts import check_id
 from podwall.work.worker_context import WorkerContext
+
+_HOW_TO_APPROVE = ' Answer {"approved": true}, or {"approved": false, "note": "TEXT"}.'
+
 
 _JOINER = re.compile("[\u200c\u200d]")
 
@@ -127,7 +130,8 @@ class Requests:
                     contract.seal(contract.parse(payload.raw))
                 check_against(spec, json.loads(payload.raw))
             except ContractError as error:
-                raise ContractError(f"{what} is no valid {spec.label}: {error}.") from None
+                how = _HOW_TO_APPROVE if node.role is Role.APPROVAL else ""
+                raise ContractError(f"{what} is no valid {spec.label}: {error}.{how}") from None
         return payload
 
     async def _commit(
