@@ -6,7 +6,7 @@ import sys
 
 import pytest
 from pydantic import BaseModel
-from pydantic_ai import Agent, ApprovalRequired
+from pydantic_ai import Agent, ApprovalRequired, ToolOutput
 from pydantic_ai.capabilities import AbstractCapability
 
 from podwall import Fatal, Ref, Runtime, agent_loop, each, pipeline, stage, tool
@@ -133,12 +133,14 @@ async def test_what_hooks_do_to_a_call_is_shown(harness):
     ] * 2
 
 
-async def test_an_output_tool_is_told_from_an_unknown_one_in_a_streamed_reply(harness):
+@pytest.mark.parametrize(("name", "stream"), [("final_result", True), ("submit", False)])
+async def test_an_output_tool_is_told_from_an_unknown_one(harness, name, stream):
     class Answer(BaseModel):
         n: int
 
-    script = Script(call("final_result", n="x"), [call("nothing"), call("final_result", n=1)])
-    await harness.run(pipeline_of(Agent(script, output_type=Answer), stream=True), "Go")
+    script = Script(call(name, n="x"), [call("final_result_2"), call(name, n=1)])
+    agent = Agent(script, output_type=ToolOutput(Answer, name=name))
+    await harness.run(pipeline_of(agent, stream=stream), "Go")
     assert [(one["state"], one["reason"]) for one in calls_in(harness)] == [
         ("not_made", "The agent has not accepted it as its output."),
         ("not_made", "The agent has no such tool."),

@@ -92,6 +92,17 @@ async def test_tools_get_deps_and_resources_and_are_not_called_again(sandbox):
     assert model.messages[-1].instructions == "2 at 2"
 
 
+async def test_a_tool_gets_the_keys_of_its_arguments_in_the_model_s_order(sandbox):
+    def search(sort: dict[str, int]) -> list[str]:
+        return list(sort)
+
+    model = Script(call("search", sort={"price": 1, "age": -1}), "Done.")
+    whole = around(Agent(model, tools=[search]), tools=[tool("search", ask="boss")])
+    await approve(sandbox, await sandbox.run(whole, "Go"))
+    assert model.told == [["price", "age"]]
+    assert list(model.messages[1].parts[0].args["sort"]) == ["price", "age"]
+
+
 async def test_a_validator_that_would_now_accept_is_not_asked_again(sandbox):
     model = Script(call("final_result", total=1), call("pause"), call("final_result", total=2))
     agent, seen = Agent(model, output_type=Answer), []

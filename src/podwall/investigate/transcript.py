@@ -25,7 +25,7 @@ from podwall.core.commands import Task
 from podwall.core.constructs.orchestrator import Orchestrator
 from podwall.core.graph import Role
 from podwall.core.state import Saga, Step
-from podwall.core.subcalls import TOOL_OUTCOME, Subcall
+from podwall.core.subcalls import OUTPUT_TOOLS, TOOL_OUTCOME, Subcall
 from podwall.core.values import ErrorKind, Failure, Value
 from podwall.investigate.effects import Effect, effects_of, keepers
 from podwall.ledger import codec, inbox, loops, payloads
@@ -35,7 +35,8 @@ from podwall.ledger.sql import Tx
 View = dict[str, Any]
 
 _DEEPEST = 50  # levels in a model's arguments; past that they are shown as the text that they were
-_OUTPUT_TOOL = "final_result"  # how pydantic-ai's names for them begin, unless the user chose one
+_NOT_REACHED = "It was not reached."
+_NOT_ACCEPTED = "The agent has not accepted it as its output."
 
 
 def transcripts(tx: Tx, analysis: RunAnalysis) -> list[View]:
@@ -158,13 +159,15 @@ class _Reader:
         parts, usage = data.get("parts", []), data.get("usage") or {}
         asked = [part for part in parts if part["part_kind"] == "tool-call"]
         proposed = {f"{number}.{index}": part for index, part in enumerate(asked)}
+        reasons = dict.fromkeys(offered, _NOT_REACHED)
+        reasons |= dict.fromkeys(data.get(OUTPUT_TOOLS, ()), _NOT_ACCEPTED)
         calls = []
         for place in proposed | places:  # a hook can make a call that the model did not
             tries = [one for one in places.get(place, {}).values() if _first_step(one)]
             part = proposed.get(place)
             calls += [self._call(place, part, one) for one in _executions(tries)]
             if part and not tries:
-                reason = None if part["tool_name"] not in offered else "It was not reached."
+                reason = reasons.get(part["tool_name"], "The agent has no such tool.")
                 calls.append(_blank_call(place, part) | {"reason": reason})
         refusals = [self._arguments(one["output"])[2] for one in own.values() if "output" in one]
         return {
@@ -182,22 +185,17 @@ class _Reader:
         }
 
     def _explain_calls_not_made(self, loop: Step, replies: list[View]) -> None:
-        """The record does not list output tools. They are told by what followed the reply."""
+        """What became of these shows only in what followed their reply."""
         for reply in replies:
             is_last = reply is replies[-1]
             gave_output = reply["output_refused"] is not None or (is_last and loop.result)
-            not_made = [call for call in reply["calls"] if call["state"] == "not_made"]
-            unknown = [call for call in not_made if call["reason"] is None]
-            for call in not_made:
-                if call["reason"] is not None:
-                    if loop.result or not is_last:
-                        call["reason"] = "The agent passed it over."
-                elif gave_output and (len(unknown) == 1 or call["tool"].startswith(_OUTPUT_TOOL)):
-                    call["state"] = "output"
-                elif call["tool"].startswith(_OUTPUT_TOOL):
-                    call["reason"] = "The agent has not accepted it as its output."
-                else:
-                    call["reason"] = "The agent has no such tool."
+            for call in reply["calls"]:
+                if call["state"] != "not_made":
+                    continue
+                if call["reason"] == _NOT_REACHED and (loop.result or not is_last):
+                    call["reason"] = "The agent passed it over."
+                elif call["reason"] == _NOT_ACCEPTED and gave_output:
+                    call |= {"state": "output", "reason": None}
 
     def _call(self, place: str, part: View | None, made: _Try) -> View:
         first = _first_step(made)

@@ -25,7 +25,7 @@ from pydantic_ai.durable_exec import (
     RoleBasedOperationConfig,
 )
 from pydantic_ai.messages import AgentStreamEvent, PartEndEvent, ToolCallPart
-from pydantic_ai.models import Model
+from pydantic_ai.models import Model, ModelRequestContext
 from pydantic_ai.toolsets import AbstractToolset
 
 from podwall.base.errors import CutShort
@@ -142,6 +142,13 @@ class Durability(private.InProcessDurability):
 
     def get_wrapper_toolset(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any] | None:
         return LoopToolset(toolset, _RUN.get(), self) if self.in_durable_context else None
+
+    async def prepare_model_request(
+        self, ctx: RunContext[Any], request_context: ModelRequestContext
+    ) -> ModelRequestContext:
+        offered = request_context.model_request_parameters.output_tools
+        _RUN.get().output_tools = {tool.name for tool in offered}
+        return await super().prepare_model_request(ctx, request_context)
 
     async def before_node_run(self, ctx: RunContext[Any], *, node: Any) -> Any:
         if isinstance(node, CallToolsNode):

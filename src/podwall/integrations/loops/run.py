@@ -5,6 +5,7 @@ the first tool call in that reply. A place that makes one kind of call again get
 No key uses the ids that a model gives its calls, since models reuse those.
 """
 
+import json
 from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
@@ -19,6 +20,7 @@ from pydantic_ai.messages import (
 )
 from pydantic_ai.models import Model
 
+from podwall.core.subcalls import OUTPUT_TOOLS
 from podwall.core.values import ErrorKind
 from podwall.define.functions import Callee
 from podwall.define.orchestrator import CallError
@@ -30,6 +32,7 @@ from podwall.work.calls.faults import Fault
 from podwall.work.orchestrators.agent import AgentExecution
 
 _OWN_LIMIT = "podwall_own_limit"
+_WAS_DICT = "podwall_dict"  # of a tool call, whose arguments are sealed as text
 _REQUIRED = ("content", "args")  # of a part, even where they are null
 
 
@@ -49,6 +52,7 @@ class AgentRun:
         self.requests = 0  # made so far
         self.indexes: dict[str, int] = {}  # of the latest reply's tool calls, by their ids
         self.listing: dict[str, Any] = {}  # the tools that the model is offered, as last sealed
+        self.output_tools: set[str] = set()  # of the latest request
         self.needs_approval: set[str] = set()  # by the agent's own wish: tools' names, and places
         self._uses: Counter[tuple[str, str]] = Counter()
         self._latest: dict[str, str] = {}  # the key of each place's latest call
@@ -139,7 +143,7 @@ class AgentRun:
             result = await self.call(f"{number}/request", self.loop.steps.request, body=body)
         except CallError as error:
             raise RequestFailed(model, error) from None
-        self.metering.own_limit = result.get("response", result).pop(_OWN_LIMIT, None)
+        self._restore_reply(result.get("response", result))
         return result
 
     async def operation(self, ctx: RunContext[Any] | None, name: str, body: Any) -> Any:
@@ -159,9 +163,24 @@ class AgentRun:
                     call["tool_call_id"] += f"_{index}"
                 taken.add(call["tool_call_id"])
             seen.add(call["tool_call_id"])
+            if isinstance(call["args"], dict):
+                # The ledger sorts keys, and their order may matter to the tool: in a sort, say.
+                text = json.dumps(call["args"], ensure_ascii=False)
+                if text != json.dumps(call["args"], ensure_ascii=False, sort_keys=True):
+                    call |= {"args": text, _WAS_DICT: True}
         for fields in (reply, *reply["parts"]):  # half of a short reply is fields that are not set
             for name in [name for name in fields if fields[name] is None and name not in _REQUIRED]:
                 del fields[name]
         reply["usage"] = {name: count for name, count in reply["usage"].items() if count}
+        if outputs := self.output_tools.intersection(call["tool_name"] for call in calls):
+            reply[OUTPUT_TOOLS] = sorted(outputs)
         if reply.get("finish_reason") == "length":
             reply[_OWN_LIMIT] = self.metering.own_limit
+
+    def _restore_reply(self, reply: dict[str, Any]) -> None:
+        """Take out again what `_prepare_reply` has added."""
+        self.metering.own_limit = reply.pop(_OWN_LIMIT, None)
+        reply.pop(OUTPUT_TOOLS, None)
+        for part in reply["parts"]:
+            if part.pop(_WAS_DICT, False):
+                part["args"] = json.loads(part["args"])
