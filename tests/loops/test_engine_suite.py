@@ -1,6 +1,7 @@
 """pydantic-ai's own suite for durable engines. A run recovers from a copy of its first events."""
 
 import asyncio
+import os
 from itertools import count
 
 import pytest
@@ -70,6 +71,11 @@ class TestPodwall(DurableEngineSuite):
     @pytest.fixture
     def engine(self, tmp_path):
         return Engine(tmp_path)
+
+    @pytest.fixture(autouse=True)
+    def no_skips_in_ci(self, monkeypatch):
+        if os.environ.get("CI"):
+            monkeypatch.setenv("PYDANTIC_AI_REQUIRE_CONFORMANCE_EXTRAS", "1")
 
     @pytest.fixture
     def anyio_backend(self):
