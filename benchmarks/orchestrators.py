@@ -1,12 +1,17 @@
-"""What an orchestrator's calls cost, and what its parked runs hold. Memory figures need Linux."""
+"""What an orchestrator's calls cost, and what its parked runs hold. Memory figures need Linux.
+
+Times are processor time, so they leave out the waits for the disk.
+"""
 
 import asyncio
 import gc
 import tempfile
+import time
 from functools import partial
+from typing import Any
 
 from benchmarks.figures import at_most, interleaved
-from benchmarks.scale import apart, asking, chain_of, memory, seconds_of, step
+from benchmarks.scale import apart, asking, chain_of, memory, step
 from podwall import Ref, Runtime, orchestrator, pipeline
 
 
@@ -43,6 +48,17 @@ def gathered(count: Ref[int]) -> Ref[int]:
 @pipeline
 def parking(text: Ref[str]) -> Ref[str]:
     return patient(text)
+
+
+def seconds_of(graph: Any, value: object) -> float:
+    async def one_run(ledger: str) -> float:
+        async with Runtime(ledger) as runtime:
+            began = time.process_time()
+            assert (await runtime.run(graph, value)).status == "completed"
+            return time.process_time() - began
+
+    with tempfile.TemporaryDirectory() as folder:
+        return asyncio.run(one_run(f"{folder}/ledger.db"))
 
 
 async def park(first: int, then: int) -> tuple[float, float]:
