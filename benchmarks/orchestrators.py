@@ -64,7 +64,7 @@ def seconds_of(graph: Any, value: object) -> float:
 async def park(first: int, then: int) -> tuple[float, float]:
     """The MB of the worker that starts them, when `first` are parked and after `then` more.
 
-    The first ones fill its bounded caches.
+    The first ones fill its bounded caches, which takes about 2,000.
     """
     with tempfile.TemporaryDirectory() as folder:
         async with Runtime(f"{folder}/ledger.db") as runtime:
@@ -90,7 +90,7 @@ def main() -> None:
         at_most(f"a call, {name}, times that", seconds[name] / seconds["chain"], 1.5)
         sizes = interleaved({n: partial(seconds_of, graph, n) for n in (1000, 10_000)}, 1)
         at_most("  10,000 calls, times 1,000", sizes[10_000] / sizes[1000], 12)
-    few, many = apart(park, 500, 5000)
+    few, many = apart(park, 2500, 5000)
     at_most(f"5,000 more parked orchestrators, MB added to {few:.0f}", many - few, 5)
 
 
