@@ -6,7 +6,7 @@ import sys
 
 import pytest
 from pydantic import BaseModel
-from pydantic_ai import Agent, ApprovalRequired, ToolOutput
+from pydantic_ai import Agent, ApprovalRequired, Tool, ToolOutput
 from pydantic_ai.capabilities import AbstractCapability
 
 from podwall import Fatal, Ref, Runtime, agent_loop, each, pipeline, stage, tool
@@ -131,6 +131,18 @@ async def test_what_hooks_do_to_a_call_is_shown(harness):
     assert [(c["arguments"], c["proposed"], c["result"]) for c in calls_in(harness)] == [
         ({"n": 2}, {"n": 1}, 4)
     ] * 2
+
+
+async def test_a_search_for_tools_is_no_unknown_tool(harness):
+    def weather() -> str:
+        return "rain"
+
+    script = Script(call("search_tools", queries=["weather"]), call("weather"), "Done.")
+    await harness.run(pipeline_of(Agent(script, tools=[Tool(weather, defer_loading=True)])), "Go")
+    assert [(one["state"], one["result"]) for one in calls_in(harness)] == [
+        ("no_step", None),
+        ("done", "rain"),
+    ]
 
 
 @pytest.mark.parametrize(("name", "stream"), [("final_result", True), ("submit", False)])

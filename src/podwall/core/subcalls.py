@@ -16,8 +16,9 @@ from podwall.core.values import Failure, Value
 TOOL_OUTCOME = "podwall_outcome"
 # The failure of such a tool when it asks for approval. The call is then made again, if approved.
 NEEDS_APPROVAL = "The tool asks for approval."
-# In a model's reply: those of the tools that it calls by which the agent takes its output.
-OUTPUT_TOOLS = "podwall_output_tools"
+# In a model's reply: the tools that it calls which are no steps, by name. Each is an "output" tool,
+# or one that a "capability" serves.
+OTHER_TOOLS = "podwall_other_tools"
 
 
 @event("call_made")

@@ -9,6 +9,7 @@ A loop is its prompt and then the model's replies. Each tool call in a reply has
     in_doubt            it cannot be undone, and may or may not have happened
     stopped             the run failed or was cancelled before it had a result
     output              it is no tool, but how the model gave its output
+    no_step             a capability of the agent serves it, as in a search for tools
     not_made            `reason` says why
 
 What became of it afterwards is in its `effects`, which have the states of `effects.Effect`.
@@ -25,7 +26,7 @@ from podwall.core.commands import Task
 from podwall.core.constructs.orchestrator import Orchestrator
 from podwall.core.graph import Role
 from podwall.core.state import Saga, Step
-from podwall.core.subcalls import OUTPUT_TOOLS, TOOL_OUTCOME, Subcall
+from podwall.core.subcalls import OTHER_TOOLS, TOOL_OUTCOME, Subcall
 from podwall.core.values import ErrorKind, Failure, Value
 from podwall.investigate.effects import Effect, effects_of, keepers
 from podwall.ledger import codec, inbox, loops, payloads
@@ -37,6 +38,12 @@ View = dict[str, Any]
 _DEEPEST = 50  # levels in a model's arguments; past that they are shown as the text that they were
 _NOT_REACHED = "It was not reached."
 _NOT_ACCEPTED = "The agent has not accepted it as its output."
+_WITHOUT_STEPS: dict[str | None, View] = {  # a call that has none, by its kind of tool
+    "step": {"reason": _NOT_REACHED},
+    "output": {"reason": _NOT_ACCEPTED},
+    "capability": {"state": "no_step"},
+    None: {"reason": "The agent has no such tool."},
+}
 
 
 def transcripts(tx: Tx, analysis: RunAnalysis) -> list[View]:
@@ -159,16 +166,16 @@ class _Reader:
         parts, usage = data.get("parts", []), data.get("usage") or {}
         asked = [part for part in parts if part["part_kind"] == "tool-call"]
         proposed = {f"{number}.{index}": part for index, part in enumerate(asked)}
-        reasons = dict.fromkeys(offered, _NOT_REACHED)
-        reasons |= dict.fromkeys(data.get(OUTPUT_TOOLS, ()), _NOT_ACCEPTED)
+        kinds = dict.fromkeys(offered, "step") | data.get(OTHER_TOOLS, {})
         calls = []
         for place in proposed | places:  # a hook can make a call that the model did not
             tries = [one for one in places.get(place, {}).values() if _first_step(one)]
             part = proposed.get(place)
             calls += [self._call(place, part, one) for one in _executions(tries)]
             if part and not tries:
-                reason = reasons.get(part["tool_name"], "The agent has no such tool.")
-                calls.append(_blank_call(place, part) | {"reason": reason})
+                calls.append(
+                    _blank_call(place, part) | _WITHOUT_STEPS[kinds.get(part["tool_name"])]
+                )
         refusals = [self._arguments(one["output"])[2] for one in own.values() if "output" in one]
         return {
             "number": number + 1,

@@ -60,6 +60,7 @@ _REFUSERS = {"contract": "its contract", "check": "its check"}
 _CALL_STATES = {
     "checking": "being checked",
     "in_doubt": "IN DOUBT",
+    "no_step": "left to a capability of the agent, and not on record",
     "not_made": "not made",
     "output": "given as the output",
 }

@@ -146,8 +146,10 @@ class Durability(private.InProcessDurability):
     async def prepare_model_request(
         self, ctx: RunContext[Any], request_context: ModelRequestContext
     ) -> ModelRequestContext:
-        offered = request_context.model_request_parameters.output_tools
-        _RUN.get().output_tools = {tool.name for tool in offered}
+        run, offered = _RUN.get(), request_context.model_request_parameters
+        added = (tool.name for tool in offered.function_tools if tool.name not in run.listing)
+        run.other_tools = dict.fromkeys(added, "capability")
+        run.other_tools |= {tool.name: "output" for tool in offered.output_tools}
         return await super().prepare_model_request(ctx, request_context)
 
     async def before_node_run(self, ctx: RunContext[Any], *, node: Any) -> Any:

@@ -20,7 +20,7 @@ from pydantic_ai.messages import (
 )
 from pydantic_ai.models import Model
 
-from podwall.core.subcalls import OUTPUT_TOOLS
+from podwall.core.subcalls import OTHER_TOOLS
 from podwall.core.values import ErrorKind
 from podwall.define.functions import Callee
 from podwall.define.orchestrator import CallError
@@ -52,7 +52,7 @@ class AgentRun:
         self.requests = 0  # made so far
         self.indexes: dict[str, int] = {}  # of the latest reply's tool calls, by their ids
         self.listing: dict[str, Any] = {}  # the tools that the model is offered, as last sealed
-        self.output_tools: set[str] = set()  # of the latest request
+        self.other_tools: dict[str, str] = {}  # those beside the listing: see `OTHER_TOOLS`
         self.needs_approval: set[str] = set()  # by the agent's own wish: tools' names, and places
         self._uses: Counter[tuple[str, str]] = Counter()
         self._latest: dict[str, str] = {}  # the key of each place's latest call
@@ -172,15 +172,15 @@ class AgentRun:
             for name in [name for name in fields if fields[name] is None and name not in _REQUIRED]:
                 del fields[name]
         reply["usage"] = {name: count for name, count in reply["usage"].items() if count}
-        if outputs := self.output_tools.intersection(call["tool_name"] for call in calls):
-            reply[OUTPUT_TOOLS] = sorted(outputs)
+        if others := self.other_tools.keys() & {call["tool_name"] for call in calls}:
+            reply[OTHER_TOOLS] = {name: self.other_tools[name] for name in others}
         if reply.get("finish_reason") == "length":
             reply[_OWN_LIMIT] = self.metering.own_limit
 
     def _restore_reply(self, reply: dict[str, Any]) -> None:
         """Take out again what `_prepare_reply` has added."""
         self.metering.own_limit = reply.pop(_OWN_LIMIT, None)
-        reply.pop(OUTPUT_TOOLS, None)
+        reply.pop(OTHER_TOOLS, None)
         for part in reply["parts"]:
             if part.pop(_WAS_DICT, False):
                 part["args"] = json.loads(part["args"])
