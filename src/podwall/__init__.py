@@ -26,7 +26,9 @@ from podwall.define.pipeline import Pipeline, pipeline
 from podwall.define.pod import Budget, Pod
 from podwall.define.policies import Breaker, Rate, Retry
 from podwall.define.positions import Artifact, Claim, Outcome, Position, Proposal, Transcript
+from podwall.define.queues import Queue
 from podwall.define.refs import Ref, pick
+from podwall.define.schedule import Schedule
 from podwall.define.stage import Stage, stage
 from podwall.define.waits import ask, wait_for
 
@@ -77,6 +79,7 @@ __all__ = [
     "PodwallError",
     "Position",
     "Proposal",
+    "Queue",
     "Rate",
     "Records",
     "Ref",
@@ -87,6 +90,7 @@ __all__ = [
     "Run",
     "RunEvent",
     "Runtime",
+    "Schedule",
     "Stage",
     "Status",
     "Transcript",

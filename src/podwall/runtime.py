@@ -13,14 +13,17 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 from podwall.base.errors import InputError, LedgerError, PodwallError
 from podwall.base.shell import on_ledger
 from podwall.core.events import Finding
-from podwall.core.values import ENDED
+from podwall.core.labels import checked as checked_labels
+from podwall.core.values import ENDED, Status
 from podwall.define.choreography import Choreography, choreographies_in, programs_of
 from podwall.define.context import CURRENT, Resource
 from podwall.define.pipeline import AnyPipeline, Pipeline, program_of
 from podwall.define.policies import Duration, seconds
+from podwall.define.schedule import Schedule, schedules_in
 from podwall.engines.worker import Worker, open_worker
 from podwall.ledger import inbox, runs
 from podwall.ledger.location import Location
+from podwall.ledger.queues import places
 from podwall.ledger.runs import RunSummary
 from podwall.ledger.sql import Tx
 from podwall.work import results
@@ -32,7 +35,7 @@ from podwall.work.programs import Overrides, ProgramRegistry
 from podwall.work.records import Record, Records
 from podwall.work.results import InboxItem, Run, RunEvent
 from podwall.work.runs.requests import author_of
-from podwall.work.runs.starts import Start
+from podwall.work.runs.starts import Start, refuse_deadlock
 from podwall.work.runs.watcher import POLL
 from podwall.work.tracing import current_trace
 
@@ -82,8 +85,9 @@ class Runtime:
             `PODWALL_ENGINE`, or else "local". All workers on a ledger need the same one.
         resources: The value of each `Resource` that the stages use.
         overrides: `{stage: function}`, to call in the stage's place. A key may also be a name.
-        serve: The pipelines and choreographies whose unfinished runs it takes up. By default it
-            works only on the runs that it starts, so after a restart it resumes none by itself.
+        serve: The pipelines and choreographies whose unfinished runs it takes up, and the schedules
+            that it fires. By default it works only on the runs that it starts, so after a restart
+            it resumes none by itself.
         broker: The URL of NATS or Kafka, by which events reach other services. Default:
             `PODWALL_BROKER`, or else the ledger alone carries them.
         clock: A `Clock`, for tests. Default: the host's, or on PostgreSQL the server's.
@@ -102,7 +106,7 @@ class Runtime:
         engine: str | None = None,
         resources: Mapping[Resource[Any], object] | None = None,
         overrides: Overrides | None = None,
-        serve: Iterable[AnyPipeline | Choreography] = (),
+        serve: Iterable[AnyPipeline | Choreography | Schedule] = (),
         broker: str | None = None,
         clock: Clock | None = None,
         notify: Notify | None = None,
@@ -125,7 +129,7 @@ class Runtime:
         serves = frozenset(self._programs.add(program).graph.name for program in programs)
         given = {} if resources is None else resources  # an empty one may be filled later
         settings = (given, clock, notify, seconds(drain, "drain=", zero=True))
-        bus = (choreographies_in(serve), broker)
+        bus = (choreographies_in(serve), broker, schedules_in(serve))
         self._open = partial(open_worker, ledger, engine, self._programs, serves, *settings, *bus)
         self._stack = AsyncExitStack()
         self._opened: Worker | None = None
@@ -169,42 +173,76 @@ class Runtime:
             loop.call_soon_threadsafe(loop.stop)
 
     @_on_own_loop
-    async def run(self, pipeline: Pipeline[R, T], value: T, *, id: str | None = None) -> Run[R]:
+    async def run(
+        self,
+        pipeline: Pipeline[R, T],
+        value: T,
+        *,
+        id: str | None = None,
+        labels: Mapping[str, object] | None = None,
+        priority: int = 0,
+    ) -> Run[R]:
         """Start a run, and return it once it has ended, waits or is stuck.
 
-        A failed run raises nothing, so check its `status`. Cancelling this call does not cancel the
-        run.
+        A failed run raises nothing, so check its `status`. It is returned as `queued` only if the
+        run ahead in its sequence waits or is stuck. Cancelling this call does not cancel the run.
 
         Args:
             pipeline: A pipeline with exactly one input.
             value: The input. A dict will do for a model. An invalid one raises `ContractError`.
             id: The run's id. Default: a new one. The same id again joins or resumes that run, and
                 raises `ConflictError` if the pipeline or the input differs.
+            labels: More labels than the pipeline takes from its input. A join changes none.
+            priority: In its queue, a run with a higher one goes first. Default: 0.
         """
-        start, worker = self._start_of(pipeline, value, id), self._worker
+        start, worker = self._start_of(pipeline, value, id, labels, priority), self._worker
+        if (graph := start.code.graph).is_gated and (stage := CURRENT.get(None)):
+            gates = (
+                graph.queue.name if graph.queue else None,
+                places.sequence_of(graph, start.labels),
+            )
+            await self._read(lambda tx: refuse_deadlock(tx, stage.run_id, *gates))
         summary = await worker.watcher.settled(start.run_id, partial(worker.engine.start, start))
         return await self._run_of(summary)
 
-    def run_sync(self, pipeline: Pipeline[R, T], value: T, *, id: str | None = None) -> Run[R]:
+    def run_sync(
+        self,
+        pipeline: Pipeline[R, T],
+        value: T,
+        *,
+        id: str | None = None,
+        labels: Mapping[str, object] | None = None,
+        priority: int = 0,
+    ) -> Run[R]:
         """Run `pipeline` on `value`, and block until the run has ended, waits or is stuck.
 
         This is `run`, for a Runtime that was opened by a plain `with`. A failed run raises nothing.
-        `id` is by default a new one, and the same id again joins or resumes that run.
+        `id` is by default a new one, and the same id again joins or resumes that run. `labels` are
+        added to the run's own, and a higher `priority` goes first in its queue.
         """
         ledger = self._worker.ledger
         if ledger.is_on_loop():
             raise PodwallError("run_sync would block the Runtime's own loop. Use `await run(...)`.")
-        work = self.run(pipeline, value, id=id)
+        work = self.run(pipeline, value, id=id, labels=labels, priority=priority)
         return asyncio.run_coroutine_threadsafe(work, ledger.loop).result()
 
     @_on_own_loop
-    async def start(self, pipeline: Pipeline[R, T], value: T, *, id: str | None = None) -> Run[R]:
+    async def start(
+        self,
+        pipeline: Pipeline[R, T],
+        value: T,
+        *,
+        id: str | None = None,
+        labels: Mapping[str, object] | None = None,
+        priority: int = 0,
+    ) -> Run[R]:
         """Start a run of `pipeline` on `value`, and return it as soon as it is in the ledger.
 
         `id` is by default a new one, and the same id again joins that run. The run goes on only
-        while a worker is open, so use `wait` before you leave the block.
+        while a worker is open, so use `wait` before you leave the block. `labels` are added to the
+        run's own, and a higher `priority` goes first in its queue.
         """
-        start = self._start_of(pipeline, value, id)
+        start = self._start_of(pipeline, value, id, labels, priority)
         return await self._run_of(await self._worker.engine.start(start))
 
     @_on_own_loop
@@ -238,13 +276,51 @@ class Runtime:
         return await self._run_of(await self._read(partial(runs.get, run_id=id)))
 
     @_on_own_loop
+    async def runs(
+        self,
+        *,
+        labels: Mapping[str, object] | None = None,
+        status: Status | str | None = None,
+        pipeline: AnyPipeline | str | None = None,
+        limit: int | None = 100,
+    ) -> list[Run[Any]]:
+        """The runs that match all that is given, the newest first.
+
+        Args:
+            labels: Labels that each must have, such as `{"customer": "c7"}`.
+            status: Such as "waiting".
+            pipeline: A pipeline, or its name.
+            limit: The most to give, or None for all. Default: 100.
+        """
+        if status not in (None, *Status):
+            raise InputError(f"status= takes one of {', '.join(Status)}, not {status!r:.40}.")
+        if limit is not None and not (isinstance(limit, int) and 0 <= limit < 2**63):
+            raise InputError(f"limit= takes a whole number or None, not {limit!r:.40}.")
+        search = partial(
+            runs.search,
+            labels=checked_labels(labels),
+            statuses=[Status(status)] if status else [],
+            pipeline=pipeline.name if isinstance(pipeline, Pipeline) else pipeline,
+            limit=limit,
+        )
+        return [await self._run_of(summary) for summary in await self._read(search)]
+
+    @_on_own_loop
     async def wait(self, id: str, *, ended: bool = False) -> Run[Any]:
         """Return the run with this `id` once it has ended, waits or is stuck.
 
         With `ended`, it also waits through questions, signals and being stuck. It has no timeout,
         and does not itself resume a run that no worker serves.
         """
-        first = partial(self._read, partial(runs.get, run_id=id))
+        stage = CURRENT.get(None)
+
+        def read(tx: Tx) -> RunSummary:
+            summary = runs.get(tx, id)
+            if stage and summary.status not in ENDED and (place := places.find(tx, id)):
+                refuse_deadlock(tx, stage.run_id, place.queue, place.sequence)
+            return summary
+
+        first = partial(self._read, read)
         return await self._run_of(await self._worker.watcher.settled(id, first, ended=ended))
 
     @_on_own_loop
@@ -390,10 +466,18 @@ class Runtime:
         """Whether this is a forked child, which must leave the parent's worker open."""
         return self._opened is not None and self._opened.ledger.database.is_inherited
 
-    def _start_of(self, pipeline: object, value: object, run_id: str | None) -> Start:
-        start = Start.of(self._programs.add(program_of(pipeline)), value, run_id)
-        worker = self._worker.context
-        worker.payloads.put(start.payload.digest, start.payload.raw)
+    def _start_of(
+        self,
+        pipeline: object,
+        value: object,
+        run_id: str | None,
+        labels: Mapping[str, object] | None = None,
+        priority: int = 0,
+    ) -> Start:
+        code, worker = self._programs.add(program_of(pipeline)), self._worker.context
+        start = Start.of(code, value, run_id, labels, priority)
+        if not code.graph.is_gated:  # a queued run costs no memory
+            worker.payloads.put(start.payload.digest, start.payload.raw)
         return replace(start, links=current_trace()) if worker.tracing else start
 
     @_on_own_loop
@@ -410,7 +494,14 @@ class Runtime:
             raw = (await self._worker.context.payloads.parts([value]))(value)
             code = self._programs.find(summary.pipeline, summary.graph)
             output = code.output(raw, value) if code else json.loads(raw)
-        return Run(summary.id, summary.pipeline, summary.status, output, summary.error)
+        return Run(
+            summary.id,
+            summary.pipeline,
+            summary.status,
+            output,
+            summary.error,
+            dict(summary.labels),
+        )
 
 
 def _run_loop(loop: asyncio.AbstractEventLoop) -> None:

@@ -24,6 +24,10 @@ class ConflictError(InputError):
     """Another caller came first, or the run is in no state to take this request."""
 
 
+class QueueFullError(ConflictError):
+    """A queue is at its `max_depth`. The same start may succeed later."""
+
+
 class ContractError(InputError):
     """A value breaks its contract. The message names the field."""
 

@@ -19,6 +19,7 @@ from podwall.base.errors import InputError, LedgerError, PodwallError
 from podwall.cli import output
 from podwall.define.choreography import Choreography
 from podwall.define.pipeline import AnyPipeline, Pipeline, program_of
+from podwall.define.schedule import Schedule, schedules_in
 
 if TYPE_CHECKING:
     from podwall.runtime import Runtime
@@ -50,12 +51,14 @@ class App:
         return list(self._runnable().values()) or [self.pipeline()]
 
     def served(self) -> list[AnyPipeline | Choreography]:
-        """The named pipeline or choreography, or else all of them."""
+        """The named pipeline or choreography, or else all of them, also those of schedules."""
         choreographies = self.all_of(Choreography).values()
-        return [
-            *(self._runnable().values() if choreographies else self.pipelines()),
-            *choreographies,
-        ]
+        scheduled = [schedule._pipeline for schedule in self.schedules()]
+        own = self._runnable().values() if choreographies or scheduled else self.pipelines()
+        return [*dict.fromkeys([*own, *scheduled]), *choreographies]
+
+    def schedules(self) -> list[Schedule]:
+        return schedules_in(self.all_of(Schedule).values())
 
     def pipeline(self) -> AnyPipeline:
         if self.all_of(Choreography) and not self.all_of(Pipeline):

@@ -65,6 +65,10 @@ Since = Annotated[
     str | None,
     typer.Option("--since", metavar="AGE", help="Only runs started within, say, 12h or 30d."),
 ]
+Labels = Annotated[
+    list[str] | None,
+    typer.Option("--label", metavar="NAME=VALUE", help="A run's label. It may be repeated."),
+]
 AppName = Annotated[str, typer.Argument(metavar="APP", help="file.py[:name] or module[:name].")]
 RunId = Annotated[str, typer.Argument(metavar="RUN", help="A run's id.")]
 

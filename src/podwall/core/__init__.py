@@ -86,5 +86,7 @@ Invariants
    So a fold is cheap, and `prune` can tell which payloads are needed.
 7. What `decide` makes of a stored history never changes, since old runs are folded by today's
    code. New behaviour comes with new events or a new kind of node, under a new `events.RULES`.
-8. The cost of an event depends on the steps that it touches, and not on the size of the run.
+8. A run in a queue or a sequence issues a job only while it has a place, unless the job settles an
+   effect (`queueing`). So no engine has to know of queues.
+9. The cost of an event depends on the steps that it touches, and not on the size of the run.
 """

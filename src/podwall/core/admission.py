@@ -33,6 +33,8 @@ def refusal(state: RunState, event: Event) -> str | None:
             return f"is not waiting for '{event.step}' to start"
         case events.TimerFired() if event.step not in state.timers:
             return f"has no timer for '{event.step}'"
+        case events.Admitted() if state.status is not Status.QUEUED:
+            return f"is {state.status}, not queued"
         case events.CancelRequested() if state.saga.halted:
             return _halted(state) or "is already being undone"
         case events.Answered() if event.step not in state.waits:

@@ -8,7 +8,17 @@ state and the same outstanding calls. Its cost is that of the steps which the ev
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from podwall.core import breaker, budget, debates, events, pods, reports, requests, subcalls
+from podwall.core import (
+    breaker,
+    budget,
+    debates,
+    events,
+    pods,
+    queueing,
+    reports,
+    requests,
+    subcalls,
+)
 from podwall.core import saga as sagas
 from podwall.core.commands import Call, Command, Interrupt
 from podwall.core.events import Entry, Event
@@ -19,6 +29,8 @@ from podwall.core.values import Failure, Status
 # Every event, with what follows from it. Those with None are only on record, and change no state.
 EVENTS: dict[type[Event], Callable[[RunState, Any], None] | None] = {
     events.RunStarted: reports.run_started,
+    events.Queued: queueing.queued,
+    events.Admitted: queueing.admitted,
     events.AttemptStarted: reports.attempt_started,
     events.CompensationStarted: reports.attempt_started,
     events.Inherited: reports.inherited,
@@ -50,6 +62,7 @@ EVENTS: dict[type[Event], Callable[[RunState, Any], None] | None] = {
     subcalls.CallCancelled: reports.construct_noted,
     subcalls.CallUncaught: reports.call_uncaught,
     subcalls.Suspended: reports.construct_reported,
+    subcalls.Remembered: None,
     breaker.BreakerChanged: None,
     events.Progress: None,
     events.RecordRead: None,
@@ -82,6 +95,7 @@ def decide(state: RunState, entry: Entry) -> list[Command]:
     status, error = _status(state)
     if status is not state.status or error != state.error:
         state.status, state.error = status, error
+        queueing.follow_status(state)
         state.note(events.StatusChanged(status, error))
     commands, state.commands = state.commands, []
     return commands
@@ -112,6 +126,8 @@ def _status(state: RunState) -> tuple[Status, Failure | None]:
         return Status.STUCK, state.stranded
     if len(state.jobs) > len(state.overrun):
         return Status.COMPENSATING if state.saga.halted else Status.RUNNING, state.saga.failure
+    if queueing.wants_place(state):
+        return Status.QUEUED, None
     if state.blockers:
         return Status.STUCK, next(iter(state.blockers.values())).failure
     return Status.WAITING, None

@@ -54,6 +54,19 @@ class RunStarted(Event):
     rules: int
     versions: dict[str, int] = field(default_factory=dict)
     links: dict[str, str] = field(default_factory=dict)  # to what caused this run
+    labels: dict[str, str] = field(default_factory=dict)
+    priority: int = 0
+    queued: bool = False  # no step begins until it is admitted
+
+
+@event("queued")
+class Queued(Event):
+    """A fork has its copies, and must be admitted before it calls anything."""
+
+
+@event("admitted")
+class Admitted(Event):
+    """It is the run's turn in its sequence, and it has a place in its queue."""
 
 
 # Reports of workers.

@@ -131,6 +131,7 @@ class Node:
     pod: Terms | None = None
     caps: tuple[Cap, ...] = ()
     role: Role | None = None
+    remember: int = 0  # of an agent loop: how many earlier runs of its sequence it begins with
 
     def block(self, label: str) -> Block:
         return next(block for block in self.blocks if block.label == label)
@@ -151,6 +152,14 @@ class ContractSpec:
 
 
 @dataclass(frozen=True, slots=True)
+class QueueSpec:
+    name: str
+    concurrency: int
+    max_depth: int
+    fair_by: str | None = None  # a label's name
+
+
+@dataclass(frozen=True, slots=True)
 class Graph:
     name: str
     owner: str
@@ -161,6 +170,14 @@ class Graph:
     output: str | None = None
     tokens: int | None = None
     rules: int = 1  # the oldest version of the rules that knows all its nodes
+    labels: dict[str, Path] = field(default_factory=dict)  # each one's place in the input
+    queue: QueueSpec | None = None
+    sequence: tuple[str, ...] = ()  # runs that agree on these labels go one at a time
+
+    @property
+    def is_gated(self) -> bool:
+        """Whether its runs must be admitted before they start."""
+        return bool(self.queue or self.sequence)
 
     def node_of(self, step: str) -> Node:
         """The node behind a step's id, which adds an index for each loop around it."""

@@ -14,10 +14,16 @@ _JITTER = 0.25
 
 
 def issue(state: RunState, job: Job) -> None:
-    """Ask for the job's next attempt. A halted saga holds it back, unless it settles an effect."""
+    """Ask for the job's next attempt.
+
+    A halted saga holds it back, and so does the lack of a place, unless it settles an effect.
+    """
     step = job.step
     if _is_held_back(job):
         state.deferred.append((step.frame.saga, partial(issue, state, job)))
+        return
+    if not state.has_place and not _settles_an_effect(job):
+        state.awaiting_place[step.id] = partial(issue, state, job)
         return
     step.calls += 1
     if job.task is Task.STAGE:
@@ -78,7 +84,7 @@ def halt(state: RunState, job: Job) -> None:
         state.commands.append(Interrupt(job.call.id))
     if job.token is None:
         end_call(state, job)
-        issue(state, job)  # which the halt defers, in case the saga is sent forward
+        issue(state, job)  # which is held back, until the saga is sent forward or has a place
     else:
         job.interrupted = True
 

@@ -2,12 +2,12 @@
 
 from functools import partial
 
-from podwall.core import events, failures, frames, jobs, waits
+from podwall.core import events, failures, frames, jobs, queueing, waits
 from podwall.core import saga as sagas
 from podwall.core.commands import Task
 from podwall.core.constructs import CONSTRUCTS
 from podwall.core.constructs.orchestrator import Orchestrator
-from podwall.core.graph import Node, NodeKind
+from podwall.core.graph import INPUT, Node, NodeKind
 from podwall.core.limits import CRASHES_TO_FAIL
 from podwall.core.state import Frame, Job, RunState
 from podwall.core.subcalls import CallUncaught
@@ -18,7 +18,13 @@ def run_started(state: RunState, event: events.RunStarted) -> None:
     state.version_count, state.links = 1, event.links
     state.rules, state.constructs = event.rules, CONSTRUCTS
     state.input = Value(0, event.digest, "input", event.versions)
-    frames.open_frame(state, Frame(state.graph.root, state.saga), state.input)
+    state.priority = event.priority
+    begin = partial(frames.open_frame, state, Frame(state.graph.root, state.saga), state.input)
+    if event.queued:
+        queueing.queued(state, event)
+        state.awaiting_place[INPUT] = begin
+    else:
+        begin()
 
 
 def attempt_started(state: RunState, event: events.AttemptStarted) -> None:

@@ -269,6 +269,10 @@ class RunState:
     error: Failure | None = None
     input: Value = field(default_factory=Value)
     links: dict[str, str] = field(default_factory=dict)
+    priority: int = 0
+    is_gated: bool = False  # it is in a queue or a sequence: see `queueing`
+    has_place: bool = True
+    awaiting_place: dict[str, Action] = field(default_factory=dict)  # by step
     output: Value | None = None
     ended: Status | None = None
     retried_at: int = -1  # the seq of an operator's latest retry

@@ -46,6 +46,13 @@ class CallUncaught(Report):
     index: int
 
 
+@event("remembered")
+class Remembered(Report):
+    """An agent loop is about to end. Its new messages are kept, for its sequence's later runs."""
+
+    digest: str
+
+
 @event("suspended")
 class Suspended(Report):
     """The function waits for a subcall. That ends the attempt; the next outcome issues another."""

@@ -21,6 +21,7 @@ class Status(_PublicEnum):
     """Where a run stands. Each member equals its text, so `run.status == "completed"` works.
 
     Attributes:
+        QUEUED: It awaits its turn in a sequence, or a place in its queue.
         RUNNING: Work remains.
         COMPENSATING: It has failed or was cancelled, and its effects are being undone.
         WAITING: Only an answer, a signal or a timer is missing.
@@ -37,6 +38,7 @@ class Status(_PublicEnum):
     COMPLETED = "completed"
     FAILED = "failed"
     CANCELLED = "cancelled"
+    QUEUED = "queued"
 
 
 ENDED = frozenset({Status.COMPLETED, Status.FAILED, Status.CANCELLED})

@@ -20,7 +20,9 @@ from podwall.define.naming import classes_in
 from podwall.define.pipeline import Pipeline, program_of
 from podwall.define.policies import check_name, count
 from podwall.define.program import Program
+from podwall.define.queues import check_memory
 from podwall.define.refs import Ref
+from podwall.define.schedule import Schedule
 from podwall.define.stage import Stage, stage_of
 
 Handler = Stage[Any, Any] | Pipeline[Any, Any]
@@ -140,7 +142,9 @@ class Choreography:
 
 
 def programs_of(served: object) -> list[Program]:
-    """What a worker runs, to serve a pipeline or a choreography."""
+    """What a worker runs, to serve a pipeline, a choreography or a schedule."""
+    if isinstance(served, Schedule):
+        return [served._program]
     return served._programs if isinstance(served, Choreography) else [program_of(served)]
 
 
@@ -180,6 +184,11 @@ def _program(
         root, _ = builder.block(body, name, arguments=[(INPUT, given.annotation, "the event")])
     keys = {"input": builder.contract_key(given), "output": builder.contract_key(output)}
     graph = Graph(name, subscriber.owner, root, builder.nodes, {}, keys["input"], keys["output"])
+    if isinstance(handler, Pipeline):
+        wired, event = handler._program.outline, ("data",) if isinstance(given, Envelopes) else ()
+        labels = {label: event + path for label, path in wired.labels.items()}
+        graph = replace(graph, labels=labels, queue=wired.queue, sequence=wired.sequence)
+        check_memory(graph)
     return Program(graph, builder.functions, builder.contracts, (Input("event", given),), output)
 
 

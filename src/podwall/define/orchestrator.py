@@ -42,10 +42,10 @@ class CallError(PodwallError):
 class Orchestrator(Wireable[R, *Ts]):
     """What `@orchestrator` and `agent_loop` make. Call it with Refs, as you would a stage."""
 
-    def __init__(self, function: Function, at_most: int) -> None:
+    def __init__(self, function: Function, at_most: int, remember: int = 0) -> None:
         self.name = function.name
         self.__doc__ = function.fn.__doc__
-        self._function, self._at_most = function, at_most
+        self._function, self._at_most, self._remember = function, at_most, remember
 
     def __repr__(self) -> str:
         return f"<{self._kind} '{self.name}'>"
@@ -76,6 +76,7 @@ class Orchestrator(Wireable[R, *Ts]):
             timeout=None,
             bound=self._at_most,
             role=function.role,
+            remember=self._remember,
         )
         return builder.add(node, function.output.annotation)
 

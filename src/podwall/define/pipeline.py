@@ -2,7 +2,7 @@
 
 import inspect
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar, TypeVarTuple, get_args, get_origin, overload
 
@@ -15,6 +15,7 @@ from podwall.define.contracts import Contract
 from podwall.define.functions import Function, Input, name_of, signature_of
 from podwall.define.policies import check_name, count
 from podwall.define.program import Program
+from podwall.define.queues import Labels, Ordering, Queue
 from podwall.define.refs import Ref, inherit_missing
 from podwall.define.wiring import A, B, C, D, E, F, G, H, Wireable
 
@@ -28,7 +29,8 @@ class Pipeline(Wireable[R, *Ts]):
     """What `pipeline` makes. Give it to a Runtime, or call it with Refs in another pipeline.
 
     One that is run directly has exactly one input. One that is called is copied into its caller's
-    graph, under its name as a prefix, and is undone together with its caller.
+    graph, under its name as a prefix, and is undone together with its caller. It has no run of
+    its own then, so its labels, queue and sequence do not apply.
 
     Attributes:
         name: What the ledger and workers know it by.
@@ -149,11 +151,24 @@ class _PipelineDecorator:
         name: What the ledger and workers know it by. Default: the function's name.
         tokens: The most tokens that a run's model calls may use. Default: no limit. Only calls that
             reserve their tokens are counted, as those of `agent_stage` do.
+        labels: A function that gives fields of the input by name, as in `lambda o: {"customer":
+            o.customer}`. Like that of `pick`, it runs once, now. Runs are found and erased by them.
+        queue: A `Queue`, which bounds how many runs are active. Default: none.
+        one_at_a_time: The name of a label, or several. Runs that agree on them go one after
+            another, in the order of their starts. Default: all go at once.
     """
 
     def __init__(
-        self, *, owner: str = DEFAULT_OWNER, name: str | None = None, tokens: int | None = None
+        self,
+        *,
+        owner: str = DEFAULT_OWNER,
+        name: str | None = None,
+        tokens: int | None = None,
+        labels: Labels | None = None,
+        queue: Queue | None = None,
+        one_at_a_time: str | Sequence[str] = (),
     ) -> None:
+        self._ordering = Ordering(labels, queue, one_at_a_time)
         self._owner, self._name, self._tokens = owner, name, tokens
 
     @overload
@@ -190,7 +205,15 @@ class _PipelineDecorator:
     ) -> Pipeline[R, A, B, C, D, E, F, G, H]: ...
     @overload
     def __call__(
-        self, /, *, owner: str = ..., name: str = ..., tokens: int = ...
+        self,
+        /,
+        *,
+        owner: str = ...,
+        name: str = ...,
+        tokens: int = ...,
+        labels: Labels = ...,
+        queue: Queue = ...,
+        one_at_a_time: str | Sequence[str] = ...,
     ) -> "_PipelineDecorator": ...
     def __call__(self, fn: Callable[..., Any] | None = None, /, **options: Any) -> Any:
         """Make a pipeline of a function of Refs: `@pipeline` or `@pipeline(...)`.
@@ -206,11 +229,19 @@ class _PipelineDecorator:
             name: What the ledger and workers know it by. Default: the function's name.
             tokens: The most tokens that a run's model calls may use. Default: no limit. Only calls
                 that reserve their tokens are counted, as those of `agent_stage` do.
+            labels: A function that gives fields of the input by name, as in `lambda o: {"customer":
+                o.customer}`. Like that of `pick`, it runs once, now. Runs are found and erased by
+                them.
+            queue: A `Queue`, which bounds how many runs are active. Default: none.
+            one_at_a_time: The name of a label, or several. Runs that agree on them go one after
+                another, in the order of their starts. Default: all go at once.
         """
         if fn is None or options:
             decorator = _PipelineDecorator(**options)
             return decorator if fn is None else decorator(fn)
-        made: AnyPipeline = Pipeline(_build(fn, self._owner, self._name, self._tokens))
+        program = _build(fn, self._owner, self._name, self._tokens)
+        outline = self._ordering.applied_to(program.outline, program.inputs)
+        made: AnyPipeline = Pipeline(replace(program, outline=outline))
         made.__doc__ = fn.__doc__  # which a model sees, if the pipeline is its tool
         return made
 

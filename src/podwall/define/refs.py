@@ -109,36 +109,39 @@ class Ref(Generic[T_co]):
 
 
 @_refuse_use_as_value
-class _Recorder:
-    """Stands in for a value in `pick`'s lambda, and notes the path that is taken through it."""
+class Recorder:
+    """Stands in for a value in the lambda of `user`, and notes the path taken through it."""
 
-    def __init__(self, annotation: Any, path: Path, may_be_missing: bool) -> None:
-        self._annotation, self._path, self._may_be_missing = annotation, path, may_be_missing
+    def __init__(
+        self, annotation: Any, user: str, path: Path = (), may_be_missing: bool = False
+    ) -> None:
+        self._annotation, self._user = annotation, user
+        self._path, self._may_be_missing = path, may_be_missing
 
     def __repr__(self) -> str:
-        return "the argument of pick's function"
+        return f"the argument of {self._user}'s function"
 
-    def __getattr__(self, name: str) -> "_Recorder":
+    def __getattr__(self, name: str) -> "Recorder":
         if name.startswith("__"):
             raise AttributeError(name)
         return self[name]
 
-    def __getitem__(self, key: Any) -> "_Recorder":
+    def __getitem__(self, key: Any) -> "Recorder":
         key = key.value if isinstance(key, Enum) else key
         options = union_members(self._annotation)
-        found = [_part_of(option, key) for option in options]
+        found = [_part_of(option, key, self._user) for option in options]
         may_be_missing = self._may_be_missing or not all(
             _always_has(option, key) for option in options
         )
-        return _Recorder(
-            union([kind for kind, _ in found]), self._path + found[0][1], may_be_missing
+        return Recorder(
+            union([kind for kind, _ in found]), self._user, self._path + found[0][1], may_be_missing
         )
 
     def __call__(self, *_: object, **__: object) -> NoReturn:
         raise _misuse(repr(self), "a function", _COMPUTATION)
 
 
-def _part_of(annotation: Any, key: Any) -> tuple[Any, Path]:
+def _part_of(annotation: Any, key: Any, user: str = "pick") -> tuple[Any, Path]:
     """The type of a field or an item, and the path to it in the JSON."""
     fields, arguments = fields_of(annotation), get_args(annotation)
     origin = get_origin(annotation) or annotation
@@ -160,7 +163,7 @@ def _part_of(annotation: Any, key: Any) -> tuple[Any, Path]:
             return item, (key,)
     known = f" Its fields are {', '.join(fields)}." if fields else ""
     raise DefinitionError(
-        f"{users_line()}: pick finds no stored field {key!r} in {describe(annotation)}.{known}"
+        f"{users_line()}: {user} finds no stored field {key!r} in {describe(annotation)}.{known}"
     )
 
 
@@ -194,9 +197,9 @@ def pick(ref: Ref[T], field: Callable[[T], U]) -> Ref[U]:
     stage that takes it.
     """
     ref = as_ref(ref, "pick")
-    start: Any = _Recorder(ref._annotation, (), ref._may_be_missing)
+    start: Any = Recorder(ref._annotation, "pick", (), ref._may_be_missing)
     end = field(start)
-    if not isinstance(end, _Recorder):
+    if not isinstance(end, Recorder):
         raise DefinitionError(
             f"{users_line()}: pick's function must return one field or item of its argument, "
             f"such as lambda p: p.amount. For anything more, use {_COMPUTATION}."

@@ -12,6 +12,8 @@ from podwall.ledger.files import ReplacedError
 from podwall.ledger.liveness import Lease
 from podwall.ledger.sql import Tx
 from podwall.ledger.store import complete_future
+from podwall.work.runs.starts import configure_queue
+from podwall.work.runs.watcher import may_be_admitted
 from podwall.work.worker_context import WorkerContext
 
 _POLL = 0.125  # seconds; a shorter one wakes runs sooner, and makes an idle worker cost more
@@ -19,6 +21,7 @@ _POLL = 0.125  # seconds; a shorter one wakes runs sooner, and makes an idle wor
 # Runs of one pipeline that a worker keeps in memory. Past this, it takes up no more of them than
 # its own callers start. Each pipeline has its own bound, so that no backlog shuts the others out.
 MOST_HELD = 1000
+_QUEUED_SAMPLE = 50  # runs that `idle` looks at, to tell whether any queue still moves
 
 _log = logging.getLogger("podwall")
 
@@ -70,6 +73,8 @@ class Poller:
         for name in self._worker.serves:
             if code := self._worker.programs.named(name):
                 workers.wake_after_deploy(tx, name, code.stored.digest)
+                if code.graph.queue:
+                    configure_queue(tx, self._worker, code.graph.queue)
         self._is_working = True
         tx.on_rollback.append(self._stop_working)
 
@@ -80,7 +85,10 @@ class Poller:
             runs = self._available.unsettled(tx, len(self._ignored) + 1)
             runs += workers.held_and_due(tx, self._me)
             may_inherit = bool(self._lease.dead_peers(tx)) or self._lease.is_unsure()
-            return may_inherit or not self._ignored.issuperset(runs)
+            if may_inherit or not self._ignored.issuperset(runs):
+                return True
+            queued = self._available.queued(tx, _QUEUED_SAMPLE)
+            return any(may_be_admitted(tx, run_id, self._ignored) for run_id in queued)
 
         stalls: list[LedgerError] = []
         self._ledger.writer.on_stall.append(stalls.append)

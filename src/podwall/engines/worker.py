@@ -6,10 +6,12 @@ import time
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from podwall.define.choreography import Choreography
 from podwall.define.context import Resource
+from podwall.define.schedule import Schedule
 from podwall.engines import Engine, engine_for
 from podwall.ledger.database import Database
 from podwall.ledger.location import Location
@@ -24,6 +26,7 @@ from podwall.work.paging import Notify, Pager, targets_of
 from podwall.work.programs import ProgramRegistry
 from podwall.work.runs.requests import Requests
 from podwall.work.runs.watcher import POLL, RunWatcher
+from podwall.work.scheduler import Scheduler
 from podwall.work.worker_context import WorkerContext
 
 _PAGER_CLOSE_TIMEOUT = 10.0  # seconds to send the last pages
@@ -51,13 +54,18 @@ class Worker:
     requests: Requests
     publisher: Publisher
     relay: Relay | None
+    scheduler: Scheduler
 
     async def serve(self) -> None:
         """Wait for ever, or raise once the ledger has been deleted or replaced."""
         raise await asyncio.shield(self.ledger.lost)
 
     async def idle(self) -> None:
+        await self.scheduler.fire_due()
         await self.engine.idle()
+        while await self.scheduler.has_more_to_catch_up():
+            await self.scheduler.fire_due()
+            await self.engine.idle()
         # A delivery may arrive after the runs have settled, and publish further events.
         while self.relay is not None:
             taken = self.publisher.received
@@ -80,6 +88,7 @@ async def open_worker(
     drain: float,
     choreographies: Sequence[Choreography],
     broker_setting: str | None,
+    schedules: Sequence[Schedule],
 ) -> AsyncIterator[Worker]:
     targets, broker = targets_of(notify), broker_of(broker_setting)
     async with AsyncExitStack() as stack:
@@ -96,24 +105,29 @@ async def open_worker(
         if targets:
             stack.push_async_callback(Pager(ledger, targets).close, _PAGER_CLOSE_TIMEOUT)
         engine = engine_for(engine_setting, worker, watcher)
-        publisher, relay = await _join_bus(stack, worker, engine, choreographies, broker)
+        publisher, relay = await _join_bus(stack, worker, choreographies, broker)
+        ledger.writer.on_run_change.append(partial(_wake_if_due, programs, engine))
         watcher.is_held = engine.holds
         stack.push_async_callback(engine.close, drain)
         await engine.open()
-        yield Worker(ledger, worker, engine, watcher, Requests(worker), publisher, relay)
+        scheduler = Scheduler(worker, schedules, engine.wake)
+        stack.callback(scheduler.close)
+        await scheduler.open()
+        yield Worker(ledger, worker, engine, watcher, Requests(worker), publisher, relay, scheduler)
+
+
+def _wake_if_due(programs: ProgramRegistry, engine: Engine, run: RunSummary) -> None:
+    """A commit has begun or admitted a run besides its own, which need not wait for the poll."""
+    if run.due is not None and programs.named(run.pipeline):
+        engine.wake(run.id)
 
 
 async def _join_bus(
     stack: AsyncExitStack,
     worker: WorkerContext,
-    engine: Engine,
     choreographies: Sequence[Choreography],
     broker: Broker | str | None,
 ) -> tuple[Publisher, Relay | None]:
-    def wake_delivery(run: RunSummary) -> None:
-        if run.due is not None and run.pipeline in worker.serves:
-            engine.wake(run.id)
-
     is_remote = isinstance(broker, Broker)
     publisher = Publisher(worker, has_broker=None if broker is None else is_remote)
     relay = None
@@ -127,7 +141,6 @@ async def _join_bus(
                 "wait in the ledger. Give --broker URL, or --broker local to stop using one.",
                 name,
             )
-        worker.ledger.writer.on_run_change.append(wake_delivery)
         worker.ledger.journal.on_unclaimed.append(worker.payloads.put)
     if relay is not None:
         relay.open()

@@ -13,6 +13,7 @@ from podwall.investigate.offers import Offer, offers
 from podwall.ledger import inbox, liveness
 from podwall.ledger.analysis import RunAnalysis, subcalls_around
 from podwall.ledger.bus import closing, messages
+from podwall.ledger.queues import places
 from podwall.ledger.sql import Tx
 
 Advice = list[dict[str, str]]
@@ -51,6 +52,8 @@ def advice(
         found += _suggest(reason, "replay", "APP", run, options=["--stage", pod])
     if state.status in ACTIVE:
         found += _while_active(tx, analysis)
+    if state.status is Status.QUEUED:
+        found += _while_queued(tx, run)
     found += map(_suggest_offer, cancel)
     if state.status is Status.COMPLETED and not found:
         found += _suggest("to see one version whole", "show", run, options=["--version", "N"])
@@ -128,3 +131,12 @@ def _while_active(tx: Tx, analysis: RunAnalysis) -> Advice:
     if liveness.is_attended(tx, run):
         return _suggest("if its worker has died, to take the run over", "worker", "APP")
     return _suggest(f"since no worker serves '{run.pipeline}'", "worker", "APP")
+
+
+def _while_queued(tx: Tx, run: str) -> Advice:
+    found: Advice = []
+    for other in places.awaited_by(tx, run)[:1]:
+        found += _suggest("to see a run that it waits for", "why", other.id)
+        if other.status in ACTIVE and not liveness.is_attended(tx, other):
+            found += _suggest(f"since no worker serves '{other.pipeline}'", "worker", "APP")
+    return found if places.ahead_of(tx, run) else found + _suggest("to see its queue", "queues")

@@ -47,7 +47,9 @@ def draw(graph: Graph, used: Container[str] = ()) -> Drawing:
     An agent loop is its model and its tools. The approval that any agent might require has a box
     only if its node is among the `used`.
     """
-    drawing = Drawing([Box(INPUT, "input", "input", _label(graph, graph.input))], [])
+    drawing = Drawing(
+        [Box(INPUT, "input", "input", _label(graph, graph.input), (*_gates(graph),))], []
+    )
     producers: dict[str | None, list[str]] = {INPUT: [INPUT], None: []}
 
     def add_loop(loop: Node) -> None:
@@ -231,3 +233,13 @@ def _notes(graph: Graph, node: Node) -> Iterator[str]:
     for fallback in map(graph.nodes.__getitem__, node.fallbacks):
         ways = {NodeKind.STAGE: f"use {fallback.stage}", NodeKind.ASK: f"ask {fallback.owner}"}
         yield f"or {ways.get(fallback.kind, fallback.kind)}"
+
+
+def _gates(graph: Graph) -> Iterator[str]:
+    if graph.labels:
+        yield f"labels {', '.join(graph.labels)}"
+    if graph.sequence:
+        yield f"one at a time by {' and '.join(graph.sequence)}"
+    if queue := graph.queue:
+        fair = f", fair by {queue.fair_by}" if queue.fair_by else ""
+        yield f"queue {queue.name} of {queue.concurrency:,}{fair}"

@@ -9,6 +9,7 @@ from podwall.core.decide import decide
 from podwall.core.events import Entry, Event
 from podwall.core.graph import Graph
 from podwall.core.state import RunState, Step
+from podwall.core.values import Status
 
 
 class DryRun:
@@ -17,6 +18,7 @@ class DryRun:
         self.state = state
         self.pages: list[events.Paged] = []
         self.appended: list[Event] = []  # without RunStarted and the core's own notes
+        self.queues = False  # it has had to wait for a place, which it is given at once here
         self._open: deque[str] = deque(state.jobs)
 
     @classmethod
@@ -60,3 +62,6 @@ class DryRun:
                     self.pages.append(page)
                 case Call(step=step) | Note(events.Asked(step) | events.AwaitingSignal(step)):
                     self._open.append(step)
+        if state.status is Status.QUEUED:
+            self.queues = True
+            self.append(events.Admitted())

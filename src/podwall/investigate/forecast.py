@@ -32,6 +32,7 @@ class Forecast:
     state: RunState  # of the run, where the forecast ends
     needs_code: bool = False  # no worker's code fits the run, so the rest has to wait for one
     takes_cancel_back: bool = False
+    queues: bool = False
     kept: list[str] = field(default_factory=list)
     stopped: list[str] = field(default_factory=list)
     awaited: list[str] = field(default_factory=list)  # irreversible steps that are running
@@ -50,6 +51,8 @@ class Forecast:
             sentences.append(f"What {_names(self.kept)} did stands.")
         if self.needs_code:
             sentences.append("No stage is called until a worker has code that fits the run.")
+        if self.queues:
+            sentences.append("The run first needs a place in its queue.")
         if self.stopped:
             sentences.append(f"A worker stops {_names(self.stopped)}.")
         if self.awaited:
@@ -99,6 +102,7 @@ def forecast(history: History, *requests: Event, before: int | None = None) -> F
     while step := dry.next_step():
         if step.id in state.jobs and step.id not in state.overrun:
             _finish_call(dry, step, found)
+    found.queues = dry.queues
     return found
 
 

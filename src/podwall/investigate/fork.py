@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from podwall.base.errors import ConflictError, InputError
 from podwall.core import events
 from podwall.core.graph import Role
+from podwall.core.labels import labels_of
 from podwall.core.state import RunState, Step
 from podwall.core.values import ENDED, Value
 from podwall.define.program import Program
@@ -139,13 +140,20 @@ class Fork:
     def _write(
         self, tx: Tx, journal: Journal, code: Code, run_id: str, reuse: Reuse, by: Author
     ) -> None:
-        run = journal.begin(tx, run_id, code.stored, *reuse.input, by, links=self._links)
+        inherited = runs.get(tx, self.original).labels
+        given = {name: text for name, text in inherited.items() if name not in code.graph.labels}
+        labels = labels_of(code.graph, reuse.input.raw, given)
+        run = journal.begin(
+            tx, run_id, code.stored, *reuse.input, by, links=self._links, labels=labels
+        )
         if run is None:
             raise ConflictError(f"Run '{run_id}' exists. Use another id.")
         if reuse.given:
             payloads.put(tx, reuse.given.digest, reuse.given.raw)
         for event in reuse.dry.appended:
             run.append(tx, event, by)
+        if code.graph.is_gated and not run.state.ended:
+            run.append(tx, events.Queued(), by)
 
     def _check_same(self, tx: Tx, run_id: str, reuse: Reuse) -> None:
         there = history.load(tx, run_id)

@@ -292,6 +292,7 @@ class LoopReplay:
         start = (new_id(), code.stored, *given, worker.author(code))
         run = await ledger.write(lambda tx: ledger.journal.begin(tx, *start, versions={**versions}))
         assert run is not None
+        worker.originals[run.id] = (self._source, self._past.run)
         try:
             while call := _next_call(run.state):
                 await self._attempt(Attempt(worker, code, run.id, call), run.state, handle)
@@ -299,6 +300,7 @@ class LoopReplay:
                     message = diverged.failure.message.rpartition(" Start a worker ")[0]
                     return replace(diverged.failure, message=message)
         finally:
+            del worker.originals[run.id]
             run.orchestrators.clear()  # which stops its agents
         if (output := run.state.output) is not None:
             return Payload.of(await ledger.read(lambda tx: payloads.raw(tx, output)))

@@ -35,7 +35,12 @@ def outcome(tx: Tx, run: RunSummary) -> View:
 
 def summary(tx: Tx, run: RunSummary) -> View:
     times = {"created": timestamp(run.created), "updated": timestamp(run.updated)}
-    return outcome(tx, run) | {"pipeline": run.pipeline, "owner": run.owner} | times
+    return (
+        outcome(tx, run)
+        | {"pipeline": run.pipeline, "owner": run.owner}
+        | times
+        | {"labels": run.labels}
+    )
 
 
 def detail(tx: Tx, history: History) -> View:

@@ -13,6 +13,7 @@ from podwall.investigate import views
 from podwall.investigate.advice import advice
 from podwall.investigate.debates import debates
 from podwall.investigate.effects import effects_of, keepers, key_of
+from podwall.investigate.queues import awaited
 from podwall.investigate.subcalls import canceller_of, caught_calls, is_suspended
 from podwall.investigate.transcript import is_loop, tool_calls, transcripts
 from podwall.investigate.verdicts import verdict
@@ -35,7 +36,7 @@ _REQUESTS = (
 
 
 def why(tx: Tx, history: History) -> View:
-    """The run's summary, and these lists, each of which may be empty:
+    """The run's summary, what it is `queued` for, and these lists, each of which may be empty:
 
     causes      what stops or stopped it, the first cause first, with inputs and attempts
     fallbacks   the stages that failed, and what served in their place or caught the failure
@@ -60,6 +61,7 @@ def why(tx: Tx, history: History) -> View:
         step: view for (*_, call), view in zip(spoken, calls, strict=True) for step in call["steps"]
     }
     return views.summary(tx, history.summary) | {
+        "queued": awaited(tx, history.summary),
         "links": analysis.links,
         "revision": history.entries[0].revision,
         "causes": [one | {"call": call_of.get(one["step"])} for one in _causes(tx, analysis)],

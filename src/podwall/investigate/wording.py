@@ -97,6 +97,8 @@ def verdict(found: View) -> str:
     if status == "waiting":
         first = found["waiting"][0]
         return "is waiting for " + (first["owner"] or f"the signal '{first['text']}'")
+    if found["queued"]:
+        return f"is queued, and waits for {found['queued']['text']}"
     if status == "compensating":
         return "is being undone" + (f", since {error['stage']} failed" if error else "")
     verb = {"failed": "failed", "cancelled": "was cancelled"}.get(status, f"is {status}")

@@ -4,6 +4,7 @@ Under the run's lock, the state catches up with what other processes wrote, the 
 event or refuses it, and the event, its notes and the tables that follow it are written together.
 """
 
+import json
 from collections import OrderedDict, deque
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -30,6 +31,7 @@ _RECENT_RUNS = 64
 _UNCLAIMED_RUNS = 2000
 
 _ADD_RUN = Query(schema.runs.insert())
+_ADD_LABEL = Append(schema.labels)
 _ADD_EVENT = Append(schema.events)
 _ADD_VERSION = Append(schema.versions)
 _THIS_RUN = schema.runs.update().where(schema.runs.c.id == bindparam("run"))
@@ -121,6 +123,9 @@ class OpenRun:
         for entry in written:
             for follow in self._journal.followers:
                 follow(tx, self, entry)
+        if self.state.is_gated and isinstance(with_notes[-1], events.StatusChanged | events.Queued):
+            for listener in self._journal.on_gated_change:
+                listener(tx, self, by)
 
     def fire_timers(self, tx: Tx, by: Author) -> None:
         while (timer := self.state.next_timer()) and timer[0] <= tx.now and not self.state.ended:
@@ -191,6 +196,7 @@ class OpenRun:
             updated=at,
             output=state.output,
             error=state.error,
+            labels=old.labels,
         )
         return self.summary
 
@@ -216,6 +222,8 @@ class Journal:
     def __init__(self) -> None:
         # Each keeps a table in step with the events, in their transaction.
         self.followers: list[Callable[[Tx, OpenRun, Entry], None]] = [_follow_inbox]
+        # Each is told, after the followers, that a run in a queue or a sequence has changed.
+        self.on_gated_change: list[Callable[[Tx, OpenRun, Author], None]] = []
         # Each gets the digest and the input of a run that is begun here without a holder.
         self.on_unclaimed: list[Callable[[str, bytes], None]] = []
         self._runs: WeakValueDictionary[str, OpenRun] = WeakValueDictionary()
@@ -262,10 +270,14 @@ class Journal:
         links: Mapping[str, str] | None = None,
         worker: str | None = None,
         versions: dict[str, int] | None = None,
+        labels: dict[str, str] | None = None,
+        priority: int = 0,
+        queued: bool = False,
     ) -> OpenRun | None:
         """Start a run, held by `worker` or else due now. None if the id is already a run's.
 
-        `versions` are those that wrote the input, where they may not be the graph's.
+        `versions` are those that wrote the input, where they may not be the graph's. A run that
+        is `queued` is due only once it has been admitted.
         """
         tx.lock(f"run:{run_id}")
         if runs.find(tx, run_id):
@@ -282,6 +294,7 @@ class Journal:
             status=Status.RUNNING,
             created=tx.now,
             updated=tx.now,
+            labels=labels or {},
         )
         tx.run(
             _ADD_RUN,
@@ -294,10 +307,13 @@ class Journal:
             updated=tx.now,
             seq=-1,
             head=b"",
-            due=None if worker else tx.now,
+            due=None if worker or queued else tx.now,
             worker=worker,
             starter=worker,
+            labels=json.dumps(labels, ensure_ascii=False) if labels else None,
         )
+        for name, value in summary.labels.items():
+            tx.add(_ADD_LABEL, run=run_id, name=name, value=value, created=tx.now)
         run = self._remember(OpenRun(summary, self._graphs[stored.digest], self))
         tx.on_rollback += [run.forget, partial(self._forget_run, run_id)]
         run.epoch = tx.epoch
@@ -307,12 +323,19 @@ class Journal:
             digest=digest,
             contract=spec.label,
             format=events.FORMAT,
-            rules=graph.rules,  # no newer than the run needs
+            rules=max(graph.rules, 2 if labels else 1),  # no newer than the run needs
             versions=spec.versions if versions is None else versions,
             links=dict(links or {}),
+            labels=summary.labels,
+            priority=priority,
+            queued=queued,
         )
         run.append(tx, started, by, raw)
-        if worker is None and self.on_unclaimed:
+        if worker is not None or run.state.status is Status.QUEUED:
+            return run
+        if queued:
+            run.wake_at(tx, tx.now)
+        if self.on_unclaimed:
             self._unclaimed[run_id] = run
             if len(self._unclaimed) > _UNCLAIMED_RUNS:
                 self._unclaimed.popitem(last=False)

@@ -23,6 +23,8 @@ RUN_COLUMNS: list[Column[Any]] = [
     schema.versions.c.run,
     schema.inbox.c.run,
     schema.declines.c.run,
+    schema.labels.c.run,
+    schema.places.c.run,
 ]
 
 # Each selects the ids of runs that must be kept although they have ended.

@@ -1,14 +1,14 @@
 """The row that sums up each run, and finding runs by it."""
 
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from sqlalchemy import bindparam, func, select, tuple_
+from sqlalchemy import bindparam, exists, func, select, tuple_
 
 from podwall.base.errors import ConflictError, NotFoundError
 from podwall.core.values import Failure, Status, Value
-from podwall.ledger import codec
+from podwall.ledger import codec, schema
 from podwall.ledger.schema import events, runs, tombstones
 from podwall.ledger.sql import Query, Row, Tx, count_of
 
@@ -29,6 +29,7 @@ class RunSummary:
     due: float | None = None
     worker: str | None = None
     starter: str | None = None
+    labels: dict[str, str] = field(default_factory=dict, hash=False)
 
 
 SUMMARIES = select(*(runs.c[name] for name in RunSummary.__slots__))
@@ -36,6 +37,10 @@ _GET = Query(SUMMARIES.where(runs.c.id == bindparam("run")))
 _PRUNED = Query(select(tombstones.c.status).where(tombstones.c.run == bindparam("run")))
 _SOME = select(runs.c.status).where(runs.c.status == bindparam("status")).limit(bindparam("most"))
 _COUNT = count_of(_SOME)
+_WITH_LABEL = select(schema.labels.c.run).filter_by(
+    name=bindparam("name"), value=bindparam("value")
+)
+_LABELLED = count_of(_WITH_LABEL.limit(200))
 _NEXT = {
     name: Query(select(func.min(runs.c[name])).where(runs.c[name] > bindparam("last")))
     for name in ("pipeline", "owner")
@@ -43,7 +48,9 @@ _NEXT = {
 
 
 def summary_of(row: Row) -> RunSummary:
-    id, pipeline, owner, graph, status, created, updated, output, error, due, worker, starter = row
+    id, pipeline, owner, graph, status, created, updated, output, error, due, worker, starter = row[
+        :-1
+    ]
     output, error = output and codec.decode(Value, output), error and codec.decode(Failure, error)
     with codec.reading(f"row of run {id!r}"):
         status = Status(status)
@@ -60,6 +67,7 @@ def summary_of(row: Row) -> RunSummary:
         due=due,
         worker=worker,
         starter=starter,
+        labels=codec.decode(dict[str, str], row[-1]) if row[-1] else {},
     )
 
 
@@ -133,13 +141,15 @@ def search(
     pipeline: str | None = None,
     owner: str | None = None,
     owners: Collection[str] | None = None,
+    labels: Mapping[str, str] | None = None,
     since: float | None = None,
     before: float | None = None,
     past: RunSummary | None = None,
     limit: int | None = None,
 ) -> list[RunSummary]:
     """Matching runs, the newest first. To paginate, pass the last one seen as `past`."""
-    query = SUMMARIES.order_by(runs.c.created.desc(), runs.c.id.desc()).limit(limit)
+    query, created, run = _labelled(tx, labels or {})
+    query = query.order_by(created.desc(), run.desc()).limit(limit)
     if statuses:
         query = query.where(runs.c.status.in_([status.value for status in statuses]))
     if pipeline is not None:
@@ -149,9 +159,25 @@ def search(
     if owners is not None:
         query = query.where(runs.c.owner.in_(owners))
     if since is not None:
-        query = query.where(runs.c.created >= since)
+        query = query.where(created >= since)
     if before is not None:
-        query = query.where(runs.c.created < before)
+        query = query.where(created < before)
     if past is not None:
-        query = query.where(tuple_(runs.c.created, runs.c.id) < (past.created, past.id))
+        query = query.where(tuple_(created, run) < (past.created, past.id))
     return [summary_of(row) for row in tx.all(Query(query))]
+
+
+def _labelled(tx: Tx, labels: Mapping[str, str]) -> tuple[Any, Any, Any]:
+    """A query that walks the index of the rarest label, and the columns that order that index."""
+    if not (pairs := list(labels.items())):
+        return SUMMARIES, runs.c.created, runs.c.id
+    if pairs[1:]:
+        pairs.sort(key=lambda pair: tx.all(_LABELLED, name=pair[0], value=pair[1])[0][0])
+    first, other = schema.labels.c, schema.labels.alias().c
+    query = SUMMARIES.select_from(schema.labels.join(runs, runs.c.id == first.run))
+    query = query.where(first.name == pairs[0][0], first.value == pairs[0][1])
+    for name, value in pairs[1:]:
+        query = query.where(
+            exists().where(other.run == first.run, other.name == name, other.value == value)
+        )
+    return query, first.created, first.run

@@ -10,6 +10,8 @@ from sqlalchemy import BigInteger, Column, Double, Index, LargeBinary, MetaData,
 
 metadata = MetaData()
 
+_ADDED = {"added": True}  # format 1 lacks it, and a reader of such a ledger finds it empty
+
 
 def key(name: str, kind: Any = Text) -> Column[Any]:
     return Column(name, kind, primary_key=True, autoincrement=False)
@@ -20,14 +22,13 @@ def required(name: str, kind: Any = Text) -> Column[Any]:
 
 
 def added(name: str, kind: Any = Text) -> Column[Any]:
-    """A column that format 1 lacks. A reader of such a ledger finds it empty."""
-    return Column(name, kind, info={"added": True})
+    return Column(name, kind, info=_ADDED)
 
 
-def sparse_index(name: str, column: str, *more: str) -> Index:
+def sparse_index(name: str, column: str, *more: str, unique: bool = False) -> Index:
     """An index of only the rows in which `column` is set."""
     where = text(f"{column} IS NOT NULL")
-    return Index(name, column, *more, sqlite_where=where, postgresql_where=where)
+    return Index(name, column, *more, unique=unique, sqlite_where=where, postgresql_where=where)
 
 
 payloads = Table("payloads", metadata, key("digest"), required("data", LargeBinary))
@@ -53,6 +54,7 @@ runs = Table(
     Column("due", Double),  # the wake-up: when a worker should next look at the run
     Column("worker", Text),  # who holds it
     Column("starter", Text),  # who last started or joined it, and so has its code
+    added("labels"),  # as a JSON object, if it has any
     Index("runs_by_time", "created"),
     Index("runs_by_status", "status", "created"),
     Index("runs_by_pipeline", "pipeline", "created"),
@@ -64,6 +66,67 @@ runs = Table(
     sparse_index("runs_held", "worker"),
     sqlite_with_rowid=False,
 )
+
+# The index by which runs are found by a label, the newest first.
+labels = Table(
+    "labels",
+    metadata,
+    key("run"),
+    key("name"),
+    required("value"),
+    required("created", Double),
+    Index("labels_by_value", "name", "value", "created", "run"),
+    sqlite_with_rowid=False,
+    info=_ADDED,
+)
+
+# Queues and sequences: see `ledger/queues`.
+queues = Table(
+    "queues",
+    metadata,
+    key("name"),
+    *(required(name, BigInteger) for name in ("concurrency", "max_depth")),
+    *(required(name, BigInteger) for name in ("active", "queued", "counter")),
+    info=_ADDED,
+)
+
+lanes = Table(
+    "lanes",
+    metadata,
+    key("id"),
+    required("queue"),
+    required("rank", BigInteger),
+    required("ticket", BigInteger),
+    Index("lanes_in_order", "queue", "rank", "ticket"),
+    sqlite_with_rowid=False,
+    info=_ADDED,
+)
+
+places = Table(
+    "places",
+    metadata,
+    key("run"),
+    required("state"),
+    Column("since", Double),
+    Column("queue", Text),
+    Column("lane", Text),
+    required("rank", BigInteger),
+    required("position", BigInteger),
+    Column("sequence", Text),
+    required("turn", BigInteger),
+    Column("holds", Text),
+    Column("forked_at", BigInteger),
+    required("remembers", BigInteger),
+    sparse_index("places_in_queue", "queue", "state", "since"),
+    sparse_index("places_in_lane", "lane", "state", "position"),
+    sparse_index("places_in_sequence", "sequence", "turn", unique=True),
+    sparse_index("places_holding", "holds", unique=True),
+    sqlite_with_rowid=False,
+    info=_ADDED,
+)
+
+# `data` is a `ScheduleState`.
+schedules = Table("schedules", metadata, key("name"), required("data"), info=_ADDED)
 
 events = Table(
     "events",
@@ -191,11 +254,18 @@ users = Table(
     required("role"),
     Column("owners", Text),
     Column("removed", Double),
+    info=_ADDED,
 )
 
 # Hashes of users' personal tokens, and of their browsers' sessions, which have an `until`.
 tokens = Table(
-    "tokens", metadata, key("id"), required("name"), required("digest"), Column("until", Double)
+    "tokens",
+    metadata,
+    key("id"),
+    required("name"),
+    required("digest"),
+    Column("until", Double),
+    info=_ADDED,
 )
 
 # The bus. `wiring` holds a `ChoreographySpec`, so that any process can deliver to it.

@@ -29,6 +29,8 @@ from sqlalchemy.sql import visitors
 
 Row = tuple[Any, ...]
 
+_SQL_TYPES: dict[type, str] = {str: "TEXT", int: "BIGINT", float: "FLOAT", bytes: "BYTEA"}
+
 
 class Compiled(NamedTuple):
     sql: str
@@ -52,8 +54,8 @@ class Query:
                 statement = visitors.replacement_traverse(statement, {}, _null_if_added)
             compiled = statement.compile(dialect=dialect)
             expanded = compiled.construct_expanded_state(compiled.params)
-            values = dict(expanded.parameters)
-            self._compiled[key] = Compiled(expanded.statement, values, _tables_of(statement))
+            sql = (_empty_if_added(statement) if on_format_1 else "") + expanded.statement
+            self._compiled[key] = Compiled(sql, dict(expanded.parameters), _tables_of(statement))
         return self._compiled[key]
 
 
@@ -70,6 +72,17 @@ def _null_if_added(element: Any, **_: Any) -> Any:
 
 def count_of(rows: Select[Any]) -> Query:
     return Query(select(func.count()).select_from(rows.subquery()))
+
+
+def _empty_if_added(statement: ClauseElement) -> str:
+    """A WITH clause in which an empty table stands in for each that format 1 lacks."""
+    parts = [getattr(part, "table", part) for part in visitors.iterate(statement)]
+    named = [getattr(part, "element", part) for part in parts]  # behind an alias
+    stand_ins = []
+    for table in {one for one in named if isinstance(one, Table) and one.info.get("added")}:
+        columns = (f'CAST(NULL AS {_SQL_TYPES[c.type.python_type]}) AS "{c.name}"' for c in table.c)
+        stand_ins.append(f"{table.name} AS (SELECT {', '.join(columns)} WHERE 1 = 0)")
+    return f"WITH {', '.join(stand_ins)} " if stand_ins else ""
 
 
 def upsert(table: Table, *, overwrite: bool = True, keep: str | None = None) -> Query:

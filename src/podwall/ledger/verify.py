@@ -16,6 +16,7 @@ from podwall.core.values import Status
 from podwall.ledger import codec, graphs, history, payloads, references, runs, schema, triggers
 from podwall.ledger.database import Database, UnavailableError
 from podwall.ledger.history import Version
+from podwall.ledger.queues import places
 from podwall.ledger.runs import RunSummary
 from podwall.ledger.sql import Query, Tx
 
@@ -28,6 +29,7 @@ _ROWS = Query(
     .where(_events.run == _RUN)
     .order_by(_events.seq)
 )
+_LABELS = Query(select(*schema.labels.c["name", "value"]).where(schema.labels.c.run == _RUN))
 _NAMED = Query(
     select(_events.payload).where(_events.run == _RUN, _events.payload.is_not(None)).distinct()
 )
@@ -141,6 +143,12 @@ class _Verifier:
         stored = (summary.pipeline, summary.owner, summary.status, summary.error, summary.output)
         if stored != (run.graph.name, run.graph.owner, last.status, last.error, run.state.output):
             yield "summary", f"Its row in `runs` ({summary.status}) disagrees with its events."
+        if not summary.labels == start.labels == dict(self._tx.all(_LABELS, run=summary.id)):
+            yield "summary", "Its labels disagree with its events."
+        place, state = places.find(self._tx, summary.id), run.state
+        is_active = place is not None and place.state is places.PlaceState.ACTIVE
+        if state.is_gated and is_active != (state.has_place and not state.ended):
+            yield "summary", "Its place in its queue or sequence disagrees with its events."
         for version in sorted({row.version for row in expected ^ set(run.versions)}):
             yield "version", f"Its row of version {version} disagrees with its events."
 

@@ -6,12 +6,13 @@ from collections.abc import Collection, Mapping
 from sqlalchemy import ColumnElement, Text, bindparam, exists, func, or_, select
 
 from podwall.core.values import ACTIVE, ENDED, Status
-from podwall.ledger.schema import declines, pulses, runs, workers
+from podwall.ledger.schema import declines, places, pulses, runs, workers
 from podwall.ledger.sql import Query, Tx, upsert
 
 _ME, _RUN = bindparam("me", type_=Text), bindparam("run_id", type_=Text)
 _ACTIVE = runs.c.status.in_([status.value for status in ACTIVE])
 _UNFINISHED = runs.c.status.in_([status.value for status in Status if status not in ENDED])
+_QUEUED = runs.c.status == Status.QUEUED.value
 _REGISTER = upsert(workers, keep="engine")
 _IS_REGISTERED = Query(select(workers.c.id).where(workers.c.id == _ME))
 _SET_ENGINE = Query(workers.update().where(workers.c.id == _ME).values(engine=bindparam("engine")))
@@ -50,6 +51,7 @@ _WAKE_DECLINED = Query(
 _WAKE_AFTER_DEPLOY = Query(
     runs.update()
     .where(_UNFINISHED, runs.c.pipeline == bindparam("name"), runs.c.worker.is_(None))
+    .where(~_QUEUED)  # there may be very many, and each is looked at when it is admitted
     .where(or_(runs.c.graph != bindparam("digest"), runs.c.status == Status.STUCK.value))
     .values(due=bindparam("now"))
 )
@@ -180,6 +182,18 @@ class AvailableRuns:
         self._due_of = Query(oldest.where(runs.c.pipeline == bindparam("name")))
         self._active = Query(some.where(_ACTIVE, free | (runs.c.worker == worker)))
         self._anywhere = Query(some.where(_ACTIVE, wanted, ~declined))
+        own, head, its_run = places.alias(), places.alias(), runs.alias()
+        is_held_up = exists().where(
+            own.c.run == runs.c.id,
+            head.c.holds == own.c.sequence,
+            its_run.c.id == head.c.run,
+            its_run.c.status.in_([Status.WAITING.value, Status.STUCK.value]),
+        )
+        self._queued = Query(some.where(_QUEUED, wanted, ~is_held_up))
+
+    def queued(self, tx: Tx, most: int) -> list[str]:
+        """Some queued runs, but none whose sequence waits or is stuck."""
+        return [row[0] for row in tx.all(self._queued, most=most)]
 
     def moving(self, tx: Tx, most: int) -> list[str]:
         """Up to `most` active runs that the worker could work on, whoever holds them."""

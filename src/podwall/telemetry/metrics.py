@@ -1,16 +1,25 @@
 """Counters and latencies. Each event is counted by the worker that wrote it, at its commit."""
 
+from collections.abc import Callable
+from functools import partial
+
+from opentelemetry.metrics import Observation
 from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import MetricExporter, PeriodicExportingMetricReader
 from opentelemetry.sdk.resources import Resource
 
+from podwall.base.errors import LedgerError
 from podwall.core import budget, events, pods
 from podwall.core.breaker import BreakerChanged
 from podwall.core.events import Entry
 from podwall.core.graph import Graph
 from podwall.core.values import ENDED
 from podwall.ledger.loops import ASKED_FOR_APPROVAL, asks_for_approval
+from podwall.ledger.queues import lanes, places
+from podwall.ledger.queues.lanes import QueueState
 from podwall.ledger.runs import RunSummary
+from podwall.ledger.sql import Tx
+from podwall.ledger.store import Ledger
 
 # The SDK's own buckets are meant for milliseconds.
 _SECONDS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 1800, 3600, 21_600, 86_400)
@@ -18,7 +27,7 @@ _TOKENS = [4**power for power in range(12)]
 
 
 class Metrics:
-    def __init__(self, resource: Resource, exporters: list[MetricExporter]) -> None:
+    def __init__(self, resource: Resource, exporters: list[MetricExporter], ledger: Ledger) -> None:
         readers = [PeriodicExportingMetricReader(exporter) for exporter in exporters]
         self._provider = MeterProvider(readers, resource, shutdown_on_exit=False)
         meter = self._provider.get_meter("podwall")
@@ -35,6 +44,12 @@ class Metrics:
         self._usage = meter.create_histogram(
             "gen_ai.client.token.usage", "{token}", explicit_bucket_boundaries_advisory=_TOKENS
         )
+        for name, unit, measure in (
+            ("podwall.queue.depth", "{run}", lambda tx, queue: queue.queued),
+            ("podwall.queue.active", "{run}", lambda tx, queue: queue.active),
+            ("podwall.queue.age", "s", _age),
+        ):
+            meter.create_observable_gauge(name, [partial(_observe_queues, ledger, measure)], unit)
 
     def attempt_ended(
         self, graph: Graph, stage: str, event: events.Report, took: float | None, task: str | None
@@ -86,6 +101,25 @@ class Metrics:
             attributes["gen_ai.provider.name"] = usage.provider
         self._usage.record(usage.input, attributes | {"gen_ai.token.type": "input"})
         self._usage.record(usage.output, attributes | {"gen_ai.token.type": "output"})
+
+
+def _observe_queues(
+    ledger: Ledger, measure: Callable[[Tx, QueueState], float], _: object
+) -> list[Observation]:
+    """These are the ledger's figures, so every worker reports the same."""
+
+    def read(tx: Tx) -> list[Observation]:
+        queues = lanes.all_queues(tx)
+        return [Observation(measure(tx, one), {"podwall.queue": one.name}) for one in queues]
+
+    try:
+        return ledger.read_blocking(read)
+    except LedgerError:
+        return []
+
+
+def _age(tx: Tx, queue: QueueState) -> float:
+    return max(0.0, tx.now - (places.oldest(tx, queue.name) or tx.now))
 
 
 def _stage_attributes(graph: Graph, stage: str) -> dict[str, str]:

@@ -67,7 +67,7 @@ class Span:
 
 def is_settling(event: events.Event) -> bool:
     """Whether the run ends, waits or gets stuck with this event. Spans are sent then."""
-    return isinstance(event, events.StatusChanged) and event.status not in ACTIVE
+    return isinstance(event, events.StatusChanged) and event.status not in {*ACTIVE, Status.QUEUED}
 
 
 def span_id(run_id: str, kind: str, seq: int) -> int:
@@ -117,6 +117,10 @@ class SpanBuilder:
             "podwall.revision": first.revision,
             "podwall.event": links.get("event"),
             "podwall.correlation": links.get("correlation"),
+        }
+        attributes |= {
+            f"podwall.label.{name}": text
+            for name, text in self._analysis.history.summary.labels.items()
         }
         # The events that a run publishes name this id as their parent.
         own, inputs = int(span_of(self._analysis.id), 16), (self._analysis.state.input,)

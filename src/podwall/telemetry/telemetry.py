@@ -42,7 +42,7 @@ class Telemetry:
         resource, self._close_timeout = settings.resource(worker), settings.close_timeout()
         traces, metrics = settings.exporters("TRACES"), settings.exporters("METRICS")
         self._sender = Sender(ledger, resource, traces) if traces else None
-        self._metrics = Metrics(resource, metrics) if metrics else None
+        self._metrics = Metrics(resource, metrics, ledger) if metrics else None
         self._begun: OrderedDict[str, _StartedAttempt] = OrderedDict()
         ledger.journal.followers.append(self._follow)
 

@@ -202,12 +202,22 @@ class Sandbox(Runtime):
         self._clock.skip_to(self._clock.now() + seconds(duration, "skip", zero=True))
         self._worker.ledger.loop.call_soon_threadsafe(self._worker.engine.wake, "")
 
-    async def run(self, pipeline: Pipeline[R, T], value: T, *, id: str | None = None) -> Run[R]:
+    async def run(
+        self,
+        pipeline: Pipeline[R, T],
+        value: T,
+        *,
+        id: str | None = None,
+        labels: Mapping[str, object] | None = None,
+        priority: int = 0,
+    ) -> Run[R]:
         """Run `pipeline` on `value` until it ends, is stuck, or waits with no `reply` scripted.
 
         A failed run raises nothing. `id` is by default a new one, and the same id joins that run.
+        `labels` are added to the run's own, and a higher `priority` goes first in its queue.
         """
-        return await self._replied(await super().run(pipeline, value, id=id))
+        run = await super().run(pipeline, value, id=id, labels=labels, priority=priority)
+        return await self._replied(run)
 
     def call(self, stage: Stage[R, *Ts] | Orchestrator[R, *Ts], *arguments: *Ts) -> R:
         """Run `stage` on `arguments` as a run of its own. Return its result, or raise its error.
@@ -276,8 +286,15 @@ class Sandbox(Runtime):
             )
         return asyncio.run_coroutine_threadsafe(work, ledger.loop).result()
 
-    def _start_of(self, pipeline: object, value: object, run_id: str | None) -> Start:
-        start = super()._start_of(pipeline, value, run_id)
+    def _start_of(
+        self,
+        pipeline: object,
+        value: object,
+        run_id: str | None,
+        labels: Mapping[str, object] | None = None,
+        priority: int = 0,
+    ) -> Start:
+        start = super()._start_of(pipeline, value, run_id, labels, priority)
         self._add_variables(start.run_id)
         return start
 

@@ -34,6 +34,7 @@ class Code:
         self.program, self.stored, self.graph = program, stored, stored.graph
         self.functions = functions
         self._own = own  # the graph is the program's own
+        self.remembers = any(node.remember for node in self.graph.nodes.values())
         specs = self.graph.contracts.values()
         self._versions = {name: n for spec in specs for name, n in spec.versions.items()}
 

@@ -1,6 +1,6 @@
 """What a Runtime returns to its caller: a run, an entry of the inbox, an event."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 from podwall.core import events
@@ -23,6 +23,7 @@ class Run(Generic[R_co]):
         output: The result once it has completed, and None until then. If the Runtime lacks the
             pipeline's code, this is plain JSON data.
         error: The `Failure` of a run that has failed or is stuck.
+        labels: Those that its pipeline takes from its input, and those that its start added.
     """
 
     id: str
@@ -30,6 +31,7 @@ class Run(Generic[R_co]):
     status: Status
     output: R_co | None
     error: Failure | None
+    labels: dict[str, str] = field(default_factory=dict, hash=False)
 
 
 @dataclass(frozen=True)

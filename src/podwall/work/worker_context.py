@@ -10,9 +10,11 @@ from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
+from podwall.core.graph import QueueSpec
 from podwall.core.state import RunState
 from podwall.core.values import Failure
 from podwall.define.context import Resource
+from podwall.ledger.database import Database
 from podwall.ledger.journal import Author
 from podwall.ledger.store import Ledger
 from podwall.work.clock import Clock
@@ -53,6 +55,9 @@ class WorkerContext:
         # By run: an orchestrator that this worker's code does not replay.
         self.diverged: dict[str, Divergence] = {}
         self.agents: set[asyncio.Task[Any]] = set()  # the agents of agent loops that are alive
+        # By throwaway run of a replay: the ledger and the run whose conversation it goes on with.
+        self.originals: dict[str, tuple[Database, str]] = {}
+        self.configured_queues: set[QueueSpec] = set()
         self._tokens = itertools.count(1)
 
     def author(self, code: Code | None = None) -> Author:

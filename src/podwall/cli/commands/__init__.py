@@ -22,6 +22,8 @@ GROUPS: dict[str, dict[str, tuple[str, str]]] = {
         "runs": ("show", "List runs."),
         "show": ("show", "Show a run's outcome, versions and events."),
         "inbox": ("inbox", "List the questions and pages that wait for a person."),
+        "queues": ("queues", "Show how many runs are active and queued in each queue."),
+        "schedules": ("queues", "Show the schedules, or pause, resume or run one."),
         "trace": ("trace", "Draw what became of each event of a correlation."),
         "pods": ("pods", "Show how often each pod is rejected, and what it costs."),
         "console": ("console", "Show the ledger in a browser, and take answers there."),

@@ -10,8 +10,12 @@ from podwall.cli.app import load
 from podwall.cli.findings import show_changed_contract
 from podwall.cli.options import AppName, Json, Ledger, reading
 from podwall.define.choreography import Choreography, programs_of
+from podwall.define.program import Program
+from podwall.define.schedule import Schedule
 from podwall.investigate import deploys
+from podwall.ledger import schedules
 from podwall.ledger.bus import messages
+from podwall.ledger.sql import Tx
 
 
 async def check(app: AppName, ledger: Ledger = None, as_json: Json = False) -> int:
@@ -32,6 +36,7 @@ async def check(app: AppName, ledger: Ledger = None, as_json: Json = False) -> i
         with reading(ledger) as tx:
             findings = deploys.check(tx, programs)
             wirings = messages.specs(tx) | own
+            findings.warnings += _dropped_schedules(tx, loaded.schedules(), programs)
     except NotFoundError as error:
         if ledger or os.environ.get("PODWALL_LEDGER"):
             raise  # a mistyped name must not pass for a safe deploy
@@ -42,6 +47,16 @@ async def check(app: AppName, ledger: Ledger = None, as_json: Json = False) -> i
     else:
         _show(findings)
     return 0 if findings.ok else 1
+
+
+def _dropped_schedules(tx: Tx, own: list[Schedule], programs: list[Program]) -> list[str]:
+    names, pipelines = {one.name for one in own}, {one.outline.name for one in programs}
+    return [
+        f"The schedule '{spec.name}' of '{spec.pipeline}' is gone from this code."
+        for state in schedules.all_schedules(tx)
+        if (spec := state.spec).name not in names and spec.pipeline in pipelines
+        if schedules.servers(tx, state)
+    ]
 
 
 def _show(findings: deploys.Findings) -> None:

@@ -21,7 +21,12 @@ def graph(
     output.reserve_stdout()
     drawn = program_of(load(app).pipeline()).graph
     if as_json:
-        named = {"pipeline": drawn.name, "owner": drawn.owner}
+        named: dict[str, object] = {
+            "pipeline": drawn.name,
+            "owner": drawn.owner,
+            "labels": list(drawn.labels),
+        }
+        named |= {"queue": drawn.queue and asdict(drawn.queue), "one_at_a_time": drawn.sequence}
         output.emit(named | asdict(drawing.draw(drawn)) | {"mermaid": drawing.as_mermaid(drawn)})
     else:
         output.say(drawing.as_mermaid(drawn) if mermaid else drawing.as_text(drawn))

@@ -202,7 +202,7 @@ async def _request(
     output.say(f"What follows: {output.line(follows)}")
     if run.status is Status.STUCK:
         output.say(f"For your choices, see: {output.command('why', run.id)}")
-    if run.status in ACTIVE and unattended:
+    if run.status in {*ACTIVE, Status.QUEUED} and unattended:
         output.say(f"No worker serves '{run.pipeline}'. To carry it on: {reports.worker_command()}")
 
 

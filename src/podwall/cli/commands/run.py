@@ -13,8 +13,11 @@ from podwall.base.errors import InputError, LedgerError
 from podwall.cli import output, progress, reports
 from podwall.cli.app import load
 from podwall.cli.batch import Batch, BatchRow, read_batch, refuse
-from podwall.cli.options import AppName, Engine, Json, Ledger
+from podwall.cli.options import AppName, Engine, Json, Labels, Ledger
 from podwall.cli.stopping import Stop
+from podwall.core import labels
+from podwall.core.graph import Graph
+from podwall.core.queueing import check_priority
 from podwall.core.values import ENDED, Status
 from podwall.define.pipeline import AnyPipeline, program_of
 from podwall.investigate import views
@@ -43,6 +46,10 @@ async def run(
     concurrency: Annotated[
         int, typer.Option("--concurrency", metavar="N", min=1, help="Rows in flight at once.")
     ] = 100,
+    label: Labels = None,
+    priority: Annotated[
+        int, typer.Option("--priority", metavar="N", help="In a queue, a higher one goes first.")
+    ] = 0,
     ledger: Ledger = None,
     engine: Engine = None,
     as_json: Json = False,
@@ -52,13 +59,16 @@ async def run(
     A batch is checked whole before any run starts. With the same --id, the same command finishes
     what was interrupted and repeats nothing.
 
-    Exit code: 0 completed; 1 failed, cancelled or stuck; 2 bad input; 3 waiting.
+    Exit code: 0 completed; 1 failed, cancelled or stuck; 2 bad input; 3 waiting, or queued
+    behind a run that waits or is stuck.
     """
     loaded = load(app)
     pipeline = loaded.pipeline()
     batch = read_batch(given, program_of(pipeline).inputs[0].contract)
     name = new_id() if run_id is None else check_id(run_id)
-    runner = _BatchRunner(pipeline, batch, name, as_json=as_json)
+    added = labels.parse(label)
+    _check_labels(program_of(pipeline).outline, batch, added)
+    runner = _BatchRunner(pipeline, batch, name, added, check_priority(priority), as_json=as_json)
     again = f"To finish, repeat the command with --id {shlex.quote(name)}"
     with Stop() as stop:
         async with loaded.runtime(ledger=ledger, engine=engine, serve=[]) as runtime:
@@ -75,17 +85,38 @@ async def run(
     if batch.numbered:
         runner.show_summary()
     reports.warn_of_fallbacks(runner.fallbacks)
-    if runner.counts[Status.WAITING]:
+    if runner.counts[Status.WAITING] or runner.counts[Status.QUEUED]:
         output.warn(
             f"Once its wait is over, a worker carries a run on: {output.command('worker', app)}"
         )
     return reports.exit_code(runner.counts)
 
 
+def _check_labels(graph: Graph, batch: Batch, added: dict[str, str]) -> None:
+    problems = []
+    for row in batch.rows:
+        try:
+            labels.labels_of(graph, row.payload.raw, added)
+        except InputError as error:
+            problems.append(f"{row.place}: {error}")
+    if problems:
+        refuse("No run was started.", problems)
+
+
 class _BatchRunner:
     """Rows run side by side, and are reported in their order."""
 
-    def __init__(self, pipeline: AnyPipeline, batch: Batch, name: str, *, as_json: bool) -> None:
+    def __init__(
+        self,
+        pipeline: AnyPipeline,
+        batch: Batch,
+        name: str,
+        labels: dict[str, str],
+        priority: int,
+        *,
+        as_json: bool,
+    ) -> None:
+        self._labels, self._priority = labels, priority
         self.counts: Counter[Status] = Counter()
         self.fallbacks: Counter[tuple[str, str]] = Counter()
         self._pipeline, self._batch, self._as_json = pipeline, batch, as_json
@@ -136,7 +167,13 @@ class _BatchRunner:
                 await asyncio.gather(*tasks, return_exceptions=True)
 
     async def _run_row(self, runtime: Runtime, index: int, row: BatchRow) -> None:
-        settled = await runtime.run(self._pipeline, row.value, id=self._ids[index])
+        settled = await runtime.run(
+            self._pipeline,
+            row.value,
+            id=self._ids[index],
+            labels=self._labels,
+            priority=self._priority,
+        )
         wants_items = not (self._as_json or (self._batch.numbered and settled.status in ENDED))
         self._unreported[index], versions = await runtime._read(
             lambda tx: (_outcome(tx, settled, wants_items), history.versions_of(tx, settled.id))

@@ -9,14 +9,15 @@ import typer
 from podwall.base.errors import NotFoundError
 from podwall.cli import output, reports
 from podwall.cli.debates import show_debate
-from podwall.cli.options import Json, Ledger, RunId, Since, age, reading
+from podwall.cli.options import Json, Labels, Ledger, RunId, Since, age, reading
 from podwall.cli.transcripts import show_loops
-from podwall.core import budget, events, pods, subcalls
+from podwall.core import budget, events, labels, pods, subcalls
 from podwall.core.graph import NodeKind
 from podwall.core.values import ACTIVE, Status
 from podwall.investigate import views
 from podwall.investigate.debates import debates
 from podwall.investigate.effects import keepers
+from podwall.investigate.queues import awaited
 from podwall.investigate.transcript import is_loop
 from podwall.ledger import codec, history, inbox, liveness, payloads
 from podwall.ledger.analysis import listing, loop_around
@@ -66,6 +67,7 @@ def runs(
     owner: Annotated[
         str | None, typer.Option("--owner", metavar="NAME", help="Only this owner's.")
     ] = None,
+    label: Labels = None,
     since: Since = None,
     limit: Annotated[
         int | None,
@@ -83,6 +85,7 @@ def runs(
             statuses=status or (),
             pipeline=pipeline,
             owner=owner,
+            labels=labels.parse(label),
             since=start,
             limit=most and most + 1,
         )
@@ -109,6 +112,10 @@ def _show(tx: Tx, past: history.History, *, whole: bool = False) -> None:
         ("Pipeline", f"{run.pipeline}, owned by {run.owner}"),
         ("Started", output.moment(run.created)),
     ]
+    if run.labels:
+        facts.append(("Labels", ", ".join(f"{name}={text}" for name, text in run.labels.items())))
+    if queued := awaited(tx, run):
+        facts.append(("Waits for", queued["text"]))
     if run.output:
         facts.append(("Output", output.brief(views.outcome(tx, run)["output"], 2000)))
     if run.error:

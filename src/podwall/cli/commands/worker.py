@@ -28,12 +28,12 @@ async def worker(
     broker: Broker = None,
     as_json: Json = False,
 ) -> None:
-    """Serve the app's pipelines and choreographies: resume their runs, and fire their timers.
+    """Serve the app's pipelines, choreographies and schedules, and resume their runs.
 
     On SIGTERM or Ctrl-C it lets running stages finish, hands the rest back and exits with 0.
     """
     loaded = load(app)
-    served = loaded.served()
+    served = [*loaded.served(), *loaded.schedules()]
     ended: Counter[Status] = Counter()
     left: dict[Status, int] | None = None
     with Stop() as stop:
@@ -57,7 +57,7 @@ async def worker(
 def _on_status(ended: Counter[Status], run: RunSummary) -> None:
     if run.status in ENDED:
         ended[run.status] += 1
-    if run.status is not Status.RUNNING:
+    if run.status not in (Status.RUNNING, Status.QUEUED):
         cause = f" at {reports.cause(run.error, 500)}" if run.error else "."
         _log(reports.state(run.id, run.status) + cause)
 

@@ -214,7 +214,8 @@ def _failure_for_model(error: CallError) -> str:
 def _latest_turns(ctx: RunContext[Any]) -> list[dict[str, str]]:
     """They follow the prompt, which says what the call is for."""
     turns = []
-    messages = [*ctx.messages[:1], *ctx.messages[1:][-_TURNS:]]
+    own = [message for message in ctx.messages if message.run_id == ctx.run_id] or ctx.messages
+    messages = [*own[:1], *own[1:][-_TURNS:]]
     for part in (part for message in messages for part in message.parts):
         match part:
             case UserPromptPart(content=content):

@@ -15,6 +15,7 @@ from pydantic_ai import (
     UsageLimits,
 )
 from pydantic_ai.agent import EventStreamHandler
+from pydantic_ai.capabilities import ReinjectSystemPrompt
 from pydantic_ai.durable_exec import (
     JSON_CODEC,
     CallableOperationBackend,
@@ -30,7 +31,7 @@ from pydantic_ai.toolsets import AbstractToolset
 
 from podwall.base.errors import CutShort
 from podwall.define.orchestrator import CallError
-from podwall.integrations.loops import private
+from podwall.integrations.loops import memory, private
 from podwall.integrations.loops.calls import ToolCall
 from podwall.integrations.loops.run import AgentRun, RequestFailed
 from podwall.integrations.loops.steps import Definition, Verdict
@@ -47,11 +48,17 @@ async def run_agent(loop: Definition, values: Sequence[Any]) -> Any:
     run, agent = AgentRun(loop, EXECUTION.get(), values), loop.runner.agent
     _RUN.set(run)
     durability = [] if Durability.from_agent(agent) else [Durability(name=loop.runner.name)]
+    earlier = await memory.recall(run.execution)
     try:
         result = await agent.run(
             await run.prompt(values),
+            message_history=earlier or None,
             deps=await call_optional(loop.deps, values),
-            capabilities=[run.metering, *durability],
+            capabilities=[
+                run.metering,
+                *durability,
+                *([ReinjectSystemPrompt()] if earlier else []),
+            ],
             usage_limits=UsageLimits(request_limit=None),
             event_stream_handler=_discard if loop.runner.stream else None,
             infer_name=False,
@@ -66,6 +73,8 @@ async def run_agent(loop: Definition, values: Sequence[Any]) -> Any:
             f"Its agent left a call of {names} to be made outside. Give agent_loop a stage or a "
             "pipeline for that in tools=, which may wait for a person or a signal."
         )
+    if run.execution.node.remember:
+        await memory.keep(run.execution, result.new_messages())
     return result.output
 
 

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, TypeVarTuple
 
 from podwall.base.errors import DefinitionError
 from podwall.core.graph import Role
+from podwall.core.limits import ALL_RUNS
 from podwall.define.annotations import fits, union, union_members
 from podwall.define.contracts import Contract
 from podwall.define.functions import Function, Input, inputs_of, users_line
@@ -32,6 +33,7 @@ def agent_loop(
     tools: Sequence[object] = (),
     name: str | None = None,
     deps: Callable[[*Ts], object] | None = None,
+    remember: bool | int = False,
     stream: bool = False,
     retry: Retry | None = None,
     timeout: Duration | None = None,
@@ -58,6 +60,8 @@ def agent_loop(
             plain stage: it runs at least once, and is never undone.
         name: Default: the agent's name. One of the two is required.
         deps: A function of the same inputs that returns the agent's `deps`. Default: none.
+        remember: Begin with the messages that this loop had in the earlier runs of its sequence, or
+            with a number, in the last so many. Its pipeline needs `one_at_a_time`. Default: False.
         stream: Report text and tool calls as progress in `Runtime.events`. Default: False.
         retry: The `Retry` of each model request. Default: one attempt.
         timeout: For each attempt at a request. Default: 300 seconds.
@@ -72,6 +76,11 @@ def agent_loop(
     who = f"Agent loop '{runner.name}'"
     check_functions(who, prompt, deps)
     bound = count(at_most, f"{who}: at_most=")
+    turns = (
+        ALL_RUNS * remember
+        if isinstance(remember, bool)
+        else min(count(remember, f"{who}: remember="), ALL_RUNS)
+    )
     inputs = inputs_of(prompt, f"{who}: its prompt=")
     described = _tools_of(who, tools, inputs)
     stated = {"retry": retry, "timeout": timeout, "breaker": breaker, "rate": rate}
@@ -96,7 +105,7 @@ def agent_loop(
         role=Role.AGENT,
         agent=agent,
     )
-    return Orchestrator(whole, bound)
+    return Orchestrator(whole, bound, turns)
 
 
 def _tools_of(who: str, tools: Sequence[object], inputs: tuple[Input, ...]) -> tuple[Tool, ...]:

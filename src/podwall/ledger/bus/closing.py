@@ -61,7 +61,9 @@ def cancel_if_idle(tx: Tx, journal: Journal, by: Author, run_id: str) -> None:
     has_begun = state.version_count > 1 or any(
         job.token or job.step.called or job.failures for job in state.jobs.values()
     )
-    is_idle = state.status is Status.WAITING or (state.status is Status.RUNNING and not has_begun)
+    is_idle = state.status in (Status.WAITING, Status.QUEUED) or (
+        state.status is Status.RUNNING and not has_begun
+    )
     if is_idle and not state.saga.halted:
         run.wake_at(tx, tx.now)
         run.append(tx, events.CancelRequested(), by)

@@ -10,18 +10,20 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from podwall.base.errors import ConflictError
+from podwall.base.errors import ConflictError, InputError
 from podwall.base.shell import command
 from podwall.choreography import rules as rules
 from podwall.choreography.rules import ChoreographySpec, DeliveryState, Message, Subscriber
 from podwall.choreography.undo import Closing
 from podwall.core import events
 from podwall.core.events import Entry
+from podwall.core.labels import labels_of
 from podwall.core.values import ENDED, ErrorKind, Failure, Status, digest_of
 from podwall.ledger import history, inbox, liveness, payloads, runs
 from podwall.ledger.bus import closing, messages
 from podwall.ledger.bus.messages import Closure, Delivery
 from podwall.ledger.journal import Author, Journal, OpenRun
+from podwall.ledger.queues.gate import Gate
 from podwall.ledger.sql import Tx
 
 
@@ -36,7 +38,7 @@ Readings = Mapping[str, Reading | str]  # by subscriber; a text is the reason th
 
 
 def new_journal() -> Journal:
-    """A journal in which the end of a delivery publishes its result."""
+    """A journal in which the end of a delivery publishes its result, and queues move."""
     journal = Journal()
 
     def follow(tx: Tx, run: OpenRun, entry: Entry) -> None:
@@ -44,6 +46,7 @@ def new_journal() -> Journal:
             Bus(tx, journal, Author(entry.actor)).follow(run, entry.event.status)
 
     journal.followers.append(follow)
+    journal.on_gated_change.append(Gate(journal).follow)
     return journal
 
 
@@ -286,12 +289,20 @@ class Bus:
             message = replace(message, digest=digest_of(raw), versions=versions)
         elif not message.is_json or (reading and not failure):
             failure = Failure(pipeline, ErrorKind.CONTRACT, reading or "It cannot be read.")
+        if len(subscriber.takes) > 1 and not failure:
+            raw = rules.envelope(message.contract, raw)
+            message = replace(message, digest=digest_of(raw))
+        try:
+            graph = self._journal.graph(tx, subscriber.graph).graph
+            labels = {} if failure else labels_of(graph, raw)
+        except InputError as error:
+            failure = Failure(pipeline, ErrorKind.CONTRACT, str(error))
         run_id = rules.run_id_of(message.id, pipeline, tries)
         if self._closure(delivery):
             messages.put_delivery(tx, replace(delivery, state=DeliveryState.REFUSED))
         elif failure:
             self._mark_dead(delivery, failure)
-        elif self._start(run_id, delivery, message, raw, subscriber):
+        elif self._start(run_id, delivery, message, raw, subscriber, labels):
             messages.put_delivery(tx, replace(delivery, run=run_id))
         elif runs.was_pruned(tx, run_id):  # it was delivered long ago
             messages.put_delivery(tx, replace(delivery, run=run_id, state=DeliveryState.CONSUMED))
@@ -301,19 +312,31 @@ class Bus:
             self._mark_dead(delivery, Failure(pipeline, ErrorKind.EXCEPTION, cause))
 
     def _start(
-        self, run_id: str, delivery: Delivery, message: Message, raw: bytes, to: Subscriber
+        self,
+        run_id: str,
+        delivery: Delivery,
+        message: Message,
+        raw: bytes,
+        to: Subscriber,
+        labels: dict[str, str],
     ) -> bool:
         tx, digest = self._tx, message.digest
-        if len(to.takes) > 1:
-            raw = rules.envelope(message.contract, raw)
-            digest = digest_of(raw)
         links = {"delivery": delivery.id, "event": message.id, "correlation": message.correlation}
         links["traceparent"] = message.traceparent
         versions = {name: n for name, n in message.versions.items() if name in to.reads}
         stored = self._journal.graph(tx, to.graph)
         try:
             run = self._journal.begin(
-                tx, run_id, stored, raw, digest, self._by, links=links, versions=versions
+                tx,
+                run_id,
+                stored,
+                raw,
+                digest,
+                self._by,
+                links=links,
+                versions=versions,
+                labels=labels,
+                queued=stored.graph.is_gated,
             )
         except ConflictError:
             return False

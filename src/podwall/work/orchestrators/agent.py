@@ -17,7 +17,7 @@ from contextvars import Context as Variables
 from contextvars import ContextVar, copy_context
 from dataclasses import dataclass
 from inspect import isawaitable
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 from podwall.base.errors import ContractError, CutShort
 from podwall.core.subcalls import AgentState, Subcall, SubcallLog, SubcallOutcome
@@ -26,11 +26,13 @@ from podwall.define.context import Context, Resource
 from podwall.define.contracts import Payload
 from podwall.define.functions import Callee
 from podwall.define.orchestrator import CallError
+from podwall.ledger.sql import Tx
 from podwall.work.calls.invocation import Invocation
 from podwall.work.orchestrators.replay import DivergedError
 from podwall.work.programs import Code
 from podwall.work.worker_context import WorkerContext
 
+T = TypeVar("T")
 Body = Callable[..., Awaitable[Any]]  # it gets the step's inputs
 
 EXECUTION: ContextVar["AgentExecution"] = ContextVar("podwall_agent_execution")
@@ -73,6 +75,8 @@ class AgentExecution:
     ) -> None:
         """Making one starts the agent."""
         self.code, self.node, self._worker = code, state.node, worker
+        self._run_id = run_id
+        self.remembered: Payload | None = None  # the agent's new messages, once it has ended
         self.recorded: dict[str, Subcall] = {}
         self.unclaimed: dict[str, Subcall] = {}  # on record, and not made by this execution
         self.open: dict[str, OpenCall] = {}
@@ -143,6 +147,19 @@ class AgentExecution:
         value = self.recorded[key].arguments
         raw_of = await self._worker.payloads.parts([value])
         return json.loads(raw_of(value)), value.contract_versions
+
+    async def results(self) -> list[tuple[Value, Any]]:
+        """Each stored result that the agent has had, with its data."""
+        values = [one.result for one in self._outcomes.values() if one.result and one.result.digest]
+        raw_of = await self._worker.payloads.parts(values)
+        return [(value, json.loads(raw_of(value))) for value in values]
+
+    async def read_past(self, read: Callable[[Tx, str], T]) -> T:
+        """Call `read` with the ledger and the id of this run, or in a replay, of the original."""
+        if original := self._worker.originals.get(self._run_id):
+            with original[0].read() as tx:
+                return read(tx, original[1])
+        return await self._worker.ledger.read(lambda tx: read(tx, self._run_id), retry_forever=True)
 
     def can_call(self, label: str) -> bool:
         """A run keeps the graph that it started with, which may lack what today's code has."""

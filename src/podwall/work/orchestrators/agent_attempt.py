@@ -12,7 +12,14 @@ from dataclasses import replace
 
 from podwall.core import events
 from podwall.core.graph import DEFAULT_TIMEOUT
-from podwall.core.subcalls import AgentState, CallCancelled, CallMade, CallUncaught, Suspended
+from podwall.core.subcalls import (
+    AgentState,
+    CallCancelled,
+    CallMade,
+    CallUncaught,
+    Remembered,
+    Suspended,
+)
 from podwall.core.values import ErrorKind
 from podwall.work.calls import handoff
 from podwall.work.calls.attempt import Attempt, Ending
@@ -174,6 +181,8 @@ async def _ended(attempt: Attempt, state: AgentState, execution: AgentExecution)
             await _replay_once_more(attempt, state)
         ending = sealed_after(attempt, execution.invocation.result, [execution.last_result])
         _report_calls(attempt, state, execution)
+        if messages := execution.remembered:
+            report(attempt, Remembered(state.step, attempt.token, messages.digest), messages.raw)
         return ending
     cause = next((one for one in call_errors(error) if one in execution.failures), None)
     if cause is None:

@@ -4,14 +4,21 @@ import secrets
 import time
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 
 from podwall.base.errors import ConflictError, ContractError, InputError
+from podwall.core.graph import QueueSpec
+from podwall.core.labels import labels_of
 from podwall.core.limits import NAME_LENGTH
+from podwall.core.queueing import check_priority
 from podwall.core.values import Value
 from podwall.define.contracts import Payload
+from podwall.define.queues import check_memory
 from podwall.ledger import history, payloads, runs, workers
 from podwall.ledger.journal import OpenRun
+from podwall.ledger.queues import places
+from podwall.ledger.queues.gate import Gate, refuse_if_full
 from podwall.ledger.runs import RunSummary
 from podwall.ledger.sql import Tx
 from podwall.work.programs import Code
@@ -31,6 +38,25 @@ def check_id(given: object, of: str = "A run's id") -> str:
     return given
 
 
+def configure_queue(tx: Tx, worker: WorkerContext, queue: QueueSpec) -> None:
+    """Make this worker's settings of a queue hold. It does so once, or it would undo a deploy's."""
+    if queue not in worker.configured_queues:
+        worker.configured_queues.add(queue)
+        tx.on_rollback.append(partial(worker.configured_queues.discard, queue))
+        Gate(worker.ledger.journal).configure(tx, queue, worker.author())
+
+
+def refuse_deadlock(tx: Tx, caller: str, queue: str | None, sequence: str | None) -> None:
+    """A stage of the run `caller` is about to await a run of this queue and sequence."""
+    own = places.find(tx, caller)
+    if own and ((queue and own.queue == queue) or (sequence and own.holds == sequence)):
+        what = f"queue, '{queue}'" if queue and own.queue == queue else "sequence"
+        raise ConflictError(
+            f"A stage cannot await a run of its own {what}: that run may need the place which this "
+            "one holds. Use `start` and do not wait, or call the pipeline from an orchestrator."
+        )
+
+
 @dataclass(frozen=True, slots=True)
 class Start:
     """A request to start a run, whose input has been checked."""
@@ -39,16 +65,33 @@ class Start:
     code: Code
     payload: Payload
     links: Mapping[str, str] | None = None
+    labels: dict[str, str] = field(default_factory=dict)
+    priority: int = 0
 
     @classmethod
-    def of(cls, code: Code, value: object, run_id: str | None) -> "Start":
+    def of(
+        cls,
+        code: Code,
+        value: object,
+        run_id: str | None,
+        labels: Mapping[str, object] | None = None,
+        priority: int = 0,
+    ) -> "Start":
+        if code.remembers:
+            check_memory(code.graph)
         contract = code.program.inputs[0].contract
         try:
             payload = contract.seal(value, coerce=True)
         except ContractError as error:
             message = f"The input of '{code.graph.name}' is no valid {contract.name}: {error}."
             raise type(error)(message) from None
-        return cls(new_id() if run_id is None else check_id(run_id), code, payload)
+        return cls(
+            new_id() if run_id is None else check_id(run_id),
+            code,
+            payload,
+            labels=labels_of(code.graph, payload.raw, labels),
+            priority=check_priority(priority),
+        )
 
     def write(self, tx: Tx, worker: WorkerContext, *, hold: bool) -> tuple[OpenRun, bool]:
         """The run, and whether it is new. A new one is held by this worker, or else due now."""
@@ -58,6 +101,11 @@ class Start:
             worker.author(self.code),
         )
         holder = worker.name if hold else None
+        if stored.graph.queue:
+            configure_queue(tx, worker, stored.graph.queue)
+            tx.lock(f"run:{self.run_id}")
+            if runs.find(tx, self.run_id) is None:
+                refuse_if_full(tx, stored.graph, self.labels)
         run = journal.begin(
             tx,
             self.run_id,
@@ -67,6 +115,9 @@ class Start:
             author,
             links=self.links,
             worker=holder,
+            labels=self.labels,
+            priority=self.priority,
+            queued=stored.graph.is_gated,
         )
         is_new = run is not None
         if run is None:

@@ -1,7 +1,7 @@
 """Format 2. It only adds, so no row of format 1 is rewritten."""
 
 from alembic import op
-from sqlalchemy import Column, Double, Text, text
+from sqlalchemy import BigInteger, Column, Double, Text, text
 
 revision = "0002"
 down_revision = "0001"
@@ -34,3 +34,64 @@ def upgrade() -> None:
         sqlite_where=is_due,
         postgresql_where=is_due,
     )
+    _add_labels()
+    _add_queues()
+
+
+def _add_labels() -> None:
+    op.add_column("runs", Column("labels", Text))
+    op.create_table(
+        "labels",
+        Column("run", Text, primary_key=True),
+        Column("name", Text, primary_key=True),
+        Column("value", Text, nullable=False),
+        Column("created", Double, nullable=False),
+        sqlite_with_rowid=False,
+    )
+    op.create_index("labels_by_value", "labels", ["name", "value", "created", "run"])
+
+
+def _add_queues() -> None:
+    counts = ("concurrency", "max_depth", "active", "queued", "counter")
+    op.create_table(
+        "queues",
+        Column("name", Text, primary_key=True),
+        *(Column(name, BigInteger, nullable=False) for name in counts),
+    )
+    op.create_table(
+        "lanes",
+        Column("id", Text, primary_key=True),
+        Column("queue", Text, nullable=False),
+        Column("rank", BigInteger, nullable=False),
+        Column("ticket", BigInteger, nullable=False),
+        sqlite_with_rowid=False,
+    )
+    op.create_index("lanes_in_order", "lanes", ["queue", "rank", "ticket"])
+    op.create_table(
+        "places",
+        Column("run", Text, primary_key=True),
+        Column("state", Text, nullable=False),
+        Column("since", Double),
+        Column("queue", Text),
+        Column("lane", Text),
+        Column("rank", BigInteger, nullable=False),
+        Column("position", BigInteger, nullable=False),
+        Column("sequence", Text),
+        Column("turn", BigInteger, nullable=False),
+        Column("holds", Text),
+        Column("forked_at", BigInteger),
+        Column("remembers", BigInteger, nullable=False),
+        sqlite_with_rowid=False,
+    )
+    _sparse_index("places_in_queue", "places", ["queue", "state", "since"])
+    _sparse_index("places_in_lane", "places", ["lane", "state", "position"])
+    _sparse_index("places_in_sequence", "places", ["sequence", "turn"], unique=True)
+    _sparse_index("places_holding", "places", ["holds"], unique=True)
+    op.create_table(
+        "schedules", Column("name", Text, primary_key=True), Column("data", Text, nullable=False)
+    )
+
+
+def _sparse_index(name: str, table: str, columns: list[str], *, unique: bool = False) -> None:
+    where = text(f"{columns[0]} IS NOT NULL")
+    op.create_index(name, table, columns, unique=unique, sqlite_where=where, postgresql_where=where)
