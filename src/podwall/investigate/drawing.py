@@ -112,7 +112,7 @@ def draw(graph: Graph, used: Container[str] = ()) -> Drawing:
 
 def as_text(graph: Graph) -> str:
     taken, given = _label(graph, graph.input), _label(graph, graph.output)
-    head = f"{graph.name}(input: {taken}) -> {given}  [owner {graph.owner}]"
+    head = f"{graph.name}(input: {taken}) -> {given}  [{'; '.join([f'owner {graph.owner}', *_gates(graph)])}]"
     return "\n".join([head, *_block_lines(graph, graph.root, "  ")])
 
 
@@ -123,7 +123,7 @@ def as_mermaid(graph: Graph) -> str:
     for box in drawing.boxes:
         left, right = _SHAPES.get(box.kind, ("[", "]"))
         ends = box.id in (INPUT, OUTPUT)
-        parts = [f"{box.title}: {box.contract}"] if ends else [box.title, *box.notes]
+        parts = [f"{box.title}: {box.contract}" if ends else box.title, *box.notes]
         lines.append(f'  {ids[box.id]}{left}"{"<br>".join(map(_escaped, parts))}"{right}')
     for arrow in drawing.arrows:
         label = f'|"{_escaped(arrow.label)}"|' if arrow.label else ""

@@ -98,11 +98,11 @@ def remove(tx: Tx, name: str) -> None:
 
 
 def listed(tx: Tx) -> list[User]:
-    return [] if tx.on_format_1 else [_user_of(row) for row in tx.all(_ALL)]
+    return [_user_of(row) for row in tx.all(_ALL)]
 
 
 def were_added(tx: Tx) -> bool:
-    return not tx.on_format_1 and tx.one(_ANY) is not None
+    return tx.one(_ANY) is not None
 
 
 def holder_of(tx: Tx, token: str, *, is_session: bool = False) -> User | None:

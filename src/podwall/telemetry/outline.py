@@ -115,12 +115,9 @@ class SpanBuilder:
             "gen_ai.workflow.name": graph.name,
             "podwall.owner": graph.owner,
             "podwall.revision": first.revision,
+            "podwall.queue": graph.queue.name if graph.queue else None,
             "podwall.event": links.get("event"),
             "podwall.correlation": links.get("correlation"),
-        }
-        attributes |= {
-            f"podwall.label.{name}": text
-            for name, text in self._analysis.history.summary.labels.items()
         }
         # The events that a run publishes name this id as their parent.
         own, inputs = int(span_of(self._analysis.id), 16), (self._analysis.state.input,)

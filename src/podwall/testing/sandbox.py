@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from contextvars import ContextVar, copy_context
+from dataclasses import replace
 from functools import partial
 from operator import itemgetter
 from types import GenericAlias
@@ -375,4 +376,7 @@ def _one_stage_pipeline(stage: Any, arguments: int) -> Pipeline[Any, Any]:
 
     kinds = GenericAlias(tuple, tuple(each.contract.annotation for each in inputs[:arguments]))
     single.__annotations__ = {"given": Ref[kinds]}  # type: ignore[valid-type]
-    return pipeline(name="call")(single)
+    program = pipeline(name="call")(single)._program
+    # A call is no part of a conversation, so a loop has nothing to remember.
+    nodes = {name: replace(node, remember=0) for name, node in program.outline.nodes.items()}
+    return Pipeline(replace(program, outline=replace(program.outline, nodes=nodes)))

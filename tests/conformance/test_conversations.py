@@ -1,0 +1,153 @@
+"""Agent loops that remember the earlier runs of their sequence."""
+
+import asyncio
+
+import pytest
+from pydantic import BaseModel
+from pydantic_ai import Agent
+from pydantic_ai.messages import UserPromptPart
+
+from podwall import DefinitionError, Fatal, Ref, agent_loop, pipeline, stage
+from podwall.define.pipeline import program_of
+from podwall.investigate.fork import Fork
+from podwall.ledger import payloads
+from tests.loops.scripted import Script, around, call
+
+LONG = "Our records go on and on. " * 40
+
+
+class Message(BaseModel):
+    text: str
+    chat: str = "c"
+
+
+def text_of(message: Message) -> str:
+    return message.text
+
+
+@stage(compensate=lambda: None)
+async def refund(euros: int) -> str:
+    return "refunded"
+
+
+@stage(irreversible=True)
+async def mail(to: str) -> str:
+    return "sent"
+
+
+async def look_up() -> str:
+    return LONG
+
+
+@stage
+async def close(message: Message, reply: object) -> object:
+    if "fail" in message.text:
+        raise Fatal("the desk is shut")
+    return reply
+
+
+def act(messages):
+    """Calls the tools that the prompt names, and then answers."""
+    last = messages[-1].parts[-1]
+    if isinstance(last, UserPromptPart):
+        known = {"refund": {"euros": 5}, "mail": {"to": "you"}, "look_up": {}}
+        if calls := [call(name, known[name]) for name in known if name in last.content]:
+            return calls
+    return "Done."
+
+
+def chat_of(model, remember=True, **options):
+    agent = Agent(model, tools=[look_up], **options)
+    loop = agent_loop(
+        agent, name="desk", prompt=text_of, at_most=4, tools=[refund, mail], remember=remember
+    )
+
+    @pipeline(labels=lambda m: {"chat": m.chat}, one_at_a_time="chat")
+    def chat(message: Ref[Message]):
+        return close(message, loop(message))
+
+    return chat
+
+
+def seen(model):
+    """The latest request's history, a word or a text for each part."""
+    parts = (part for message in model.messages for part in message.parts)
+    return [
+        part.tool_name + "()" if part.part_kind == "tool-call" else part.content for part in parts
+    ]
+
+
+async def test_messages_that_come_at_once_each_see_the_turns_before_them(site, runtime):
+    model = Script(act)
+    chat = chat_of(model, system_prompt="Be kind.")
+    texts = ["look_up one", "two", "three"]
+    await asyncio.gather(*(runtime.run(chat, Message(text=text)) for text in texts))
+    assert seen(model) == [
+        "Be kind.",
+        "look_up one",
+        "look_up()",
+        LONG,
+        "Done.",
+        "two",
+        "Done.",
+        "three",
+    ]
+    digests = site.read(lambda tx: dict(payloads.sizes(tx)))
+    assert (
+        sum(LONG.encode() in site.read(lambda tx, d=d: payloads.raw(tx, d)) for d in digests) == 1
+    )
+    await runtime.run(chat, Message(text="hello", chat="other"))
+    assert seen(model) == ["Be kind.", "hello"]
+
+
+async def test_a_number_keeps_the_last_runs_and_a_deploy_changes_the_system_prompt(runtime):
+    model = Script(act)
+    for text in ("one", "two", "three"):
+        await runtime.run(
+            chat_of(model, remember=1, system_prompt=text.upper()), Message(text=text)
+        )
+    assert seen(model) == ["THREE", "two", "Done.", "three"]
+
+
+async def test_a_failed_run_leaves_its_prompt_and_what_was_not_undone(runtime):
+    model = Script(act)
+    chat = chat_of(model)
+    run = await runtime.run(chat, Message(text="refund, mail, fail"))
+    assert run.status == "stuck"
+    await runtime.resolve(run.id, "mail", keep=True)
+    await runtime.run(chat, Message(text="refund and fail"))
+    await runtime.run(chat, Message(text="well?"))
+    await runtime.run(chat, Message(text="hello?"))
+    assert seen(model) == [
+        *("refund, mail, fail", "mail()", "sent", "refund and fail"),
+        *("well?", "Done.", "hello?"),
+    ]
+
+
+async def test_a_fork_reads_its_originals_memory_and_adds_none(runtime):
+    model = Script(act)
+    chat = chat_of(model)
+    for text in ("one", "two", "three"):
+        await runtime.run(chat, Message(text=text), id=text)
+    await Fork(program_of(chat), "two", ["desk"], id="f").start(runtime, "ann", despite_risks=True)
+    await runtime.wait("f")
+    assert seen(model) == ["one", "Done.", "two"]
+    await runtime.run(chat, Message(text="four"))
+    assert seen(model)[::2] == ["one", "two", "three", "four"]
+
+
+class Answer(BaseModel):
+    number: int
+
+
+async def test_a_structured_output_is_remembered_with_its_call(runtime):
+    model = Script(call("final_result", number=1))
+    for text in ("one", "two", "three"):
+        await runtime.run(chat_of(model, output_type=Answer), Message(text=text))
+    turn = ["final_result()", "Final result processed."]
+    assert seen(model) == ["one", *turn, "two", *turn, "three"]
+
+
+async def test_remembering_needs_a_sequence(runtime):
+    with pytest.raises(DefinitionError, match="one_at_a_time="):
+        await runtime.run(around(Agent(Script("Hi.")), remember=True), "hello")
