@@ -43,6 +43,7 @@ bench: .venv/has-bench
 chaos: .venv/has-dev
 	PODWALL_FUZZ_ROUNDS=2000 $(BIN)/pytest -q --timeout 1200 tests/chaos tests/cli/test_bad_input.py
 	PODWALL_TEST_ROWS=1000 $(BIN)/pytest -q tests/temporal/test_commands.py
+	PODWALL_TEST_CONVERSATIONS=100 $(BIN)/pytest -qs tests/conformance/test_recordings.py
 	$(BIN)/python -m tests.chaos
 
 $(BIN)/uv:

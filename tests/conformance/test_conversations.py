@@ -129,7 +129,7 @@ async def test_a_fork_reads_its_originals_memory_and_adds_none(runtime):
     chat = chat_of(model)
     for text in ("one", "two", "three"):
         await runtime.run(chat, Message(text=text), id=text)
-    await Fork(program_of(chat), "two", ["desk"], id="f").start(runtime, "ann", despite_risks=True)
+    await Fork("two", program_of(chat), ["desk"], id="f").start(runtime, "ann", despite_risks=True)
     await runtime.wait("f")
     assert seen(model) == ["one", "Done.", "two"]
     await runtime.run(chat, Message(text="four"))

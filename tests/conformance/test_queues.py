@@ -73,8 +73,8 @@ def steps(task: Ref[Task]) -> Ref[None]:
     return branch(
         asks,
         done,
-        then=lambda t: finish(t, ask("boss", "Go on?", bool, t)),
-        otherwise=lambda t: finish(t),
+        then=lambda: finish(done, ask("boss", "Go on?", done, answer=bool)),
+        otherwise=lambda: finish(done),
     )
 
 
@@ -198,7 +198,7 @@ async def test_a_sequence_keeps_its_order_and_a_waiting_run_keeps_its_turn(site,
 async def test_a_fork_inherits_labels_and_takes_its_turn(site, runtime):
     await runtime.run(in_turn, Task(), id="r", labels={"batch": "b"})
     await block(site, runtime, in_turn)
-    await Fork(program_of(in_turn), "r", ["finish#2"], id="f").start(runtime, "ann")
+    await Fork("r", program_of(in_turn), ["finish#2"], id="f").start(runtime, "ann")
     fork = await runtime.get("f")
     assert (fork.status, fork.labels["batch"]) == ("queued", "b")
     site.world.set("free first")

@@ -6,6 +6,7 @@ from decimal import Decimal
 from enum import Enum
 from typing import Annotated, Any, Generic, Literal, NamedTuple, TypeVar, get_args
 from uuid import UUID
+from zoneinfo import ZoneInfo
 
 import pytest
 from hypothesis import given, settings
@@ -342,3 +343,10 @@ def test_a_decimal_in_a_broker_message_keeps_its_digits():
         "a": (1, 0.5, "é"),
         "b": (Decimal(long), float(long), float(long)),
     }
+
+
+@pytest.mark.parametrize("fold", [0, 1])
+def test_a_time_in_the_hour_that_a_clock_change_repeats_survives(fold):
+    time = datetime(2026, 10, 25, 2, 30, tzinfo=ZoneInfo("Europe/Berlin"), fold=fold)
+    [back] = round_trip(list[datetime], [time])
+    assert back.timestamp() == time.timestamp()

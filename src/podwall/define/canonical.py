@@ -5,6 +5,7 @@ import json
 import math
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
+from datetime import datetime
 from typing import Any
 
 from pydantic import BaseModel, RootModel, SecretBytes, SecretStr
@@ -163,6 +164,9 @@ def hidden_changes(
 
 def _are_equal(one: Any, other: Any) -> bool:
     try:
+        if isinstance(one, datetime) and isinstance(other, datetime) and one != other:
+            # In the hour that a clock change repeats, `==` holds only within one time zone.
+            return one.isoformat() == other.isoformat()
         return bool(one == other)
     except Exception:  # the `==` of arrays gives an array, which is neither true nor false
         return parts_of(one) is None and shown(one) == shown(other)

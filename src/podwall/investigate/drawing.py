@@ -112,7 +112,8 @@ def draw(graph: Graph, used: Container[str] = ()) -> Drawing:
 
 def as_text(graph: Graph) -> str:
     taken, given = _label(graph, graph.input), _label(graph, graph.output)
-    head = f"{graph.name}(input: {taken}) -> {given}  [{'; '.join([f'owner {graph.owner}', *_gates(graph)])}]"
+    notes = "; ".join([f"owner {graph.owner}", *_gates(graph)])
+    head = f"{graph.name}(input: {taken}) -> {given}  [{notes}]"
     return "\n".join([head, *_block_lines(graph, graph.root, "  ")])
 
 

@@ -1,0 +1,84 @@
+"""Labels, queues and schedules on the command line."""
+
+import json
+
+import pytest
+
+APP = """
+from datetime import datetime
+from pydantic import BaseModel
+from podwall import Queue, Ref, Schedule, pipeline, stage, wait_for
+
+class Message(BaseModel):
+    customer: str
+
+@stage
+def when(instant: datetime) -> int:
+    return instant.year
+
+@pipeline(
+    labels=lambda m: {"customer": m.customer},
+    queue=Queue("support", concurrency=2),
+    one_at_a_time="customer",
+)
+def chat(message: Ref[Message]) -> Ref[str]:
+    return wait_for("reply", str)
+
+@pipeline
+def report(instant: Ref[datetime]) -> Ref[int]:
+    return when(instant)
+
+yearly = Schedule(report, cron="0 0 1 1 *", name="yearly")
+"""
+
+
+@pytest.fixture
+def app(podwall):
+    (podwall.folder / "app.py").write_text(APP)
+    return podwall
+
+
+def test_a_batch_enters_its_sequences_in_order_and_is_found_by_label(app):
+    (app.folder / "bad.csv").write_text('customer\nann\n""\nbob\x07\n')
+    assert (
+        "line 4: The label 'customer' has a control"
+        in app("run", "app.py:chat", "bad.csv", code=2).err
+    )
+    (app.folder / "rows.csv").write_text("customer\nann\nbob\nann\n")
+    ran = app("run", "app.py:chat", "rows.csv", "--id", "b", "--label", "day=1", "--json", code=3)
+    assert [json.loads(line)["status"] for line in ran.out.splitlines()] == [
+        "waiting",
+        "waiting",
+        "queued",
+    ]
+    found = json.loads(app("runs", "--label", "customer=ann", "--label", "day=1", "--json").out)
+    assert [(run["id"], run["labels"]["day"]) for run in found] == [("b-3", "1"), ("b-1", "1")]
+    assert "waits for its turn after run 'b-1', which is waiting" in app("why", "b-3").out
+    assert "customer=ann, day=1" in app("show", "b-3").out
+    assert "one at a time by customer; queue support of 2" in app("graph", "app.py:chat").out
+    [queue] = json.loads(app("queues", "--json").out)
+    assert queue | {"oldest": None} == {
+        "name": "support",
+        "concurrency": 2,
+        "active": 0,
+        "queued": 1,
+        "oldest": None,
+    }
+    assert queue["oldest"] == found[0]["created"]
+    app("signal", "b-1", "reply", '"hello"')
+    app("worker", "app.py", "--until-idle")
+    assert json.loads(app("show", "b-3", "--json").out)["status"] == "waiting"
+
+
+def test_a_schedule_is_listed_paused_and_run_by_hand(app):
+    app("worker", "app.py", "--until-idle")
+    listed = app("schedules")
+    assert "not served" in listed.out
+    assert "No worker serves 'yearly'" in listed.err
+    assert "paused by ann" in app("schedules", "yearly", "--pause", "--by", "ann").out
+    run = json.loads(app("schedules", "yearly", "--run-now", "--json").out)["run"]
+    app("worker", "app.py:yearly", "--until-idle")
+    assert json.loads(app("show", run, "--json").out)["status"] == "completed"
+    resumed = json.loads(app("schedules", "yearly", "--resume", "--json").out)
+    assert (resumed["last_run"], resumed["next"][4:16]) == (run, "-01-01T00:00")
+    assert "no schedule 'daily'" in app("schedules", "daily", "--pause", code=2).err
