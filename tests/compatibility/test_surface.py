@@ -11,6 +11,8 @@ from tests.compatibility import surface
 from tests.integrations.calls import no_real_accounts  # noqa: F401
 
 LISTS_WITHOUT_KEYS = {
+    "graph .labels",
+    "graph .one_at_a_time",
     "fork .tools",
     "why .causes[].refused",
     "bisect .first.inputs[].path",
