@@ -3,7 +3,7 @@
 import asyncio
 import json
 import threading
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Mapping
 from contextlib import AsyncExitStack
 from contextvars import ContextVar
 from dataclasses import replace
@@ -34,7 +34,7 @@ from podwall.work.pods.member import refuse_inside_pod
 from podwall.work.programs import Overrides, ProgramRegistry
 from podwall.work.records import Record, Records
 from podwall.work.results import InboxItem, Run, RunEvent
-from podwall.work.runs.requests import author_of
+from podwall.work.runs.requests import Check, Requests, author_of
 from podwall.work.runs.starts import Start, refuse_deadlock
 from podwall.work.runs.watcher import POLL
 from podwall.work.tracing import current_trace
@@ -483,6 +483,12 @@ class Runtime:
     @_on_own_loop
     async def _read(self, read: Callable[[Tx], T]) -> T:
         return await self._worker.ledger.read(read)
+
+    @_on_own_loop
+    async def _request(
+        self, make: Callable[[Requests], Awaitable[RunSummary]], check: Check
+    ) -> None:
+        self._worker.engine.wake((await make(Requests(self._worker.context, check))).id)
 
     async def _woken(self, summary: RunSummary) -> Run[Any]:
         self._worker.engine.wake(summary.id)

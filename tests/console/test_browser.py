@@ -5,34 +5,12 @@ import sys
 import pytest
 
 from tests.cli.shell import ROOT, Shell
+from tests.console.browsing import expect
 from tests.console.serving import MARKUP, serving, shop_in
-from tests.servers import program
 
-playwright = pytest.importorskip("playwright.sync_api")
-expect = playwright.expect
 pytestmark = [pytest.mark.servers, pytest.mark.timeout(900)]
 
-PATIENCE = 120_000
 EXAMPLES = ROOT / "examples"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    expect.set_options(timeout=PATIENCE)
-    with playwright.sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=program("chromium"))
-
-
-@pytest.fixture
-def tab(browser):
-    """No script may fail, and the page's own policy may block nothing."""
-    tab, complaints = browser.new_page(), []
-    tab.set_default_timeout(PATIENCE)
-    tab.on("pageerror", complaints.append)
-    tab.on("console", lambda said: "Security Policy" in said.text and complaints.append(said.text))
-    yield tab
-    tab.close()
-    assert not complaints
 
 
 def test_a_rejected_triage_is_followed_to_its_evidence(tab, tmp_path):
@@ -134,13 +112,14 @@ def test_a_form_made_from_a_schema_gives_each_kind_of_value(tab, shop):
     id = shop.run("orders", {"units": 1, "fate": "ask", "note": MARKUP})
     tab.goto(f"{shop.address}/inbox/{shop.entry(id)}")
     expect(tab.locator("#about")).to_contain_text(MARKUP)
-    entries = {"Units": "7", "Deliver by": "soon", "Street": "1 Mill Lane", "Weights": '{"a": 1.5}'}
+    tab.get_by_label("Fill it in").check()
+    entries = {"Units": "7", "Deliver by": "2030-01-31", "Street": "1 Mill Lane", "Weights": "{a"}
     for label, text in entries.items():
         tab.get_by_label(label).fill(text)
     tab.get_by_label("courier").check()
     tab.get_by_role("button", name="Send the answer").click()
-    expect(tab.get_by_role("alert")).to_contain_text("field 'deliver_by'")
-    tab.get_by_label("Deliver by").fill("2030-01-31")
+    expect(tab.get_by_role("alert")).to_contain_text("field 'weights'")
+    tab.get_by_label("Weights").fill('{"a": 1.5}')
     tab.get_by_role("button", name="Send the answer").click()
     assert shop.reaches(id, "completed")["output"] == {
         "units": 7,
@@ -199,8 +178,9 @@ def test_a_call_is_approved_on_a_phone_and_enter_decides_nothing(tab, desk):
     expect(tab.locator("#turns")).to_contain_text("so I will refund it")
     for name in ("Approve", "Refuse"):
         button = tab.get_by_role("button", name=name)
-        expect(button).to_be_in_viewport(ratio=1)
         assert button.bounding_box()["height"] >= 44
+    tab.get_by_role("button", name="Approve").scroll_into_view_if_needed()
+    expect(tab.locator("#arguments")).to_be_in_viewport(ratio=1)
     tab.get_by_label("Your name").fill("ann")
     tab.get_by_label("Your name").press("Enter")
     tab.get_by_label("Note").fill("Lost in transit.")

@@ -23,10 +23,14 @@ SESSION_SECONDS = 12 * 3600
 _SHORTEST_TOKEN = 16
 
 
-def session_cookie(request: Request) -> str:
+def cookie_name(request: Request, what: str) -> str:
     """A browser shares cookies between the ports of a host, so the name has the port in it."""
     port = re.search(r":([0-9]{1,5})$", request.headers.get("host", ""))
-    return f"podwall_session_{port[1]}" if port else "podwall_session"
+    return f"podwall_{what}_{port[1]}" if port else f"podwall_{what}"
+
+
+def session_cookie(request: Request) -> str:
+    return cookie_name(request, "session")
 
 
 class Access:

@@ -15,14 +15,18 @@ from podwall.console import permissions, shapes
 from podwall.console.bodies import json_of, raw_body
 from podwall.console.pages.runs import Name, search
 from podwall.console.rendering import url
+from podwall.console.rivals import signal_once
 from podwall.console.site import site_of, user_of
 from podwall.console.stream import events_of
+from podwall.core.events import Signalled
 from podwall.core.values import Status
 from podwall.define.contracts import Contract
 from podwall.define.pipeline import program_of
 from podwall.investigate import views
 from podwall.ledger import history, inbox, runs
 from podwall.ledger.sql import Tx
+from podwall.work.outside_values import as_json
+from podwall.work.runs.starts import check_id
 
 router = APIRouter(prefix="/api", responses=shapes.REFUSALS)
 
@@ -31,9 +35,12 @@ By = Annotated[Name, Query(description="Who acts, for the ledger, unless the app
 Limit = Annotated[int, Query(ge=1, le=1000)]
 Past = Annotated[Name, Query(description="The last id of the page before.")]
 Moment = Annotated[Name, Query(description="1h, 24h, 7d or 30d ago, or an ISO 8601 time.")]
+_KEY = "Idempotency-Key"
 Key = Annotated[
-    str | None,
-    Header(alias="Idempotency-Key", description="It becomes the id, so a repeat changes nothing."),
+    str | None, Header(alias=_KEY, description="It becomes the id, so a repeat changes nothing.")
+]
+SignalKey = Annotated[
+    str | None, Header(alias=_KEY, description="The same again for this run changes nothing.")
 ]
 Seq = Annotated[int, Query(ge=-1, le=10**9)]
 
@@ -113,16 +120,23 @@ async def cancel_run(request: Request, run: RunId, by: By = "") -> Response:
     """Stop the run, and have its effects undone."""
     run = permissions.run_of(request)
     if signal := permissions.signal_named_cancel(request):
-        return await give_signal(request, run, signal[1], by)
+        return await give_signal(request, run, signal[1], by, request.headers.get(_KEY))
     await site_of(request).runtime.cancel(run, by=_actor(request, by))
     return await _accepted(request, run)
 
 
 @router.post("/runs/{run:path}/signals/{name:path}", **_ACCEPTED)
-async def give_signal(request: Request, run: RunId, name: str, by: By = "") -> Response:
-    """It may come before the run waits for it. The first wins."""
+async def give_signal(
+    request: Request, run: RunId, name: str, by: By = "", key: SignalKey = None
+) -> Response:
+    """It may come before the run waits for it. A key that has another signal already gets 409."""
+    site, actor = site_of(request), _actor(request, by)
     value = json_of(await raw_body(request) or b"null")
-    await site_of(request).runtime.signal(run, name, value, by=_actor(request, by))
+    if (own := _id_of(key)) is None:
+        await site.runtime.signal(run, name, value, by=actor)
+    else:
+        signalled = Signalled(name, as_json(value, "The signal").digest, check_id(own, "The key"))
+        await signal_once(site, run, signalled, lambda to: to.signal(run, name, value, actor, own))
     return await _accepted(request, run)
 
 

@@ -75,11 +75,11 @@ def health(request: Request) -> Response:
     return JSONResponse({"status": "ok"})
 
 
-def _refuse(request: Request, error: Exception) -> Response:
+async def _refuse(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
-        return refusal(request, error.status_code, error.detail, error.headers)
+        return await refusal(request, error.status_code, error.detail, error.headers)
     if isinstance(error, RequestValidationError):
         clauses = (f"{one['loc'][0]} '{one['loc'][-1]}': {one['msg']}" for one in error.errors())
-        return refusal(request, 422, f"The request is refused: {'; '.join(clauses)}.")
+        return await refusal(request, 422, f"The request is refused: {'; '.join(clauses)}.")
     message = on_ledger(str(error), site_of(request).ledger_location)
-    return refusal(request, status_of(error), message)
+    return await refusal(request, status_of(error), message)

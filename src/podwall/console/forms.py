@@ -1,94 +1,123 @@
-"""A form made from a JSON Schema, and the value that a filled form stands for.
+"""A form made from a JSON Schema. `form_values` reads one that has been filled in.
 
-A part of the schema that no control fits is typed as JSON. The value is checked where the command
-line's is, so the form only has to read it.
+What the form shows is what the stage gets. So it sends every value that it shows, defaults too, and
+it leaves a field out only where it says so. A part that no control can show exactly is JSON.
 """
 
-import json
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from typing import Any, Literal
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
 
+from podwall.base import text
 from podwall.base.errors import InputError
-from podwall.console.bodies import json_of
-from podwall.core.graph import Path
-from podwall.define.canonical import field_name
+from podwall.console.form_values import Absence, Field, Kind, texts_of, value_of
+from podwall.core.graph import Graph, Node
 from podwall.define.compatibility import Schema, options_of
-from podwall.define.decimals import fits_float, may_be_decimal
+from podwall.define.decimals import may_be_decimal
+from podwall.define.form_schema import DECIMAL, NAIVE_TIME
 
 _DEEPEST = 3
-_BLANK: Any = object()
-_NUMBER = re.compile(r"[+-]?(\d+(\.\d*)?|\.\d+)([eE][+-]?\d+)?", re.ASCII)
-_FORMATS = {"date-time": "Such as 2030-01-31T09:30:00Z.", "date": "Such as 2030-01-31."}
+_UNKNOWN: Any = object()
+_KINDS: dict[str, Kind] = {
+    "": "text",
+    "binary": "text",
+    "date": "date",
+    "time": "time",
+    "date-time": "moment",
+    NAIVE_TIME: "naive",
+    DECIMAL: "decimal",
+}
+_HINTS = {"duration": "Such as P2DT1H30M."}
 
 
-@dataclass(frozen=True)
-class Field:
-    name: str  # of its HTML control
-    path: Path
-    label: str
-    kind: Literal["group", "choice", "text", "integer", "number", "either", "lines", "json"]
-    hint: str = ""
-    required: bool = True  # its key must be there, if only with null
-    nullable: bool = False
-    initial: str = ""
-    choices: tuple[tuple[str, Any], ...] = ()  # each with its label
-    fields: tuple["Field", ...] = ()
-    least: float | None = None
-    most: float | None = None
-    is_prose: bool = True  # if not, as for a date, surrounding spaces are stripped
-
-    @property
-    def needs_entry(self) -> bool:
-        return self.required and not self.nullable and self.kind != "lines"
+def form_for(graph: Graph, node: Node, label: str) -> Field:
+    spec = graph.contracts.get(node.contract or "")
+    return form_of((spec.form or spec.schema) if spec else {}, label)
 
 
 def form_of(schema: Schema, label: str) -> Field:
-    return _field(schema, schema, Field("value", (), label, "json"))
+    return _field(schema, Field("value", (), label, schema), _UNKNOWN, is_required=True)
 
 
-def _field(schema: Schema | bool, root: Schema, field: Field) -> Field:
+def _field(schema: Schema | bool, blank: Field, default: Any, *, is_required: bool) -> Field:
+    """`default` is this part of the default of the group around it, which replaces its own."""
     schema = schema if isinstance(schema, dict) else {}
-    options = list(options_of(schema, root))
+    default = schema.get("default", _UNKNOWN) if default is _UNKNOWN else default
+    options = list(options_of(schema, blank.root))
     others = [option for option in options if option.get("type") != "null"]
     only = others[0] if len(others) == 1 else {}
-    hint = schema.get("description") or _FORMATS.get(only.get("format", ""), "")
-    field = replace(field, hint=hint, nullable=len(others) < len(options))
-    default, kind = schema.get("default"), only.get("type")
-    if values := _choices(others):
-        chosen = "" if default is None or default not in values else str(values.index(default))
-        labelled = tuple((_label_of(value), value) for value in values)
-        return replace(field, kind="choice", choices=labelled, initial=chosen)
-    if only.get("properties") and len(field.path) < _DEEPEST and default is None:
-        return replace(field, kind="group", fields=_members(only, root, field))
+    is_nullable = len(others) < len(options) or (not only.get("type") and default is None)
+    absences: tuple[Absence, ...] = ("none",) if is_nullable else ()
+    hint = schema.get("description") or _HINTS.get(only.get("format", ""), "")
+    blank = replace(blank, hint=hint, options=tuple(others), absences=absences)
+    field = _with_control(blank, only, default)
+    if default is not _UNKNOWN and (default is not None or is_nullable):
+        for candidate in (field, blank):
+            if shown := _showing(candidate, default):
+                return shown
+    if is_required:
+        return _with_switch(field, "given")
+    return _with_switch(replace(field, absences=(*absences, "default")), "default")
+
+
+def _with_control(field: Field, only: Schema, default: Any) -> Field:
+    kind = only.get("type")
+    if not field.options:
+        return replace(field, kind="nothing")
+    if values := _choices(field.options):
+        return replace(field, kind="choice", choices=_labelled(values))
+    if only.get("properties") and len(field.path) < _DEEPEST:
+        parts = default if isinstance(default, dict) else {}
+        if parts.keys() <= only["properties"].keys():
+            return replace(field, kind="group", fields=_members(only, field, parts))
     if kind == "string":
-        return replace(field, kind="text", initial=default or "", is_prose="format" not in only)
-    if may_be_decimal(others):
-        return replace(field, kind="either", initial="" if default is None else str(default))
+        return replace(field, kind=_KINDS.get(only.get("format", ""), "word"))
+    if may_be_decimal(field.options):
+        return replace(field, kind="either")
     if kind == "array" and only.get("items") == {"type": "string"}:
-        return replace(field, kind="lines", initial="\n".join(default or ()))
-    field = replace(field, initial="" if default is None else json.dumps(default))
+        return replace(field, kind="lines")
     if kind in ("integer", "number"):
         return replace(field, kind=kind, least=only.get("minimum"), most=only.get("maximum"))
     return field
 
 
-def _members(schema: Schema, root: Schema, group: Field) -> tuple[Field, ...]:
+def _showing(field: Field, default: Any) -> Field | None:
+    """The field with its default filled in, unless it would then stand for another value."""
+    field = _with_switch(replace(field, has_default=True), "given", is_blank=default == "")
+    if field.kind == "group":  # whose members have their own
+        return _with_switch(field, "none" if default is None else "given")
+    field = replace(field, initial=texts_of(field, default))
+    with suppress(InputError):
+        back = value_of(field, {})
+        is_same = back == default or (field.kind == "decimal" and back == str(default))
+        if is_same and all(text.safe(one) == one for one in field.initial.values()):
+            return field
+    return None
+
+
+def _with_switch(field: Field, initial: str, *, is_blank: bool = False) -> Field:
+    """An empty control can say only one thing. Where there are more to say, a choice says which."""
+    meanings = len(field.absences) + (field.kind in ("group", "lines") or is_blank)
+    if meanings < 2:
+        return field
+    return replace(field, has_switch=True, initial={field.switch: initial})
+
+
+def _members(schema: Schema, group: Field, defaults: dict[str, Any]) -> tuple[Field, ...]:
     members = []
     for index, (key, member) in enumerate(schema["properties"].items()):
         label = re.sub(r"_|(?<=[a-z])(?=[A-Z])", " ", key).strip().capitalize()
         own = member.get("title") if isinstance(member, dict) else None
         if own and own.lower() != key.replace("_", " ").strip().lower():  # not pydantic's own
             label = own
-        blank = Field(f"{group.name}.{index}", (*group.path, key), label, "json")
-        members.append(
-            _field(member, root, replace(blank, required=key in schema.get("required", ())))
-        )
+        blank = Field(f"{group.name}.{index}", (*group.path, key), label, group.root)
+        is_required = key in schema.get("required", ())
+        members.append(_field(member, blank, defaults.get(key, _UNKNOWN), is_required=is_required))
     return tuple(members)
 
 
-def _choices(options: list[Schema]) -> list[Any]:
+def _choices(options: tuple[Schema, ...]) -> list[Any]:
     values: list[Any] = []
     for option in options:
         if option.get("type") == "boolean" and "const" not in option:
@@ -100,63 +129,15 @@ def _choices(options: list[Schema]) -> list[Any]:
     return values
 
 
-def _label_of(value: object) -> str:
-    if isinstance(value, bool):
-        return "Yes" if value else "No"
-    return value if isinstance(value, str) else json.dumps(value)
+def _labelled(values: list[Any]) -> tuple[tuple[str, Any], ...]:
+    """Text is in quotes only where two choices would otherwise look alike, or one like nothing."""
 
+    def label(value: object) -> str:
+        if isinstance(value, bool):
+            return "Yes" if value else "No"
+        return " ".join(value.split()) if isinstance(value, str) else text.literal(value)
 
-def value_of(field: Field, posted: Mapping[str, str]) -> Any:
-    if _is_untouched(field, posted):
-        if not field.required:
-            return None if field.nullable and field.initial else _BLANK
-        if field.nullable:
-            return None
-        if field.kind not in ("lines", "group"):
-            raise InputError(f"Fill in {field_name(field.path)}.")
-    typed = posted.get(field.name, "")
-    match field.kind:
-        case "group":
-            members = {member.path[-1]: value_of(member, posted) for member in field.fields}
-            return {key: value for key, value in members.items() if value is not _BLANK}
-        case "choice":
-            values = {str(index): value for index, (_, value) in enumerate(field.choices)}
-            if typed not in values:
-                raise InputError(f"Pick one of the choices for {field_name(field.path)}.")
-            return values[typed]
-        case "text":
-            return typed if field.is_prose else typed.strip()
-        case "either":  # a decimal: sent as a number if a float holds it, else as text
-            text = typed.strip()
-            return _number(field, text) if _NUMBER.fullmatch(text) and fits_float(text) else text
-        case "lines":
-            return [line.strip() for line in typed.split("\n") if line.strip()]
-        case "integer" | "number":
-            return _number(field, typed)
-    return json_of(typed, f"The text for {field_name(field.path)}")
-
-
-def _is_untouched(field: Field, posted: Mapping[str, str]) -> bool:
-    """A group that holds only its own defaults was not filled in. An emptied list is a list."""
-    if field.kind == "group":
-        return all(_is_as_offered(member, posted) for member in field.fields)
-    was_emptied = field.kind in ("lines", "text") and field.initial and not field.nullable
-    return not (posted.get(field.name, "").strip() or (was_emptied and field.name in posted))
-
-
-def _is_as_offered(field: Field, posted: Mapping[str, str]) -> bool:
-    typed = posted.get(field.name, field.initial)
-    if field.kind != "group" and typed == field.initial:
-        return True
-    was_cleared = field.nullable and field.initial  # which asks for null
-    return _is_untouched(field, posted) and not was_cleared
-
-
-def _number(field: Field, typed: str) -> float:
-    """A browser sends spellings that JSON lacks, such as .5 and 007."""
-    for kind in (int, float):
-        try:
-            return kind(typed)
-        except ValueError:
-            continue
-    raise InputError(f"Type a number for {field_name(field.path)}, not {typed!r:.40}.")
+    labels = list(map(label, values))
+    if len({*labels} - {""}) < len(labels):
+        labels = list(map(text.literal, values))
+    return tuple(zip(labels, values, strict=True))

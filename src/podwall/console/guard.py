@@ -45,7 +45,7 @@ class Guard:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
-        request = Request(scope)
+        request = Request(scope, receive)
 
         async def send_protected(message: Message) -> None:
             if message["type"] == "http.response.start":
@@ -61,7 +61,7 @@ class Guard:
 
 async def _refusal(request: Request) -> Response | None:
     if request.method not in ("GET", "HEAD") and _is_from_another_site(request):
-        return refusal(request, 403, "A page of another origin cannot act here.")
+        return await refusal(request, 403, "A page of another origin cannot act here.")
     if _is_asset(request):
         return None
     site = site_of(request)
@@ -74,23 +74,25 @@ async def _refusal(request: Request) -> Response | None:
         else:
             user = await site.read_async(partial(_token_holder, request))
     except HTTPException as error:  # the app's handlers do not reach a middleware
-        return refusal(request, error.status_code, error.detail, error.headers)
+        return await refusal(request, error.status_code, error.detail, error.headers)
     except PodwallError as error:
         if access.identify:
             raise
         if path_of(request) == "/health":
             return None
         is_known = _is_local(request) and not access.needs_token
-        return refusal(request, 503, str(error) if is_known else "The ledger cannot be reached.")
+        return await refusal(
+            request, 503, str(error) if is_known else "The ledger cannot be reached."
+        )
     if user or is_public:
         request.scope["podwall.user"] = user
         return None
     if access.identify:
-        return refusal(request, 401, "You are not signed in.")
+        return await refusal(request, 401, "You are not signed in.")
     if wants_json(request):
         message = "Send the token in the header 'Authorization: Bearer TOKEN'."
-        return refusal(request, 401, message, {"www-authenticate": "Bearer"})
-    return sign_in_page(request)
+        return await refusal(request, 401, message, {"www-authenticate": "Bearer"})
+    return await sign_in_page(request)
 
 
 def _token_holder(request: Request, tx: Tx) -> User | None:

@@ -104,7 +104,7 @@ def _pipeline(request: Request) -> None:
 
 
 def _entry(request: Request) -> None:
-    item_id = request.path_params["item"]
+    item_id = request.path_params["item"].strip()  # as it may have been pasted
     site_of(request).read(lambda tx: visible_entry(tx, user_of(request), item_id))
 
 

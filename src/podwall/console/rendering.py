@@ -12,12 +12,15 @@ from fastapi import Request, Response
 from fastapi.responses import HTMLResponse, JSONResponse
 from jinja2 import Environment, PackageLoader, StrictUndefined, pass_context
 from jinja2.runtime import Context
+from markupsafe import escape
 
 from podwall.base import shell, text
 from podwall.base.errors import ConflictError, InputError, NotFoundError
-from podwall.console import permissions
+from podwall.console import notices, permissions
 from podwall.console.access import session_cookie
+from podwall.console.bodies import refused_form
 from podwall.console.excerpts import excerpt
+from podwall.console.navigation import navigation
 from podwall.console.parameters import warning_of_ignored
 from podwall.console.site import path_of, root_of, site_of, user_of
 from podwall.investigate import wording
@@ -33,7 +36,7 @@ _TONES = {
     "bad": "failed stuck undo_failed in_doubt open dead rejected page crashed",
     "warn": "waiting retrying fallback half_open question pending no_subscriber minority kept "
     "refused",
-    "busy": "running checking",
+    "busy": "running checking given",
     "undo": "compensating compensated undoing undone undone_by_hand",
 }
 _TONE_OF = {state: tone for tone, states in _TONES.items() for state in states.split()}
@@ -50,32 +53,47 @@ def page(request: Request, tx: Tx, name: str, status: int = 200, /, **values: An
         "name": _default_name(request),
         "can_sign_out": session_cookie(request) in request.cookies and site.access.needs_token,
         "ignored": warning_of_ignored(request),
+        "done": notices.kept(request),
+        "navigation": partial(navigation, site, tx, user),
     }
     rights = {
         "has_role": partial(permissions.has_role, user),
         "sees": partial(permissions.sees, user),
         "sees_run": partial(permissions.sees_run, tx, user),
-        "may_open": partial(permissions.may_open, user),
     }
-    return _html(request, name, status, {"frame": frame} | rights | values)
+    response = _html(request, name, status, {"frame": frame} | rights | values)
+    if frame["done"]:
+        notices.forget(request, response)
+    return response
 
 
-def sign_in_page(
+async def sign_in_page(
     request: Request, back: str | None = None, error: str | None = None, status: int = 401
 ) -> Response:
-    query = request.scope["query_string"].decode("latin-1")
-    back = back or quote(path_of(request)) + (f"?{query}" if query else "")
-    return _html(request, "sign_in", status, {"back": back, "error": error})
+    unsent = await refused_form(request)
+    if back is None:
+        back = _own_address(request) if unsent or request.method == "GET" else "/"
+    return _html(request, "sign_in", status, {"back": back, "error": error, "unsent": unsent})
 
 
-def refusal(
+async def refusal(
     request: Request, status: int, message: str, headers: Mapping[str, str] | None = None
 ) -> Response:
     if wants_json(request):
         return JSONResponse({"detail": text.safe(message)}, status, headers)
-    response = _html(request, "refusal", status, {"status": status, "message": message})
+    # What may pass, such as an outage, must not cost the person what they typed. Another origin's
+    # form gets 403, so it is never offered again from here.
+    unsent = await refused_form(request) if status in (401, 503) else {}
+    values = {"status": status, "message": message, "unsent": unsent}
+    values["again"] = root_of(request) + _own_address(request)
+    response = _html(request, "refusal", status, values)
     response.headers.update(headers or {})
     return response
+
+
+def _own_address(request: Request) -> str:
+    query = request.scope["query_string"].decode("latin-1")
+    return quote("/" + path_of(request).lstrip("/")) + (f"?{query}" if query else "")
 
 
 def wants_json(request: Request) -> bool:
@@ -98,7 +116,7 @@ def url(request: Request, section: str = "", name: str | None = None, /, **query
 
 def _html(request: Request, name: str, status: int, values: dict[str, Any]) -> Response:
     defaults: dict[str, Any] = {"url": partial(url, request), "frame": None}
-    defaults |= {"error": None, "posted": {}}
+    defaults |= {"error": None, "sent": None}
     return HTMLResponse(_TEMPLATES.get_template(f"{name}.html").render(defaults | values), status)
 
 
@@ -146,6 +164,7 @@ _TEMPLATES = Environment(
 )
 _TEMPLATES.globals.update(wording=wording, command=shell.command)
 _TEMPLATES.filters.update(
+    as_typed=escape,  # for a control, whose text goes back to the server and must not be spelt out
     clip=_clip,
     counted=text.count,
     duration=text.duration,

@@ -24,6 +24,7 @@ class Site:
     def __init__(self, runtime: Runtime, access: Access) -> None:
         self.runtime, self.access = runtime, access
         self.is_closing = False  # streams end, so that the server need not wait for them
+        self.pod_owners: dict[str, str | None] = {}  # by graph: its owner, if it has a pod
 
     @property
     def pipelines(self) -> dict[str, AnyPipeline]:

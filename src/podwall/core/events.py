@@ -225,6 +225,7 @@ class Answered(Event):
 class Signalled(Event):
     name: str
     digest: str
+    key: str | None = None  # the sender's idempotency key
 
 
 class Finding(StrEnum):

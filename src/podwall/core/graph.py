@@ -149,6 +149,8 @@ class ContractSpec:
     label: str  # such as "list[Score@v2]"
     schema: dict[str, Any]
     versions: dict[str, int] = field(default_factory=dict)  # of its types that are past version 1
+    # The schema as a form needs it, if a person may type such a value and that differs.
+    form: dict[str, Any] | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True, slots=True)

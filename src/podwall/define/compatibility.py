@@ -6,7 +6,7 @@ Where that cannot be shown, as with a changed pattern, the change counts as a br
 
 import json
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 Schema = dict[str, Any]
@@ -44,6 +44,19 @@ def options_of(schema: Schema, root: Schema, depth: int = 20) -> Iterator[Schema
         yield from (schema | {"type": kind} for kind in schema["type"])
     else:
         yield schema
+
+
+def options_of_part(options: Iterable[Schema], key: str | int, root: Schema) -> list[Schema]:
+    """What a field or an item may be, in a value that is one of the options."""
+    found: list[Schema] = []
+    for schema in options:
+        if isinstance(key, str):
+            parts, others = schema.get("properties", {}), "additionalProperties"
+        else:
+            parts, others = dict(enumerate(schema.get("prefixItems", ()))), "items"
+        if isinstance(part := parts.get(key, schema.get(others)), dict):
+            found += options_of(part, root)
+    return found
 
 
 class _Comparison:

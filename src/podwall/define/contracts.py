@@ -5,7 +5,7 @@ import logging
 import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from itertools import chain
 from typing import Any, NamedTuple
@@ -17,6 +17,7 @@ from podwall.base.errors import ContractError, DefinitionError
 from podwall.core.graph import ContractSpec
 from podwall.core.values import digest_of
 from podwall.define import canonical, decimals, numpy_scalars
+from podwall.define.form_schema import form_schema_of
 from podwall.define.naming import classes_in, describe, upgraded_json
 from podwall.define.usercode import shown
 from podwall.define.validation import Codec, contract_error
@@ -108,6 +109,11 @@ class Contract:
         except PydanticUserError:
             schema = {}  # a type with a validator of its own: only a worker can check it
         return ContractSpec(self.label, schema, self.versions)
+
+    @cached_property
+    def spec_with_form(self) -> ContractSpec:
+        form = form_schema_of(self.adapter) if self.spec.schema else {}
+        return self.spec if form == self.spec.schema else replace(self.spec, form=form)
 
     @cached_property
     def _has_sets(self) -> bool:

@@ -14,7 +14,7 @@ from podwall.base.errors import ContractError, LimitError
 from podwall.core.graph import Path
 from podwall.core.limits import PAYLOAD_LEVELS
 from podwall.define.canonical import TOO_DEEP, field_name
-from podwall.define.compatibility import Schema, options_of
+from podwall.define.compatibility import Schema, options_of, options_of_part
 
 _LENIENT = Context(traps=[])  # so that a huge exponent compares as unequal, and does not raise
 
@@ -77,20 +77,9 @@ def check(data: Any, root: Schema) -> None:
     for path, text in rounded(data):
         options = list(options_of(root, root))
         for key in path:
-            parts = [_of_part(option, key) for option in options]
-            options = [
-                o for part in parts if isinstance(part, dict) for o in options_of(part, root)
-            ]
+            options = options_of_part(options, key, root)
         if may_be_decimal(options):
             raise ContractError(
                 f"{field_name(path)} would lose digits as a JSON number. "
                 f'Put it in quotes: "{text:.80}"'
             )
-
-
-def _of_part(schema: Schema, key: str | int) -> object:
-    if isinstance(key, str):
-        parts, others = schema.get("properties", {}), "additionalProperties"
-    else:
-        parts, others = dict(enumerate(schema.get("prefixItems", ()))), "items"
-    return parts.get(key, schema.get(others))

@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 
 from podwall.core.constructs import rules_needed
-from podwall.core.graph import Graph
+from podwall.core.graph import Graph, NodeKind
 from podwall.define.contracts import Contract
 from podwall.define.functions import Function, Input, body_of
 from podwall.define.pod_code import PodCode
@@ -35,6 +35,10 @@ class Program:
     @cached_property
     def graph(self) -> Graph:
         specs = {key: contract.spec for key, contract in self.contracts.items()}
+        for node in self.outline.nodes.values():
+            is_typed = node.kind in (NodeKind.ASK, NodeKind.WAIT) or node.irreversible
+            if is_typed and node.contract in specs:
+                specs[node.contract] = self.contracts[node.contract].spec_with_form
         return replace(self.outline, contracts=specs, rules=rules_needed(self.outline))
 
     @cached_property

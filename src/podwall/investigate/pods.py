@@ -13,8 +13,9 @@ from podwall.investigate.views import View, timestamp
 from podwall.ledger import graphs, lookups
 from podwall.ledger.sql import Tx
 
-ENOUGH = 20  # decided debates, below which no remark is made
-_SELDOM, _OFTEN = 0.05, 0.25
+ENOUGH = 20  # decided debates, below which nothing is said of a pod's worth
+_ENOUGH_IF_ALWAYS = 5  # to warn of a pod that has never been accepted
+_SELDOM, _OFTEN, _MOSTLY = 0.05, 0.25, 0.5
 _OUT_OF_BUDGET = (Reason.NO_AGREEMENT, Reason.BUDGET_TOKENS, Reason.BUDGET_SECONDS)
 _KINDS = (DebateOpened.kind, TurnTaken.kind, WallDecided.kind)
 
@@ -100,7 +101,8 @@ def _health(pipeline: str, pod: str, debates: list[_Debate]) -> View:
         "first_vote": {kind: votes[kind] for kind in ("agreed", "confirmed", "changed", "tied")},
     }
     out_of_budget = sum(reasons[reason] for reason in _OUT_OF_BUDGET)
-    return view | {"remarks": _remarks(len(decided), view["first_vote"], out_of_budget)}
+    overruled = sum(len({*one.stances[1]}) > 1 for one, ruling in decided if ruling.digest)
+    return view | {"remarks": list(_remarks(view, out_of_budget, overruled))}
 
 
 def _first_vote(debate: _Debate, decision: WallDecided) -> str | None:
@@ -123,19 +125,44 @@ def _statistics(values: Sequence[float], budget: float) -> View:
     return {"total": sum(values), **middle, "most": max(values), "budget": budget}
 
 
-def _remarks(debates: int, first_vote: dict[str, int], out_of_budget: int) -> list[View]:
-    remarks = []
-    agreements, moved = sum(first_vote.values()), first_vote["changed"] + first_vote["tied"]
-    if agreements >= ENOUGH and moved < _SELDOM * agreements:
+def _remarks(pod: View, out_of_budget: int, overruled: int) -> Iterator[View]:
+    """`overruled` counts the agreements in whose blind first vote someone had differed."""
+    debates, rejected = pod["debates"], pod["rejected"]
+    has_enough, agreements = debates >= ENOUGH, sum(pod["first_vote"].values())
+    is_always = rejected == debates >= _ENOUGH_IF_ALWAYS
+    if is_always or (has_enough and rejected >= _MOSTLY * debates):
         text = (
-            f"Debating changed or settled the blind first vote in {moved:,} of {agreements:,} "
-            "agreements. One round with agreement='majority' would decide much the same."
+            f"The wall rejected {rejected:,} of {debates:,} debates, so those runs paid for a "
+            "debate and got the pod's default. Look into the commonest reason first."
         )
-        remarks.append({"kind": "not_worth_it", "text": text})
-    if debates >= ENOUGH and out_of_budget >= _OFTEN * debates:
+        yield {"kind": "mostly_rejected", "text": text}
+    elif agreements >= ENOUGH:
+        yield _worth(pod, agreements, overruled)
+    elif has_enough:
+        text = (
+            f"Only {agreements:,} debates ended in agreement. It takes {ENOUGH} to tell whether "
+            "the pod is worth its cost."
+        )
+        yield {"kind": "few_agreements", "text": text}
+    if has_enough and out_of_budget >= _OFTEN * debates:
         text = (
             f"{out_of_budget:,} of {debates:,} debates ran out of rounds, tokens or time. "
             "The pod may be outgrown: narrow its question, or split it."
         )
-        remarks.append({"kind": "outgrown", "text": text})
-    return remarks
+        yield {"kind": "outgrown", "text": text}
+
+
+def _worth(pod: View, agreements: int, overruled: int) -> View:
+    if pod["rounds"]["budget"] == 1:
+        mattered, what = overruled, "It has one round, whose vote overruled a member"
+        if_seldom = "One member alone would have given much the same verdicts in those."
+        if_often = "One member alone would decide otherwise."
+    else:
+        mattered = pod["first_vote"]["changed"] + pod["first_vote"]["tied"]
+        what = "Debating changed or settled the blind first vote"
+        if_seldom = "One round with agreement='majority' would decide much the same."
+        if_often = "One round would decide otherwise."
+    is_seldom = mattered < _SELDOM * agreements
+    text = f"{what} in {mattered:,} of {agreements:,} agreements. "
+    text += if_seldom if is_seldom else if_often
+    return {"kind": "not_worth_it" if is_seldom else "worth_it", "text": text}

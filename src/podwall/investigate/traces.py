@@ -40,9 +40,25 @@ def trace(tx: Tx, given: str) -> View:
     }
 
 
-def latest(tx: Tx, limit: int = 50) -> list[View]:
-    """The events that began the latest correlations, the newest first."""
-    return [_heading(each) for each in messages.latest_roots(tx, limit)]
+def latest(
+    tx: Tx, limit: int = 50, *, state: DeliveryState | None = None, past: str = ""
+) -> list[View]:
+    """The events that began the latest correlations, the newest first.
+
+    `status` is the worst of all the deliveries in the correlation.
+    """
+    last = messages.find(tx, past) if past else None
+    if past and last is None:
+        raise NotFoundError(f"There is no event {past!r:.200}.")
+    roots = messages.latest_roots(tx, limit, state=state, past=last.message if last else None)
+    return [
+        _heading(each) | {"status": _worst(messages.states_of(tx, each.message.correlation))}
+        for each in roots
+    ]
+
+
+def _worst(states: set[DeliveryState]) -> str:
+    return next((state.value for state in _WORST_FIRST if state in states), NO_SUBSCRIBER)
 
 
 def dead_letter(tx: Tx, delivery: Delivery) -> View:
@@ -92,8 +108,7 @@ class _Tree:
 
     def _event(self, published: Published, depth: int) -> View:
         message, deliveries = published.message, self._deliveries[published.message.id]
-        states = {delivery.state for delivery in deliveries}
-        status = next((state.value for state in _WORST_FIRST if state in states), NO_SUBSCRIBER)
+        status = _worst({delivery.state for delivery in deliveries})
         publishers = (
             s.pipeline for s in self._subscribers if source_of(s.pipeline) == message.source
         )

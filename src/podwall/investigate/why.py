@@ -22,6 +22,7 @@ from podwall.ledger import breakers, codec, inbox, lookups, loops, payloads
 from podwall.ledger.analysis import SET, AttemptRecord, RunAnalysis, tool_of
 from podwall.ledger.history import History, entries
 from podwall.ledger.sql import Tx
+from podwall.work.worker_context import is_worker_name
 
 _PREVIEW = 200
 _BREAKER_CHANGES = 3
@@ -72,9 +73,7 @@ def why(tx: Tx, history: History) -> View:
         "records": [_record(e.event) for e in history.entries if isinstance(e.event, RecordRead)],
         "waiting": [one | {"call": call_of.get(one["step"])} for one in _waiting(analysis)],
         "pages": [views.inbox_entry(i) | {"cause": i.subject} for i in items if i.kind == "page"],
-        "requests": [
-            _request(analysis, e, k) for e in history.entries if (k := _request_kind(e.event))
-        ],
+        "requests": [_request(analysis, e, k) for e in history.entries if (k := _request_kind(e))],
         "pods": pods,
         "steps": _steps(tx, analysis),
         "next": advice(
@@ -353,8 +352,11 @@ def _waiting(analysis: RunAnalysis) -> list[View]:
     return found
 
 
-def _request_kind(event: events.Event) -> str | None:
+def _request_kind(entry: Entry) -> str | None:
     """The kind of request, if it was a person who caused the event."""
+    event = entry.event
+    if isinstance(event, events.CancelRequested) and is_worker_name(entry.actor):
+        return None  # which cancels the runs of a correlation that it closes
     if isinstance(event, events.RunStarted) and lookups.FORKED_FROM in event.links:
         return "forked"
     if isinstance(event, events.Sealed) and event.fallback == SET:

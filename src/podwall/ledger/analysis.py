@@ -11,7 +11,7 @@ from podwall.core.decide import decide
 from podwall.core.events import Entry
 from podwall.core.graph import INPUT, NodeKind, Role
 from podwall.core.requests import is_cancelled
-from podwall.core.state import RunState, Saga, Step
+from podwall.core.state import Job, RunState, Saga, Step
 from podwall.core.subcalls import CallCancelled, CallMade, CallUncaught, SubcallLog
 from podwall.core.values import ErrorKind, Failure, Value
 from podwall.ledger.history import History, Version
@@ -38,6 +38,7 @@ class AttemptRecord:
     token: str
     start: Entry
     end: Entry | None = None
+    given: Entry | None = None  # the request whose value it checks
     log: SubcallLog | None = None  # of an orchestrator: what its function was given
     reports: list[CallMade | CallCancelled | CallUncaught] = field(default_factory=list)
 
@@ -63,7 +64,7 @@ class RunAnalysis:
         # subcall, that is when the outcome was ready for the orchestrator, after any compensation.
         self.ended_at: dict[str, int] = {}
         self._last_to_end: dict[Saga, str] = {}  # by a subcall's saga: that step
-        self._offers: dict[tuple[str | None, str | None], int] = {}  # by step or signal, and digest
+        self._offers: dict[tuple[str | None, str | None], Entry] = {}  # by step or signal, digest
         self._halts: dict[Saga, Step] = {}  # by saga: the step whose event last halted it
         for entry in history.entries:
             event = entry.event
@@ -71,6 +72,7 @@ class RunAnalysis:
                 job = state.jobs[event.step]
                 begun = AttemptRecord(job.task, job.inputs, event.attempt, event.token, entry)
                 begun.log = job.call.log if job.call else None
+                begun.given = self._request_checked_by(job)
                 self.attempts.setdefault(event.step, []).append(begun)
             elif isinstance(event, events.Resolved):
                 self.findings[event.step] = entry
@@ -83,7 +85,7 @@ class RunAnalysis:
                 self.attempts[event.step][-1].reports.append(event)
             if isinstance(event, events.Answered | events.Resolved | events.Signalled):
                 name = event.name if isinstance(event, events.Signalled) else event.step
-                self._offers[name, event.digest] = entry.seq
+                self._offers[name, event.digest] = entry
             step = state.steps.get(getattr(event, "step", ""))
             not_halted = (
                 [saga for saga in step.frame.saga.lineage if not saga.halted] if step else []
@@ -130,11 +132,16 @@ class RunAnalysis:
             self.raised[step] = orchestrator.frames[indexes[-1]].saga
 
     def _note_refusal(self, event: events.AttemptFailed) -> None:
-        job = self.state.jobs[event.step]
-        if job.task is Task.ACCEPT and job.subject and event.failure.kind is ErrorKind.CONTRACT:
-            node = job.step.node
-            name = node.text if node.kind is NodeKind.WAIT else event.step
-            self.refused.add(self._offers[name, job.subject.digest])
+        given = self._request_checked_by(self.state.jobs[event.step])
+        if given and event.failure.kind is ErrorKind.CONTRACT:
+            self.refused.add(given.seq)
+
+    def _request_checked_by(self, job: Job) -> Entry | None:
+        if job.task is not Task.ACCEPT or not job.subject:
+            return None
+        node = job.step.node
+        name = node.text if node.kind is NodeKind.WAIT else job.step.id
+        return self._offers.get((name, job.subject.digest))
 
     def last(self, step: str, *tasks: Task) -> AttemptRecord | None:
         return next((t for t in reversed(self.attempts.get(step, [])) if t.task in tasks), None)

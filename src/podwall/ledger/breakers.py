@@ -51,10 +51,16 @@ def change(
     return old, new
 
 
-def reset(tx: Tx, name: str, actor: str) -> None:
+def reset(tx: Tx, name: str, actor: str, seen: int | None = None) -> BreakerChange | None:
+    """If it has closed since the generation `seen`, change nothing, and return that change."""
     if name not in circuits(tx):
         raise NotFoundError(f"There is no breaker {name!r:.200}. See: podwall breakers")
-    change(tx, name, breaker.reset, actor)
+    tx.lock(f"breaker:{name}")
+    later = [] if seen is None else changes(tx, name, max(circuit(tx, name).generation - seen, 0))
+    closing = next((one for one in reversed(later) if one.position is CircuitState.CLOSED), None)
+    if closing is None:
+        change(tx, name, breaker.reset, actor)
+    return closing
 
 
 def circuit(tx: Tx, name: str) -> Circuit:

@@ -103,10 +103,13 @@ def open_items(
     run_id: str | None = None,
     kind: Kind | None = None,
     past: Item | None = None,
+    newest_first: bool = False,
     limit: int | None = None,
 ) -> list[Item]:
     """Open items, the oldest first. To paginate, pass the last one seen as `past`."""
-    query = _ITEMS.where(inbox.c.opened.is_not(None)).order_by(inbox.c.opened, inbox.c.id)
+    order = (inbox.c.opened, inbox.c.id)
+    query = _ITEMS.where(inbox.c.opened.is_not(None))
+    query = query.order_by(*(column.desc() if newest_first else column for column in order))
     if owner is not None:
         query = query.where(inbox.c.owner == owner)
     if owners is not None:
@@ -116,7 +119,8 @@ def open_items(
     if kind is not None:
         query = query.where(inbox.c.kind == kind)
     if past is not None and past.opened is not None:
-        query = query.where(tuple_(inbox.c.opened, inbox.c.id) > (past.opened, past.id))
+        place, last = tuple_(*order), (past.opened, past.id)
+        query = query.where(place < last if newest_first else place > last)
     return [_item_of(row) for row in tx.all(Query(query.limit(limit)))]
 
 
@@ -128,11 +132,13 @@ def count_up_to(tx: Tx, most: int, owners: Collection[str] | None = None) -> int
 
 
 def dismiss(tx: Tx, item_id: str, by: str) -> Item:
+    tx.lock(f"inbox:{get(tx, item_id).id}")
     item = get(tx, item_id)
     if item.kind != "page":
         raise InputError(f"{item_id} is a question. Answer it, or cancel run '{item.run}'.")
     if item.opened is None:
-        raise ConflictError(f"The page {item_id} is closed already.")
+        who = f": {item.closed_by} dismissed it" if item.closed_by else ""
+        raise ConflictError(f"The page {item_id} is closed already{who}.")
     tx.run(_DISMISS, item=item_id, by=by)
     return replace(item, closed_by=by)
 

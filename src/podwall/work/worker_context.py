@@ -32,6 +32,10 @@ class Divergence(NamedTuple):
     seq: int  # of the event that led to the replay
 
 
+def is_worker_name(actor: str) -> bool:
+    return re.fullmatch(r"[A-Za-z0-9-]*-[0-9]+-[0-9a-f]{6}", actor) is not None
+
+
 class WorkerContext:
     def __init__(
         self,

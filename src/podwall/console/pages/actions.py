@@ -1,19 +1,21 @@
-"""What every form does: it names who acts, and on a refusal comes back as it was filled in."""
+"""What every form does: it names who acts, says what happened, and never loses what was typed."""
 
 from collections.abc import Awaitable, Callable
+from typing import Any
 from urllib.parse import quote
 
 from fastapi import Request, Response
 from fastapi.responses import RedirectResponse
 from starlette.concurrency import run_in_threadpool
 
-from podwall.base.errors import InputError, PodwallError
+from podwall.base.errors import ConflictError, InputError, PodwallError
+from podwall.console import notices
 from podwall.console.bodies import form_body
+from podwall.console.form_values import Field, typed_in, value_of
+from podwall.console.notices import Done
 from podwall.console.rendering import NAME_COOKIE, status_of, url
 from podwall.console.site import user_of
 from podwall.work.runs.requests import check_person
-
-Posted = dict[str, str]
 
 _YEAR = 365 * 86_400
 # Their forms ask for a name, but a client may post without one, and is then recorded as _NOBODY.
@@ -21,19 +23,62 @@ _NAME_IS_OPTIONAL = ("dismiss", "discard")
 _NOBODY = "console"
 
 
-async def act(
-    request: Request, do: Callable[[Posted, str], Awaitable[str]], show: Callable[..., Response]
-) -> Response:
-    """`do` acts and returns the address to redirect to. On an error, `show` redraws the form."""
-    posted = await form_body(request)
-    try:
-        by = user_of(request).name or posted.get("by", "").strip()
-        if posted.get("action") not in _NAME_IS_OPTIONAL and not by:
+class Sent:
+    """A form as it was posted."""
+
+    def __init__(self, posted: dict[str, str], user: str) -> None:
+        self.posted, self.name = posted, user or posted.get("by", "").strip()
+        self.action, self.about = posted.get("action", ""), posted.get("about", "")
+        # Signing in held it up. It is only drawn again, since someone else may have signed in.
+        self.is_held = "unsent" in posted
+        # By label. If the page that comes back no longer has the form, it shows these instead.
+        self.typed: list[tuple[str, str]] = []
+
+    @property
+    def by(self) -> str:
+        """Every action needs this, so none gets past it if the form may not be sent."""
+        if self.is_held:
+            raise InputError("The form has not been sent yet.")
+        if not self.name and self.action not in _NAME_IS_OPTIONAL:
             raise InputError("Give your name, which the ledger keeps.")
-        address = await do(posted, check_person(by or _NOBODY, "Your name"))
+        return check_person(self.name or _NOBODY, "Your name")
+
+    @property
+    def seen(self) -> int | None:
+        """How far the thing had come when the form was drawn. A script may leave it out."""
+        if (seen := self.posted.get("seen")) is None:
+            return None
+        if not (seen.isascii() and seen.isdecimal() and len(seen) < 10):
+            raise InputError(f"'seen' is a number that the page gives, not {seen!r:.40}.")
+        return int(seen)
+
+    def value(self, form: Field) -> Any:
+        self.typed = list(typed_in(form, self.posted))
+        return value_of(form, self.posted)
+
+    def put_back(self, action: str, about: str) -> dict[str, str]:
+        """What was posted, if this is the form."""
+        if (action, about) != (self.action, self.about):
+            return {}
+        self.typed = []
+        return self.posted
+
+
+async def act(
+    request: Request, do: Callable[[Sent], Awaitable[Done]], show: Callable[..., Response]
+) -> Response:
+    """`do` acts. If it is refused, `show` draws the page again, with the form as it was."""
+    sent = Sent(await form_body(request), user_of(request).name)
+    try:
+        done = await do(sent)
     except PodwallError as error:
-        return await run_in_threadpool(show, status_of(error), error=str(error), posted=posted)
-    response = RedirectResponse(address, 303)
-    if by and not user_of(request).name:
-        response.set_cookie(NAME_COOKIE, quote(by), _YEAR, path=url(request), httponly=True)
+        if sent.is_held:
+            return await run_in_threadpool(show, 200, sent=sent)
+        if isinstance(error, ConflictError):  # the person has now been told of the rival
+            sent.posted.pop("seen", None)
+        return await run_in_threadpool(show, status_of(error), error=str(error), sent=sent)
+    response = RedirectResponse(done.address, 303)
+    notices.keep(request, response, done)
+    if sent.name and not user_of(request).name:
+        response.set_cookie(NAME_COOKIE, quote(sent.name), _YEAR, path=url(request), httponly=True)
     return response

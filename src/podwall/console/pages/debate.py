@@ -2,11 +2,13 @@
 
 import re
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import islice
 
 from fastapi import Request, Response
 
 from podwall.base.errors import NotFoundError
+from podwall.console.passages import Passage, passage_of
 from podwall.console.rendering import page
 from podwall.investigate.debates import Debate, debates
 from podwall.investigate.verdicts import verdict
@@ -14,7 +16,8 @@ from podwall.ledger.analysis import RunAnalysis
 from podwall.ledger.sql import Tx
 
 _LONGEST = 50_000  # characters of one piece of evidence
-_UNCITED = 10
+_SHORT, _SHORT_LINES = 800, 12  # of one that is taken in at a glance
+_UNCITED, _PASSAGES = 10, 200
 
 
 @dataclass
@@ -23,20 +26,31 @@ class Evidence:
 
     anchor: str
     texts: list[str] = field(default_factory=list)
-    quotes: set[str] = field(default_factory=set)
+    quotes: dict[str, None] = field(default_factory=dict)  # those that it has
     cited_by: dict[str, None] = field(default_factory=dict)
+
+    @cached_property
+    def text(self) -> str:
+        return "\n\n".join(self.texts)
 
     @property
     def is_cut(self) -> bool:
-        return sum(map(len, self.texts)) > _LONGEST
+        return len(self.text) > _LONGEST
+
+    @cached_property
+    def passages(self) -> dict[str, Passage]:
+        """By quote. A long text is folded away, and each quote is shown with what is around it."""
+        if len(self.text) <= _SHORT and self.text.count("\n") < _SHORT_LINES:
+            return {}
+        return {quote: passage_of(self.text, quote) for quote in islice(self.quotes, _PASSAGES)}
+
+    def anchor_of(self, quote: str | None) -> str:
+        quote, known = (quote or "").strip(), list(self.passages)
+        return f"{self.anchor}-{known.index(quote) + 1}" if quote in known else self.anchor
 
     def parts(self) -> list[str]:
         """Its text, in which every second part is a quote."""
-        text = "\n\n".join(self.texts)
-        quotes = sorted(filter(None, self.quotes), key=len, reverse=True)
-        if self.is_cut:  # a long log is shown around what is quoted from it
-            first = min((text.find(quote) for quote in quotes if quote in text), default=0)
-            text = text[max(0, first - _LONGEST // 50) :][:_LONGEST]
+        text, quotes = self.text[:_LONGEST], sorted(self.quotes, key=len, reverse=True)
         return re.split(f"({'|'.join(map(re.escape, quotes))})", text) if quotes else [text]
 
 
@@ -75,5 +89,6 @@ def _evidence_of(debate: Debate) -> dict[str, Evidence]:
         for claim in turn.claims:
             for cited in evidence.keys() & set(claim.evidence):
                 evidence[cited].cited_by[turn.member] = None
-                evidence[cited].quotes.add((claim.quote or "").strip())
+                if (quote := (claim.quote or "").strip()) and quote in evidence[cited].text:
+                    evidence[cited].quotes[quote] = None
     return dict(sorted(evidence.items(), key=lambda pair: not pair[1].cited_by))

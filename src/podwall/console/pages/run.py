@@ -7,27 +7,33 @@ from fastapi import APIRouter, Query, Request, Response
 
 from podwall.base.errors import ConflictError, InputError
 from podwall.console.calls import arguments_at, calls_of
-from podwall.console.forms import value_of
-from podwall.console.pages.actions import Posted, act
-from podwall.console.pages.choices import choices_of, form_for, signal_forms
+from podwall.console.forms import form_for
+from podwall.console.notices import Done
+from podwall.console.origins import giver_of, timed_out
+from podwall.console.pages.actions import Sent, act
+from podwall.console.pages.choices import choices_of
 from podwall.console.pages.debate import show_debate
 from podwall.console.pages.version import show_version
 from podwall.console.permissions import run_of, sees, sees_run
 from podwall.console.rendering import page, url
+from podwall.console.rivals import Make, make_once
 from podwall.console.run_graph import NodeStates, run_graph_of
 from podwall.console.site import site_of, user_of
 from podwall.console.timeline import timeline_of
 from podwall.console.transcripts import transcripts_page
+from podwall.core import events
 from podwall.core.events import Finding, Progress
-from podwall.core.graph import Role
+from podwall.core.graph import NodeKind, Role
 from podwall.core.values import ACTIVE
 from podwall.investigate import views
 from podwall.investigate.transcript import transcripts
 from podwall.investigate.why import why
 from podwall.ledger import history, inbox, liveness
 from podwall.ledger.analysis import RunAnalysis
+from podwall.ledger.history import History
 from podwall.ledger.sql import Tx
 from podwall.ledger.users import User
+from podwall.work.outside_values import as_json
 
 router = APIRouter()
 Number = Annotated[int | None, Query(ge=0, le=10**9)]
@@ -76,17 +82,11 @@ def read_run(
 async def act_on_run(request: Request, id: str = "") -> Response:
     site, run = site_of(request), run_of(request)
 
-    async def do(posted: Posted, by: str) -> str:
-        match posted.get("action"):
-            case "cancel":
-                await site.runtime.cancel(run, by=by)
-            case "retry":
-                await site.runtime.retry(run, by=by)
-            case "signal" | "resolve":
-                await _signal_or_resolve(request, run, posted, by)
-            case _:
-                raise InputError("'action' is one of cancel, retry, signal and resolve.")
-        return url(request, "runs", run)
+    async def do(sent: Sent) -> Done:
+        stored = await site.read_async(lambda tx: history.load(tx, run))
+        asked, make, text = _request_of(stored, sent)
+        await make_once(site, stored, asked, make, sent.by, sent.seen)
+        return Done(url(request, "runs", run), text)
 
     def show(status: int, **values: Any) -> Response:
         return site.read(
@@ -96,26 +96,38 @@ async def act_on_run(request: Request, id: str = "") -> Response:
     return await act(request, do, show)
 
 
-async def _signal_or_resolve(request: Request, run: str, posted: Posted, by: str) -> None:
-    site, about = site_of(request), posted.get("about", "")
-    state = await site.read_async(lambda tx: history.load(tx, run).state)
-    if posted["action"] == "signal":
-        if (form := signal_forms(state).get(about)) is None:
-            raise ConflictError(f"Run '{run}' is not waiting for the signal {about!r:.80}.")
-        await site.runtime.signal(run, about, value_of(form, posted), by=by)
-        return
-    resolve, finding = partial(site.runtime.resolve, run, about, by=by), posted.get("finding")
-    if finding == Finding.RESULT and about in state.blockers:
-        form = form_for(state.graph, state.blockers[about].step.node, "Result")
-        await resolve(result=value_of(form, posted))
-    elif finding == Finding.RESULT:
-        raise ConflictError(f"Run '{run}' is not stuck at {about!r:.80}.")
-    else:
-        await resolve(
-            not_done=finding == Finding.NOT_DONE,
-            undone=finding == Finding.UNDONE,
-            keep=finding == Finding.KEEP,
-        )
+def _request_of(stored: History, sent: Sent) -> tuple[events.Event, Make, str]:
+    """The event that a form asks for, how to ask for it, and what to say then."""
+    run, graph, about = stored.summary.id, stored.graph, sent.about
+    match sent.action:
+        case "cancel":
+            text = "The cancellation is recorded."
+            return events.CancelRequested(), lambda to: to.cancel(run, sent.by), text
+        case "retry":
+            text = "The retry is recorded."
+            return events.RetryRequested(), lambda to: to.retry(run, sent.by), text
+        case "signal":
+            waits = [n for n in graph.nodes.values() if n.kind is NodeKind.WAIT and n.text == about]
+            if not waits:
+                raise ConflictError(f"Run '{run}' is not waiting for the signal {about!r:.80}.")
+            waiting = [step.node for step in stored.state.waits.values() if step.node in waits]
+            value = sent.value(form_for(graph, (waiting or waits)[-1], "Value"))
+            signalled = events.Signalled(about, as_json(value, "The signal").digest)
+            text = f"The signal '{about}' is recorded."
+            return signalled, lambda to: to.signal(run, about, value, sent.by), text
+        case "resolve":
+            if sent.posted.get("finding") not in set(Finding):
+                raise InputError(f"'finding' is one of {', '.join(Finding)}.")
+            finding, result, digest = Finding(sent.posted["finding"]), None, None
+            if finding is Finding.RESULT:
+                if (step := stored.state.steps.get(about)) is None:
+                    raise ConflictError(f"Run '{run}' is not stuck at {about!r:.80}.")
+                result = sent.value(form_for(graph, step.node, "Result"))
+                digest = as_json(result, "The result").digest
+            resolved = events.Resolved(about, finding, digest)
+            text = f"Your finding on '{about}' is recorded."
+            return resolved, lambda to: to.resolve(run, about, finding, result, sent.by), text
+    raise InputError("'action' is one of cancel, retry, signal and resolve.")
 
 
 def _without_others(tx: Tx, user: User, found: views.View) -> views.View:
@@ -170,7 +182,9 @@ def _show(
         found=found,
         has_ended=analysis.state.ended is not None,
         lacks_worker=needs_worker and not liveness.is_attended(tx, run),
-        choices=choices_of(tx, analysis.history),
+        choices=choices_of(tx, analysis),
+        timed_out=timed_out(analysis),
+        giver_of=partial(giver_of, analysis),
         question_of=partial(inbox.id_of, analysis.id, "question"),
         progress=progress,
         transcripts=transcripts_page(transcripts(tx, analysis), loop, reply),

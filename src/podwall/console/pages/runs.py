@@ -1,7 +1,7 @@
 """The front page: what needs a person, and below it the list of runs."""
 
 from datetime import UTC, datetime
-from typing import Annotated
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Query, Request, Response
 
@@ -10,7 +10,7 @@ from podwall.console.permissions import sees, visible_run
 from podwall.console.rendering import MAX_COUNTED, page
 from podwall.console.site import site_of, user_of
 from podwall.core.values import ENDED, Status
-from podwall.investigate.views import View
+from podwall.investigate.views import View, timestamp
 from podwall.ledger import inbox, runs
 from podwall.ledger.runs import RunSummary
 from podwall.ledger.sql import Tx
@@ -21,6 +21,7 @@ Name = Annotated[str, Query(pattern=r"^[^\x00]*$", max_length=500)]
 
 _ROWS, _NAMES = 25, 200
 _URGENT, _URGENT_COUNTED = 3, 100  # of each kind
+_FAILURES, _STAGES = 100, 5
 _AGES = {"1h": 3600, "24h": 86_400, "7d": 7 * 86_400, "30d": 30 * 86_400}
 
 
@@ -40,6 +41,8 @@ def list_runs(
     def show(tx: Tx) -> Response:
         user = user_of(request)
         found = search(tx, user, **chosen, past=past, limit=_ROWS + 1)
+        lately = chosen | {"status": "failed", "since": since or "24h"}
+        failed = search(tx, user, **lately, past="", limit=_FAILURES)
         is_narrowed = any((status, pipeline, since, until, past))
         options = {
             "status": list(Status),
@@ -56,11 +59,10 @@ def list_runs(
             past=past,
             chosen=chosen,
             options=options,
-            counts={
-                s: runs.count_up_to(tx, s, MAX_COUNTED, user.owners)
-                for s in Status
-                if s not in ENDED
-            },
+            until=timestamp(_moment(tx, until, "until")) or "",
+            ENDED=ENDED,
+            tallies={Status.FAILED: _up_to(len(failed), _FAILURES)} | _tallies(tx, user, chosen),
+            failures=_by_stage(failed) if status in ("", "failed") and not past else [],
             urgent=None if is_narrowed else _urgent(tx, user, owner or None),
         )
 
@@ -95,6 +97,32 @@ def search(
     )
 
 
+def _tallies(tx: Tx, user: User, chosen: dict[str, Any]) -> dict[Status, str]:
+    """Of the runs that the filters let through, whatever their status."""
+
+    def count(status: Status) -> str:
+        if not any(value for name, value in chosen.items() if name != "status"):
+            return _up_to(runs.count_up_to(tx, status, MAX_COUNTED, user.owners), MAX_COUNTED)
+        found = search(tx, user, **chosen | {"status": status}, past="", limit=_URGENT_COUNTED)
+        return _up_to(len(found), _URGENT_COUNTED)
+
+    shown = (Status.STUCK, Status.WAITING, Status.COMPENSATING, Status.RUNNING)
+    return {status: count(status) for status in shown}
+
+
+def _up_to(number: int, most: int) -> str:
+    return f"{most - 1}+" if number >= most else str(number)
+
+
+def _by_stage(failed: list[RunSummary]) -> list[tuple[RunSummary, int]]:
+    """The latest run to fail at each stage, and how many did."""
+    groups: dict[tuple[str, str], list[RunSummary]] = {}
+    for run in sorted(failed, key=lambda run: -run.updated):
+        if run.error:
+            groups.setdefault((run.pipeline, run.error.stage), []).append(run)
+    return [(group[0], len(group)) for group in groups.values()][:_STAGES]
+
+
 def pipeline_names(tx: Tx, user: User, most: int) -> list[str]:
     """Those whose latest run the user may see."""
     names = runs.names(tx, "pipeline", most)
@@ -108,7 +136,7 @@ def _moment(tx: Tx, given: str, name: str) -> float | None:
         return tx.now - _AGES[given] if given else None
     try:
         moment = datetime.fromisoformat(given)
-        return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+        return moment.replace(tzinfo=moment.tzinfo or UTC).astimezone(UTC).timestamp()
     except (ValueError, OverflowError):
         raise InputError(
             f"'{name}' is {', '.join(_AGES)} or a time such as 2030-01-31T09:30Z, "
@@ -117,14 +145,19 @@ def _moment(tx: Tx, given: str, name: str) -> float | None:
 
 
 def _urgent(tx: Tx, user: User, owner: str | None) -> View:
-    """A few each of stuck runs, questions and pages. A stuck run's page is not listed again."""
+    """A few each of stuck runs, pages and questions. A stuck run's page is not listed again.
+
+    Of what went wrong the latest comes first, and of questions the one that has waited longest.
+    """
     most = _URGENT_COUNTED
     stuck = runs.search(
         tx, statuses=[Status.STUCK], owners=user.owners, limit=MAX_COUNTED if owner else most
     )
-    stuck = [run for run in stuck if owner in (None, run.owner)]
+    stuck = sorted((r for r in stuck if owner in (None, r.owner)), key=lambda run: -run.updated)
     questions = inbox.open_items(tx, owner=owner, owners=user.owners, kind="question", limit=most)
-    pages = inbox.open_items(tx, owner=owner, owners=user.owners, kind="page", limit=most)
+    pages = inbox.open_items(
+        tx, owner=owner, owners=user.owners, kind="page", newest_first=True, limit=most
+    )
     is_capped = max(len(stuck), len(questions), len(pages)) >= most
     stuck_ids = {run.id for run in stuck}
     pages = [item for item in pages if item.run not in stuck_ids]
@@ -136,7 +169,7 @@ def _urgent(tx: Tx, user: User, owner: str | None) -> View:
     rows += [
         {"kind": item.kind, "item": item.id, "run": item.run, "owner": item.owner}
         | {"since": item.opened, "text": item.text}
-        for item in (*questions[:_URGENT], *pages[:_URGENT])
+        for item in (*pages[:_URGENT], *questions[:_URGENT])
     ]
     more = len(stuck) + len(questions) + len(pages) - len(rows)
     return {"rows": rows, "more": more, "is_capped": is_capped}

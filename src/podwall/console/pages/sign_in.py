@@ -1,12 +1,11 @@
 """Trading a token for a session, which a browser can send by itself."""
 
-import re
-
 from fastapi import APIRouter, HTTPException, Request, Response
 from fastapi.responses import RedirectResponse
 
 from podwall.console import access
 from podwall.console.bodies import form_body
+from podwall.console.notices import is_own_path
 from podwall.console.rendering import sign_in_page, url
 from podwall.console.site import root_of, site_of
 from podwall.ledger import users
@@ -15,10 +14,10 @@ router = APIRouter()
 
 
 @router.get("/sign-in")
-def show_sign_in(request: Request, back: str = "/") -> Response:
+async def show_sign_in(request: Request, back: str = "/") -> Response:
     if not _takes_tokens(request):
         return RedirectResponse(url(request), 303)
-    return sign_in_page(request, back, status=200)
+    return await sign_in_page(request, back, status=200)
 
 
 @router.post("/sign-in")
@@ -27,7 +26,7 @@ async def sign_in(request: Request) -> Response:
         raise HTTPException(404, "This console has no token.")
     site, posted = site_of(request), await form_body(request)
     back, token = posted.get("back", ""), posted.get("token", "").strip()
-    back = back if re.match(r"/(?![/\\])", back) else "/"  # never to another host
+    back = back if is_own_path(back) else "/"
     session = site.access.session_for(token)
     # A wrong token costs only a read, so that guessing cannot hold the workers' writes up.
     holder = await site.read_async(lambda tx: users.holder_of(tx, token))
@@ -36,8 +35,9 @@ async def sign_in(request: Request) -> Response:
             lambda tx: users.begin_session(tx, token, access.SESSION_SECONDS)
         )
     if session is None:
-        return sign_in_page(request, back, "That token is not valid here.")
-    response = RedirectResponse(root_of(request) + back, 303)
+        return await sign_in_page(request, back, "That token is not valid here.")
+    # 307 has the browser post the form that signing in held up to its page, which draws it again.
+    response = RedirectResponse(root_of(request) + back, 307 if "unsent" in posted else 303)
     response.set_cookie(
         access.session_cookie(request),
         session,

@@ -3,6 +3,8 @@
 from fastapi import Request, Response
 
 from podwall.console.calls import call_around
+from podwall.console.origins import giver_of, timed_out
+from podwall.console.passages import changed_words
 from podwall.console.rendering import page
 from podwall.investigate import views
 from podwall.investigate.diff import diff_versions
@@ -37,6 +39,9 @@ def show_version(
         call=call_around(analysis, sealed.step),
         other=other,
         changes=diff_versions(tx, other, sealed)["changes"] if other else [],
+        changed_words=changed_words,
+        timed_out=timed_out(analysis),
+        giver=giver_of(analysis, sealed),
     )
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from sqlalchemy import Select, bindparam, select
+from sqlalchemy import Select, bindparam, select, tuple_
 
 from podwall.base.errors import NotFoundError
 from podwall.choreography.rules import ChoreographySpec, DeliveryState, Message, run_id_of
@@ -58,6 +58,7 @@ _FLAGS = ("received", "outbound", "is_json")
 _PUBLISHED = select(*published.c[_FIELDS], published.c.repeats, published.c.send_at)
 _THIS = published.c.id == bindparam("event")
 _GET = Query(_PUBLISHED.where(_THIS))
+_ANY_PUBLISHED = Query(select(published.c.id).limit(1))
 _ADD = Query(published.insert())
 _REPEAT = Query(published.update().where(_THIS).values(repeats=published.c.repeats + 1))
 _SEND_AT = Query(published.update().where(_THIS).values(send_at=bindparam("send_at")))
@@ -87,6 +88,11 @@ _ANY = Query(
     select(deliveries.c.id)
     .where(*(deliveries.c[n] == bindparam(n) for n in ("correlation", "choreography", "state")))
     .limit(1)
+)
+_STATES = Query(
+    select(deliveries.c.state)
+    .where(deliveries.c.correlation == bindparam("correlation"))
+    .distinct()
 )
 
 _CLOSURES = select(*closures.c["choreography", "closing", "at", "settled", "undo"])
@@ -143,12 +149,33 @@ def correlated(tx: Tx, correlation: str) -> list[Published]:
     return [_published_of(row) for row in rows]
 
 
-def latest_roots(tx: Tx, limit: int) -> list[Published]:
-    """The events that began a correlation in this ledger, the newest first."""
-    cause = published.alias()
-    is_effect = select(cause.c.id).where(cause.c.id == published.c.cause).exists()
-    query = _PUBLISHED.where(~is_effect).order_by(published.c.at.desc()).limit(limit)
+def has_published(tx: Tx) -> bool:
+    return tx.one(_ANY_PUBLISHED) is not None
+
+
+def latest_roots(
+    tx: Tx, limit: int, *, state: DeliveryState | None = None, past: Message | None = None
+) -> list[Published]:
+    """The events that began a correlation in this ledger, the newest first.
+
+    With `state`, only correlations that have such a delivery. `past` is the last one seen.
+    """
+    cause, order = published.alias(), (published.c.at, published.c.id)
+    query = _PUBLISHED.where(~select(cause.c.id).where(cause.c.id == published.c.cause).exists())
+    if state is not None:
+        # The dead have an index of their own, and are few.
+        is_dead = deliveries.c.died.is_not(None)
+        has_state = is_dead if state is DeliveryState.DEAD else deliveries.c.state == state.value
+        chosen = select(deliveries.c.correlation).where(has_state)
+        query = query.where(published.c.correlation.in_(chosen))
+    if past is not None:
+        query = query.where(tuple_(*order) < (past.at, past.id))
+    query = query.order_by(*(column.desc() for column in order)).limit(limit)
     return [_published_of(row) for row in tx.all(Query(query))]
+
+
+def states_of(tx: Tx, correlation: str) -> set[DeliveryState]:
+    return {DeliveryState(state) for (state,) in tx.all(_STATES, correlation=correlation)}
 
 
 def unsent(tx: Tx, by: float, most: int) -> list[Message]:

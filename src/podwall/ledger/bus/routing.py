@@ -151,8 +151,9 @@ class Bus:
             spec = self._specs[delivery.choreography]
             closing.undo_if_drained(tx, self._journal, self._by, spec, delivery.correlation)
 
-    def redeliver(self, delivery_id: str) -> Delivery:
-        tx, delivery = self._tx, self._get_dead_letter(delivery_id)
+    def redeliver(self, delivery_id: str, tries: int | None = None) -> Delivery:
+        """With `tries`, only if it has been tried just that often."""
+        tx, delivery = self._tx, self._get_dead_letter(delivery_id, tries)
         spec = self._specs[delivery.choreography]
         message = messages.get(tx, delivery.event)
         takers = [
@@ -185,8 +186,8 @@ class Bus:
         self._deliver(message, raw, spec, takers[0], reading, delivery.tries + 1)
         return self._clear_pages(delivery)
 
-    def discard(self, delivery_id: str) -> Delivery:
-        delivery = self._get_dead_letter(delivery_id)
+    def discard(self, delivery_id: str, tries: int | None = None) -> Delivery:
+        delivery = self._get_dead_letter(delivery_id, tries)
         discarded = replace(delivery, state=DeliveryState.DISCARDED, discarded_by=self._by.actor)
         messages.put_delivery(self._tx, discarded)
         return self._clear_pages(delivery)
@@ -365,11 +366,13 @@ class Bus:
     def _closure(self, delivery: Delivery) -> Closure | None:
         return messages.closures_of(self._tx, delivery.correlation).get(delivery.choreography)
 
-    def _get_dead_letter(self, delivery_id: str) -> Delivery:
+    def _get_dead_letter(self, delivery_id: str, tries: int | None) -> Delivery:
         self._tx.lock(f"correlation:{messages.get_delivery(self._tx, delivery_id).correlation}")
         found = messages.get_delivery(self._tx, delivery_id)
         if found.state is not DeliveryState.DEAD:
             raise ConflictError(f"'{delivery_id}' is no dead letter: it is {found.state}.")
+        if tries not in (None, found.tries):
+            raise ConflictError(f"'{delivery_id}' has been delivered again since.")
         return found
 
     def _clear_pages(self, dead: Delivery) -> Delivery:

@@ -6,7 +6,7 @@ A request commits together with a wake-up, so it is carried out even if no worke
 import getpass
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from podwall.base.errors import ContractError, InputError, NotFoundError
@@ -27,9 +27,9 @@ from podwall.work.outside_values import as_json, check_against, check_spelling, 
 from podwall.work.runs.starts import check_id
 from podwall.work.worker_context import WorkerContext
 
+Check = Callable[[Tx, RunState], None]
+
 _HOW_TO_APPROVE = ' Answer {"approved": true}, or {"approved": false, "note": "TEXT"}.'
-
-
 _JOINER = re.compile("[\u200c\u200d]")
 
 
@@ -70,8 +70,9 @@ def check_admissible(tx: Tx, state: RunState, requests: Sequence[Event]) -> None
 
 
 class Requests:
-    def __init__(self, worker: WorkerContext) -> None:
-        self._worker, self._ledger = worker, worker.ledger
+    def __init__(self, worker: WorkerContext, check: Check | None = None) -> None:
+        """`check` is called under the run's lock, and may raise to refuse a request."""
+        self._worker, self._ledger, self._check = worker, worker.ledger, check
 
     async def cancel(self, run_id: str, by: str | None) -> RunSummary:
         return await self._commit(run_id, [events.CancelRequested()], by)
@@ -88,14 +89,17 @@ class Requests:
         answered = events.Answered(item.subject, payload.digest)
         return await self._commit(item.run, [answered], by, payload)
 
-    async def signal(self, run_id: str, name: str, value: object, by: str | None) -> RunSummary:
+    async def signal(
+        self, run_id: str, name: str, value: object, by: str | None, key: str | None = None
+    ) -> RunSummary:
         stored = await self._graph(run_id)
         waits = [node for node in stored.graph.nodes.values() if node.kind is NodeKind.WAIT]
         if not (receivers := [node for node in waits if node.text == name]):
             known = ", ".join(sorted({f"'{node.text}'" for node in waits})) or "none"
             raise NotFoundError(f"Run '{run_id}' takes no signal {name!r:.80}. It takes {known}.")
         payload = self._checked(value, "The signal", stored, receivers)
-        return await self._commit(run_id, [events.Signalled(name, payload.digest)], by, payload)
+        signalled = events.Signalled(name, payload.digest, key)
+        return await self._commit(run_id, [signalled], by, payload)
 
     async def resolve(
         self, run_id: str, stage: str, finding: Finding, result: object, by: str | None
@@ -145,6 +149,8 @@ class Requests:
             run = self._ledger.journal.open(tx, run_id)
             run.fire_timers(tx, self._worker.author())  # enforce deadlines that no worker saw
             run.wake_at(tx, tx.now)
+            if self._check:
+                self._check(tx, run.state)
             check_admissible(tx, run.state, requests)  # a refusal rolls back no earlier append
             for request in requests:
                 run.append(tx, request, author, payload.raw if payload else None)
