@@ -5,7 +5,14 @@
     podwall run app.py:desk large.json --id t2  # waits for a supervisor: see podwall inbox
     python shop.py                              # the refunds. The e-mails are in outbox.jsonl
 
-It needs podwall[mcp]. The model is a script, which understands nothing, unless you name a real one.
+The messages of one ticket are a conversation, which the agent remembers. To watch it reply:
+
+    podwall serve app.py &
+    python client.py small.json
+    python client.py follow-up.json             # http://127.0.0.1:8720 has the whole conversation
+
+It needs podwall[mcp], and to serve, podwall[console].
+The model is a script, which understands nothing, unless you name a real one.
 
     SUPPORT_MODEL      a model, such as openai:gpt-5
     SUPPORT_MAIL_URL   an MCP server to use in place of mail_server.py
@@ -26,7 +33,7 @@ from pydantic_ai import Agent
 from pydantic_ai.mcp import MCPToolset
 from shop import Order, Shop
 
-from podwall import Ref, Resource, Retry, Runtime, agent_loop, context, pipeline, stage, tool
+from podwall import Queue, Ref, Resource, Retry, Runtime, agent_loop, context, pipeline, stage, tool
 
 SHOP = Resource[Shop]("shop")
 APPROVAL_ABOVE = 100  # euros
@@ -89,6 +96,8 @@ support = agent_loop(
     name="support",
     prompt=text_of,
     at_most=12,
+    remember=True,
+    stream=True,
     retry=Retry(attempts=3),
     tools=[
         tool(look_up_order, given=["ticket"]),
@@ -112,7 +121,13 @@ def close_ticket(ticket: Ticket, summary: str) -> str:
     return f"{ticket.id} closed: {summary}"
 
 
-@pipeline(owner="support-oncall", tokens=200_000)
+@pipeline(
+    owner="support-oncall",
+    tokens=200_000,
+    labels=lambda ticket: {"customer": ticket.customer, "ticket": ticket.id},
+    queue=Queue("support", concurrency=20, fair_by="customer"),
+    one_at_a_time=("customer", "ticket"),
+)
 def desk(ticket: Ref[Ticket]) -> Ref[str]:
     return close_ticket(ticket, support(ticket))
 

@@ -1,9 +1,12 @@
 """A script in a model's place, so that the example runs offline. It understands nothing.
 
-It looks up the ticket's orders, refunds the delivered ones, sends one e-mail, and ends.
+It looks up the ticket's orders, refunds the delivered ones, sends one e-mail, and ends. If a
+message names no order, it takes those that were last named in the conversation.
 """
 
+import asyncio
 import re
+from collections.abc import AsyncIterator
 
 from pydantic_ai.messages import (
     ModelMessage,
@@ -13,19 +16,21 @@ from pydantic_ai.messages import (
     ToolReturnPart,
     UserPromptPart,
 )
-from pydantic_ai.models.function import AgentInfo, FunctionModel
+from pydantic_ai.models.function import AgentInfo, DeltaToolCall, DeltaToolCalls, FunctionModel
 from shop import Order
+
+SECONDS_PER_WORD = 0.05
 
 
 def reply(messages: list[ModelMessage], info: AgentInfo) -> ModelResponse:
     parts = [part for message in messages for part in message.parts]
-    prompt = next(str(part.content) for part in parts if isinstance(part, UserPromptPart))
-    heading, _, text = prompt.partition(":\n")
-    subject, _, customer = heading.rpartition(", from ")
-    results = [part for part in parts if isinstance(part, ToolReturnPart)]
+    prompts = {at: str(p.content) for at, p in enumerate(parts) if isinstance(p, UserPromptPart)}
+    subject, _, customer = prompts[max(prompts)].partition(":\n")[0].rpartition(", from ")
+    results = [part for part in parts[max(prompts) :] if isinstance(part, ToolReturnPart)]
     called = {part.tool_name for part in results}
 
-    named = list(dict.fromkeys(re.findall(r"\b[A-Z]\d+\b", text)))
+    mentions = (re.findall(r"\b[A-Z]\d+\b", prompt) for prompt in reversed(prompts.values()))
+    named = list(dict.fromkeys(next(filter(None, mentions), [])))
     if named and not called:
         calls = [ToolCallPart("look_up_order", {"order": order}) for order in named]
         return ModelResponse([TextPart("I will look at the orders."), *calls])
@@ -44,4 +49,16 @@ def reply(messages: list[ModelMessage], info: AgentInfo) -> ModelResponse:
     return ModelResponse([TextPart(summary)])
 
 
-MODEL = FunctionModel(reply, model_name="scripted")
+async def stream(
+    messages: list[ModelMessage], info: AgentInfo
+) -> AsyncIterator[str | DeltaToolCalls]:
+    for index, part in enumerate(reply(messages, info).parts):
+        if isinstance(part, ToolCallPart):
+            yield {index: DeltaToolCall(part.tool_name, part.args_as_json_str())}
+        elif isinstance(part, TextPart):
+            for word in re.findall(r"\S+\s*", part.content):
+                await asyncio.sleep(SECONDS_PER_WORD)
+                yield word
+
+
+MODEL = FunctionModel(stream_function=stream, model_name="scripted")

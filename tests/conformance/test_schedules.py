@@ -98,7 +98,7 @@ async def test_skipping_behind_a_stuck_run_pages_once(site):
         assert "since 'payroll@2040-01-01T01:00:00Z' is stuck" in page.text
         assert (await pages(), state(site)["skips"], len(await runtime.runs())) == ([], 2, 1)
         with pytest.raises(ConflictError, match="do not overlap"):
-            write(site, lambda tx: schedules.ask_for_run(tx, "payroll"))
+            write(site, lambda tx: schedules.ask_for_run(tx, "payroll", "ann"))
 
 
 async def test_a_paused_schedule_fires_only_on_request_and_catches_nothing_up(site):
@@ -106,7 +106,7 @@ async def test_a_paused_schedule_fires_only_on_request_and_catches_nothing_up(si
     async with site.runtime(Schedule(nightly, cron="0 * * * *")) as runtime:
         write(site, lambda tx: schedules.pause(tx, "nightly", "ann"))
         go_to(site, "2040-01-01T02:10Z")
-        asked = write(site, lambda tx: schedules.ask_for_run(tx, "nightly"))
+        asked = write(site, lambda tx: schedules.ask_for_run(tx, "nightly", "ann"))
         await site.noted(f"report {asked}")
         write(site, lambda tx: schedules.resume(tx, "nightly"))
         await runtime.idle()

@@ -43,9 +43,9 @@ def press_twice(target):
 
 def tab_to(target):
     """Move the focus there with the Tab key alone."""
-    target.wait_for()
+    element = target.element_handle()
     for _ in range(400):
-        if target.evaluate("target => target === document.activeElement"):
+        if element.evaluate("target => target === document.activeElement"):
             return target.page.keyboard
         target.page.keyboard.press("Tab")
     raise AssertionError(f"The Tab key never reaches {target}.")

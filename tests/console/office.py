@@ -4,6 +4,7 @@ from datetime import datetime
 from decimal import Decimal
 
 from pydantic import BaseModel, Field, field_validator
+from pydantic_ai import Agent
 
 from podwall import (
     Artifact,
@@ -14,8 +15,11 @@ from podwall import (
     Pod,
     Position,
     Proposal,
+    Queue,
     Ref,
+    Schedule,
     Transcript,
+    agent_loop,
     ask,
     pipeline,
     repeat,
@@ -24,6 +28,7 @@ from podwall import (
 )
 from tests.console.apps import Verdict, delivery, desk, orders, payment, quote  # noqa: F401
 from tests.looped import eventful  # noqa: F401
+from tests.loops.scripted import Script, call
 
 
 class Limits(BaseModel):
@@ -172,3 +177,46 @@ def charge(event: Held) -> None:
 
 
 booking = Choreography("booking", owner="travel", saga=[hold, charge])
+
+
+class Message(BaseModel):
+    customer: str
+    chat: str
+    text: str
+
+
+def text_of(message: Message) -> str:
+    return message.text
+
+
+async def track(order: str) -> str:
+    return f"Order {order} is at the depot."
+
+
+talker = agent_loop(
+    Agent(
+        Script(call("track", order="A1"), "It is at the depot.", "You are welcome."), tools=[track]
+    ),
+    name="talker",
+    prompt=text_of,
+    at_most=5,
+    remember=True,
+)
+
+
+@pipeline(
+    owner="desk",
+    labels=lambda message: {"customer": message.customer, "chat": message.chat},
+    queue=Queue("chats", concurrency=2, fair_by="customer"),
+    one_at_a_time=("customer", "chat"),
+)
+def chat(message: Ref[Message]) -> Ref[str]:
+    return talker(message)
+
+
+@pipeline(owner="desk")
+def stocktake(at: Ref[datetime]) -> Ref[datetime]:
+    return at
+
+
+yearly = Schedule(stocktake, cron="0 2 1 1 *", tz="Europe/Berlin", overlap="allow")

@@ -233,6 +233,27 @@ def test_an_approval_a_dismissal_and_a_discard_sent_twice_succeed(tab, office):
     expect(tab.locator("#events")).to_contain_text("dead, and discarded")
 
 
+def test_a_schedule_runs_once_for_two_clicks_and_the_second_to_pause_is_told(new_tab, office):
+    ann, bo = new_tab(), new_tab()
+    for tab, name in ((ann, "ann"), (bo, "bo")):
+        freeze(tab)
+        tab.goto(f"{office.address}/queues")
+        fold(tab, "Run now").click()
+        tab.locator("[open]").get_by_label("Your name").fill(name)
+    press_twice(button(ann, "Start a run"))
+    [run] = until(lambda: office.get("/api/runs", params={"pipeline": "stocktake"}).json())
+    expect(ann.get_by_role("status")).to_contain_text(run["id"])
+    button(bo, "Start a run").click()
+    expect(bo.locator("#notices")).to_contain_text("ann asked for a run before you did this.")
+    fold(ann, "Pause").click(), fold(bo, "Pause").click()
+    press_twice(button(ann, "Pause the schedule"))
+    expect(ann.get_by_role("status")).to_contain_text("is paused")
+    button(bo, "Pause the schedule").click()
+    expect(bo.locator("#notices")).to_contain_text("ann paused 'stocktake' before you did this.")
+    office.post("/api/schedules/stocktake/resume").raise_for_status()
+    assert len(office.get("/api/runs", params={"pipeline": "stocktake"}).json()) == 1
+
+
 # Typed text is never lost.
 
 
@@ -342,6 +363,21 @@ def test_a_dead_trace_is_found_among_many(tab, office):
     expect(tab.locator("tbody tr").first).to_contain_text(dead)
 
 
+def test_a_conversation_is_found_by_its_label_and_grows_on_the_page(tab, office):
+    message = {"customer": "c7", "chat": "1"}
+    office.run("chat", message | {"text": "Where is my parcel?"})
+    office.run("chat", {"customer": "c8", "chat": "1", "text": "Somebody else."})
+    tab.goto(office.address)
+    tab.get_by_label("Label").fill("customer=c7")
+    tab.get_by_label("Label").press("Enter")
+    expect(tab.locator("#runs tbody tr")).to_have_count(1)
+    tab.get_by_role("link", name="conversation").click()
+    expect(tab.locator(".exchange")).to_contain_text(["Order A1 is at the depot."])
+    office.start("chat", message | {"text": "Thank you."})
+    said = ["Where is my parcel?", "It is at the depot.", "Thank you.", "You are welcome."]
+    expect(tab.locator(".said:not(.code)")).to_have_text(said)
+
+
 def test_each_pod_gets_a_true_sentence(tab, office):
     numbers = {"useful": 20, "hopeless": 5, "brief": 20}
     for id in [office.start(name, "x") for name, number in numbers.items() for _ in range(number)]:
@@ -431,7 +467,9 @@ def test_every_action_can_be_done_by_keyboard_alone(tab, office, console):
             keyboard = tab_to(scope.get_by_label(label))
             keyboard.press(keys) if keys == "Space" else keyboard.type(keys)
         tab_to(scope.locator("form:visible").get_by_label("Your name").first).type("kim")
-        tab_to(button(scope, sender)).press("Enter")
+        keyboard = tab_to(button(scope, sender))
+        with tab.expect_navigation():
+            keyboard.press("Enter")
         expect(tab.locator("#notices .good")).to_be_visible()
 
     def visit(*start, entry=False):
@@ -463,5 +501,9 @@ def test_every_action_can_be_done_by_keyboard_alone(tab, office, console):
         event = office.publish("lost key")
         tab.goto(f"{console.address}/dead-letters?subscriber=desk.mail")
         send(opener, sender, scope=tab.locator("section", has_text=event))
+    tab_to(tab.locator(".top").get_by_role("link", name="Queues")).press("Enter")
+    for opener in ("Pause", "Resume"):
+        send(opener, f"{opener} the schedule")
+    send("Run now", "Start a run")
     tab_to(button(tab, "Sign out")).press("Enter")
     expect(tab.get_by_label("Token")).to_be_focused()

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import secrets
 from contextlib import closing
 from dataclasses import dataclass
@@ -15,8 +16,10 @@ from podwall import (
     Breaker,
     Choreography,
     InputError,
+    Queue,
     Ref,
     Runtime,
+    Schedule,
     ask,
     pipeline,
     stage,
@@ -59,7 +62,7 @@ def zebra_question(note: Ref[str]) -> Ref[int]:
     return ask(ZOO, "How many zebras?", note, answer=int)
 
 
-@pipeline(owner=ZOO)
+@pipeline(owner=ZOO, queue=Queue("zebra-line", concurrency=9))
 def zebra_wait(note: Ref[str]) -> Ref[int | None]:
     return wait_for("zebra_came", int)
 
@@ -74,16 +77,26 @@ def consult(note: Ref[str]) -> Ref[int]:
     return ask("vets", "Which dose?", first_word(note), answer=int)
 
 
+@pipeline(owner=ZOO, labels=lambda fed: {"food": fed.food}, one_at_a_time="food")
+def zebra_talk(fed: Ref[ZebraFed]) -> Ref[ZebraFed]:
+    return fed
+
+
 SERVED = [zebra_question, zebra_wait, zebra_gate, consult, Choreography("pen", stages=[sweep])]
+SERVED += [Schedule(zebra_talk, cron="0 0 1 1 *", input=lambda _: ZebraFed("-"), overlap="allow")]
 
 # Route: the least role, whose it is, and requests that succeed once, in this order, on `targets`.
 LIST, OWNED, OWNERLESS = "list", "owned", "ownerless"
 TABLE = {
-    "GET /": ("viewer", LIST, ["/", "/?status=waiting", "/?since=1h"]),
+    "GET /": ("viewer", LIST, ["/", "/?status=waiting", "/?since=1h", "/?label=food=zebra"]),
     "GET /inbox": ("viewer", LIST, ["/inbox", "/inbox?kind=page"]),
     "GET /pods": ("viewer", LIST, ["/pods"]),
     "GET /openapi.json": ("viewer", LIST, ["/openapi.json"]),
-    "GET /api/runs": ("viewer", LIST, ["/api/runs", f"/api/runs?owner={ZOO}"]),
+    "GET /api/runs": (
+        "viewer",
+        LIST,
+        ["/api/runs", f"/api/runs?owner={ZOO}", "/api/runs?label=food=zebra"],
+    ),
     "GET /api/inbox": ("viewer", LIST, ["/api/inbox", "/api/inbox?run={asks}"]),
     "GET /runs/{run:path}": (
         "viewer",
@@ -109,6 +122,19 @@ TABLE = {
         ["/inbox/{question}", "/inbox/{page}", "/inbox/{question}?about=0", "/inbox?past={page}"],
     ),
     "GET /api/inbox/{item}": ("viewer", OWNED, ["/api/inbox/{question}", "/api/inbox?past={page}"]),
+    "GET /conversations/{run:path}": ("viewer", OWNED, ["/conversations/{talks}"]),
+    "GET /queues": ("viewer", OWNERLESS, ["/queues"]),
+    "GET /api/queues": ("viewer", OWNERLESS, ["/api/queues"]),
+    "GET /api/schedules": ("viewer", OWNERLESS, ["/api/schedules"]),
+    "POST /queues": ("operator", OWNERLESS, ["/queues action=pause&about=zebra_talk"]),
+    **{
+        f"POST /api/schedules/{{name:path}}/{verb}": (
+            "operator",
+            OWNERLESS,
+            [f"/api/schedules/zebra_talk/{verb}"],
+        )
+        for verb in ("pause", "resume", "run-now")
+    },
     "GET /breakers": ("viewer", OWNERLESS, ["/breakers"]),
     "GET /traces": ("viewer", OWNERLESS, ["/traces", "/traces?id={event}"]),
     "GET /traces/{name:path}": ("viewer", OWNERLESS, ["/traces/{event}"]),
@@ -188,7 +214,8 @@ async def targets(runtime):
     """Something new for each request of the table to act on."""
     kinds = dict.fromkeys(("waits", "waits2", "waits3"), zebra_wait) | {"failed": zebra_gate}
     kinds |= dict.fromkeys(("asks", "asks2"), zebra_question)
-    ids = {name: f"zebra-{secrets.token_hex(4)}" for name in (*kinds, "event")}
+    ids = {name: f"zebra-{secrets.token_hex(4)}" for name in (*kinds, "event", "talks")}
+    await runtime.run(zebra_talk, ZebraFed("zebra"), id=ids["talks"])
     await asyncio.gather(*(runtime.run(one, "zebra", id=ids[name]) for name, one in kinds.items()))
     await runtime.publish(ZebraFed("zebra feed"), id=ids["event"])
     await runtime.idle()
@@ -201,6 +228,7 @@ async def targets(runtime):
 
 async def contents(runtime):
     tables = (schema.events, schema.inbox, schema.breakers, schema.deliveries, schema.published)
+    tables += (schema.schedules,)
     return await runtime._read(lambda tx: [set(tx.all(Query(t.select()))) for t in tables])
 
 
@@ -246,7 +274,8 @@ async def test_every_route_with_every_role_in_and_out_of_its_owners(runtime):
                 assert reply.status_code in (200, 202, 303), (line, role, owners, reply.text)
                 if reply.status_code == 200 and "past=" not in line:
                     is_hidden = is_outside or (line == "/pods" and owners is not None)
-                    assert ("zebra" not in reply.text.lower()) == is_hidden, (line, role, owners)
+                    said = re.sub("food(=|%3D)zebra" * is_outside, "", reply.text)  # its own filter
+                    assert ("zebra" not in said.lower()) == is_hidden, (line, role, owners)
                 if is_outside and line == "/":
                     assert "count" not in Page(reply.text).values("class")
             if role != "viewer" and not is_outside:
@@ -276,15 +305,16 @@ async def test_a_question_shows_its_own_values_and_not_its_run(local):
 async def test_a_page_offers_only_what_the_role_may_do(local):
     ids = await targets(local)
     paths = [f"/runs/{ids['waits']}", f"/inbox/{ids['question']}", "/breakers", "/dead-letters"]
+    paths.append("/queues")
     offered = {}
     for role in users.ROLES:
         client = await client_as(local, role, role)
         pages = [Page((await client.get(path)).text) for path in paths]
         offered[role] = ["post" in page.values("method") for page in pages]
     assert offered == {
-        "viewer": [False] * 4,
-        "approver": [False, True, False, False],
-        "operator": [True] * 4,
+        "viewer": [False] * 5,
+        "approver": [False, True, False, False, False],
+        "operator": [True] * 5,
     }
     keeper = await client_as(local, "keeper", "operator", [ZOO])
     assert "/breakers" not in (await keeper.get(f"/runs/{ids['failed']}")).text

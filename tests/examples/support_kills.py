@@ -43,7 +43,7 @@ def note(**what):
 
 def counted_reply(messages, info):
     note(request=len(messages) // 2)
-    return scripted_model.reply(messages, info)
+    return scripted_model.stream(messages, info)
 
 
 def outside(name):
@@ -134,7 +134,7 @@ def both_lives(folder, engine, moment):
 
 
 def main(folder, engine):
-    scripted_model.MODEL.function = counted_reply
+    scripted_model.MODEL.stream_function, scripted_model.SECONDS_PER_WORD = counted_reply, 0
     logging.getLogger("podwall").setLevel(logging.ERROR)  # every run fails, on purpose
     (first := folder / "first").mkdir()
     os.chdir(first)

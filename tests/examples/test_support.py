@@ -8,7 +8,8 @@ from collections import Counter
 
 import pytest
 
-from tests.cli.shell import ROOT, Shell
+from tests.cli.shell import ROOT, Shell, until
+from tests.console.serving import serving
 from tests.servers import Server, free_port
 
 pytestmark = [pytest.mark.servers, pytest.mark.timeout(900)]
@@ -43,6 +44,34 @@ def test_a_copy_refunds_asks_sends_and_undoes_as_its_docstring_says(tmp_path):
     assert refunds_in(tmp_path) == ["A1 12 refunded", "B1 480 taken back", "B2 60 taken back"]
     mails = lines_of(tmp_path / "outbox.jsonl")
     assert [mail["subject"] for mail in mails] == ["Ticket T-1", "Ticket T-2"]
+
+
+def test_a_reply_streams_to_a_client_and_the_next_message_continues_the_conversation(tmp_path):
+    podwall = Shell(tmp_path, PODWALL_TOKEN=(token := "0123456789abcdef"))
+    podwall("new", "support", ".")
+    with serving(podwall, "serve", "app.py") as served:
+        served.headers["Authorization"] = f"Bearer {token}"
+
+        def client(ticket):
+            command = [sys.executable, "client.py", ticket, served.address]
+            env = os.environ | {"PODWALL_TOKEN": token, "no_proxy": "*"}
+            return subprocess.Popen(command, cwd=tmp_path, env=env, stdout=-1, text=True)
+
+        assert "\nRefunded 12 euros of order A1.\n" in client("small.json").communicate()[0]
+        assert "That order has had its refund.\n" in client("follow-up.json").communicate()[0]
+        second, _ = served.get("/api/runs", params={"label": "ticket=T-1"}).json()
+        events = served.read(second["id"], whole=True)["events"]
+        assert len([one for one in events if "text" in one.get("data", {})]) > 2  # of two replies
+        whole = served.page(f"/conversations/{second['id']}").text
+        assert whole.index("arrived broken") < whole.index("that refund twice")
+
+        large = client("large.json")  # which cannot end until a supervisor has answered
+        assert "I will look at the orders." in large.stdout.readline() + large.stdout.readline()
+        [question] = until(lambda: served.get("/api/inbox").json())
+        served.post(f"/api/inbox/{question['id']}/answer", json={"approved": True})
+        rest = large.stdout.read()
+        assert "Refunded 480 euros" in rest and rest.endswith("The run has completed.\n")
+        assert large.wait() == 0
 
 
 @pytest.mark.parametrize("engine", ["local", "temporal"])

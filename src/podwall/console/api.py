@@ -10,22 +10,31 @@ from urllib.parse import quote
 from fastapi import APIRouter, Header, Path, Query, Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
 
-from podwall.base.errors import ConflictError, ContractError, InputError, NotFoundError
+from podwall.base.errors import (
+    ConflictError,
+    ContractError,
+    InputError,
+    NotFoundError,
+    QueueFullError,
+)
 from podwall.console import permissions, shapes
 from podwall.console.bodies import json_of, raw_body
-from podwall.console.pages.runs import Name, search
+from podwall.console.pages.runs import Labels, Name, search
 from podwall.console.rendering import url
 from podwall.console.rivals import signal_once
 from podwall.console.site import site_of, user_of
 from podwall.console.stream import events_of
+from podwall.core import labels
 from podwall.core.events import Signalled
+from podwall.core.limits import PRIORITY
 from podwall.core.values import Status
 from podwall.define.contracts import Contract
 from podwall.define.pipeline import program_of
-from podwall.investigate import views
-from podwall.ledger import history, inbox, runs
+from podwall.investigate import queues, views
+from podwall.ledger import history, inbox, runs, schedules
 from podwall.ledger.sql import Tx
 from podwall.work.outside_values import as_json
+from podwall.work.runs.requests import author_of
 from podwall.work.runs.starts import check_id
 
 router = APIRouter(prefix="/api", responses=shapes.REFUSALS)
@@ -39,16 +48,21 @@ _KEY = "Idempotency-Key"
 Key = Annotated[
     str | None, Header(alias=_KEY, description="It becomes the id, so a repeat changes nothing.")
 ]
-SignalKey = Annotated[
-    str | None, Header(alias=_KEY, description="The same again for this run changes nothing.")
+RepeatKey = Annotated[
+    str | None, Header(alias=_KEY, description="A repeat with the same one changes nothing.")
+]
+Priority = Annotated[
+    int, Query(ge=-PRIORITY, le=PRIORITY, description="In its queue, a higher one goes first.")
 ]
 Seq = Annotated[int, Query(ge=-1, le=10**9)]
 
 _ACCEPTED: dict[str, Any] = {"status_code": 202, "response_model": shapes.Run}
 
 
-@router.post("/pipelines/{name:path}/runs", **_ACCEPTED)
-async def start_run(request: Request, name: str, key: Key = None) -> Response:
+@router.post("/pipelines/{name:path}/runs", **_ACCEPTED, responses=shapes.FULL)
+async def start_run(
+    request: Request, name: str, key: Key = None, label: Labels = (), priority: Priority = 0
+) -> Response:
     """It answers once the run is durable. A key that has another input already gets 409."""
     site, run = site_of(request), _id_of(key)
     pipeline = site.pipelines[name]
@@ -57,7 +71,14 @@ async def start_run(request: Request, name: str, key: Key = None) -> Response:
     taken = await site.read_async(lambda tx: runs.find(tx, run)) if run else None
     if taken and not permissions.sees(user_of(request), taken.owner):
         raise ConflictError(f"The id '{run}' is taken. Use another.")
-    return await _accepted(request, (await site.runtime.start(pipeline, value, id=run)).id)
+    added = labels.parse(list(label))
+    try:
+        started = await site.runtime.start(pipeline, value, id=run, labels=added, priority=priority)
+    except QueueFullError:
+        if permissions.sees(user_of(request), None):
+            raise
+        raise QueueFullError("Its queue is full. Try again later.") from None  # with no counts
+    return await _accepted(request, started.id)
 
 
 @router.get("/runs", response_model=list[shapes.Run])
@@ -68,6 +89,7 @@ async def list_runs(
     owner: Name = "",
     since: Moment = "",
     until: Moment = "",
+    label: Labels = (),
     past: Past = "",
     limit: Limit = 100,
 ) -> Response:
@@ -76,7 +98,7 @@ async def list_runs(
     chosen |= {"since": since, "until": until, "past": past}
 
     def read(tx: Tx) -> object:
-        found = search(tx, user_of(request), **chosen, limit=limit)
+        found = search(tx, user_of(request), **chosen, label=label, limit=limit)
         return [views.summary(tx, run) for run in found]
 
     return await _reply(request, read)
@@ -97,7 +119,7 @@ async def stream_events(
     return await events_of(request, run, after if last is None else last, follow=follow)
 
 
-@router.get("/runs/{run:path}", response_model=shapes.Run)
+@router.get("/runs/{run:path}", response_model=shapes.OneRun)
 async def read_run(
     request: Request,
     run: RunId,
@@ -110,9 +132,14 @@ async def read_run(
         with suppress(TimeoutError):
             await asyncio.wait_for(site_of(request).runtime.wait(run), wait)
         await site_of(request).read_async(lambda tx: permissions.check_signed_in(tx, request))
-    if whole:
-        return await _reply(request, lambda tx: views.detail(tx, history.load(tx, run)))
-    return await _reply(request, partial(_summary, run))
+
+    def read(tx: Tx) -> object:
+        found = runs.get(tx, run)
+        view = views.detail(tx, history.load(tx, run)) if whole else views.summary(tx, found)
+        awaited = permissions.visible_wait(tx, user_of(request), found)
+        return view | ({"queued": awaited} if awaited else {})
+
+    return await _reply(request, read)
 
 
 @router.post("/runs/{run:path}/cancel", **_ACCEPTED)
@@ -127,15 +154,15 @@ async def cancel_run(request: Request, run: RunId, by: By = "") -> Response:
 
 @router.post("/runs/{run:path}/signals/{name:path}", **_ACCEPTED)
 async def give_signal(
-    request: Request, run: RunId, name: str, by: By = "", key: SignalKey = None
+    request: Request, run: RunId, name: str, by: By = "", key: RepeatKey = None
 ) -> Response:
     """It may come before the run waits for it. A key that has another signal already gets 409."""
     site, actor = site_of(request), _actor(request, by)
     value = json_of(await raw_body(request) or b"null")
-    if (own := _id_of(key)) is None:
+    if (own := _key_of(key)) is None:
         await site.runtime.signal(run, name, value, by=actor)
     else:
-        signalled = Signalled(name, as_json(value, "The signal").digest, check_id(own, "The key"))
+        signalled = Signalled(name, as_json(value, "The signal").digest, own)
         await signal_once(site, run, signalled, lambda to: to.signal(run, name, value, actor, own))
     return await _accepted(request, run)
 
@@ -203,6 +230,50 @@ async def publish_event(
     return JSONResponse({"id": own}, 202)
 
 
+@router.get("/queues", response_model=list[shapes.Queue])
+async def list_queues(request: Request) -> Response:
+    return await _reply(request, queues.queues)
+
+
+@router.get("/schedules", response_model=list[shapes.Schedule])
+async def list_schedules(request: Request) -> Response:
+    def read(tx: Tx) -> object:
+        return [queues.schedule(tx, state) for state in schedules.all_schedules(tx)]
+
+    return await _reply(request, read)
+
+
+@router.post("/schedules/{name:path}/pause", status_code=202, response_model=shapes.Schedule)
+async def pause_schedule(request: Request, name: str, by: By = "") -> Response:
+    """No worker starts its runs until it is resumed."""
+    pause = partial(schedules.pause, name=name, by=author_of(_actor(request, by)).actor)
+    return await _changed_schedule(request, name, pause)
+
+
+@router.post("/schedules/{name:path}/resume", status_code=202, response_model=shapes.Schedule)
+async def resume_schedule(request: Request, name: str) -> Response:
+    """It goes on from now, and catches nothing up."""
+    return await _changed_schedule(request, name, partial(schedules.resume, name=name))
+
+
+@router.post("/schedules/{name:path}/run-now", status_code=202, response_model=shapes.AskedSchedule)
+async def run_schedule(request: Request, name: str, by: By = "", key: RepeatKey = None) -> Response:
+    """Have a worker start a run at once, even if the schedule is paused."""
+    actor = author_of(_actor(request, by)).actor
+    ask = partial(schedules.ask_for_run, name=name, by=actor, key=_key_of(key))
+    return await _changed_schedule(request, name, ask)
+
+
+async def _changed_schedule(
+    request: Request, name: str, change: Callable[[Tx], str | None]
+) -> Response:
+    def write(tx: Tx) -> views.View:
+        run = change(tx)
+        return queues.schedule(tx, schedules.get(tx, name)) | ({"run": run} if run else {})
+
+    return JSONResponse(await site_of(request).write(write), 202)
+
+
 def _parsed(contract: Contract, raw: bytes, what: str) -> Any:
     try:
         return contract.parse(raw)
@@ -217,6 +288,10 @@ def _id_of(key: str | None) -> str | None:
     if not key.isascii():  # a header has no encoding, so clients would spell it differently
         raise InputError("The header 'Idempotency-Key' takes only ASCII.")
     return key[1:-1] if len(key) > 1 and key[0] == key[-1] == '"' else key
+
+
+def _key_of(key: str | None) -> str | None:
+    return None if key is None else check_id(_id_of(key), f"The header '{_KEY}'")
 
 
 def _actor(request: Request, by: str) -> str:

@@ -8,12 +8,22 @@ from fastapi.responses import JSONResponse
 from fastapi.staticfiles import StaticFiles
 from starlette.exceptions import HTTPException
 
-from podwall.base.errors import PodwallError
+from podwall.base.errors import PodwallError, QueueFullError
 from podwall.base.shell import on_ledger
 from podwall.console import api, openapi
 from podwall.console.access import Access, Identify
 from podwall.console.guard import Guard
-from podwall.console.pages import breakers, inbox, pods, run, runs, sign_in, traces
+from podwall.console.pages import (
+    breakers,
+    conversation,
+    inbox,
+    pods,
+    queues,
+    run,
+    runs,
+    sign_in,
+    traces,
+)
 from podwall.console.permissions import authorize
 from podwall.console.rendering import refusal, status_of
 from podwall.console.shapes import Health
@@ -59,7 +69,7 @@ def console_app(runtime: Runtime, access: Access) -> FastAPI:
     app.mount("/static", StaticFiles(directory=Path(__file__).with_name("static")))
     app.add_api_route("/health", health, response_model=Health, responses={503: {"model": Health}})
     app.add_api_route("/health", health, methods=["HEAD"], include_in_schema=False)
-    for page in (runs, run, inbox, breakers, pods, traces, sign_in):
+    for page in (runs, run, conversation, inbox, queues, breakers, pods, traces, sign_in):
         app.include_router(page.router, include_in_schema=False)
     for kind in (PodwallError, HTTPException, RequestValidationError):
         app.add_exception_handler(kind, _refuse)
@@ -82,4 +92,5 @@ async def _refuse(request: Request, error: Exception) -> Response:
         clauses = (f"{one['loc'][0]} '{one['loc'][-1]}': {one['msg']}" for one in error.errors())
         return await refusal(request, 422, f"The request is refused: {'; '.join(clauses)}.")
     message = on_ledger(str(error), site_of(request).ledger_location)
-    return await refusal(request, status_of(error), message)
+    headers = {"retry-after": "1"} if isinstance(error, QueueFullError) else None
+    return await refusal(request, status_of(error), message, headers)

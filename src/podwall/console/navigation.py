@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 from podwall.console.permissions import may_open, sees
 from podwall.console.site import Site
-from podwall.ledger import breakers, graphs
+from podwall.ledger import breakers, graphs, schedules
 from podwall.ledger.bus import messages
+from podwall.ledger.queues import lanes
 from podwall.ledger.sql import Tx
 from podwall.ledger.users import User
 
@@ -15,6 +16,10 @@ class Section(NamedTuple):
     path: str
     label: str
     is_used: Callable[[Site, Tx, User], bool] = lambda site, tx, user: True
+
+
+def _has_queues(site: Site, tx: Tx, user: User) -> bool:
+    return bool(lanes.all_queues(tx) or schedules.all_schedules(tx))
 
 
 def _has_breakers(site: Site, tx: Tx, user: User) -> bool:
@@ -39,6 +44,7 @@ def _has_pods(site: Site, tx: Tx, user: User) -> bool:
 _JOBS = {
     "Respond": [Section("", "Runs"), Section("inbox", "Inbox")],
     "Operate": [
+        Section("queues", "Queues and schedules", _has_queues),
         Section("breakers", "Breakers", _has_breakers),
         Section("traces", "Traces", _has_events),
         Section("dead-letters", "Dead letters", _has_events),

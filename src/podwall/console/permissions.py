@@ -17,12 +17,15 @@ from fastapi import HTTPException, Request
 from podwall.base.errors import NotFoundError
 from podwall.console.site import site_of, user_of
 from podwall.define.pipeline import AnyPipeline, program_of
+from podwall.investigate.queues import awaited
+from podwall.investigate.views import View
 from podwall.ledger import inbox, runs
 from podwall.ledger.runs import RunSummary
 from podwall.ledger.sql import Tx
 from podwall.ledger.users import ROLES, Role, User
 
 _SIGNAL = re.compile(rb"/api/runs/([^/]+)/signals/([^/]+)$")
+_UNSEEN_TURN = {"ahead": None, "text": "its turn"}
 
 
 def has_role(user: User, role: Role) -> bool:
@@ -60,6 +63,16 @@ def visible_entry(tx: Tx, user: User, item_id: str) -> inbox.Item:
 def visible_pipelines(request: Request) -> dict[str, AnyPipeline]:
     served, user = site_of(request).pipelines.items(), user_of(request)
     return {name: one for name, one in served if sees(user, program_of(one).graph.owner)}
+
+
+def visible_wait(tx: Tx, user: User, run: RunSummary) -> View | None:
+    """What a queued run waits for. Owners share a queue, so its counts are not for one of them."""
+    if (found := awaited(tx, run)) is None or user.owners is None:
+        return found
+    found["runs"] = [one for one in found["runs"] if sees_run(tx, user, one)]
+    if found["ahead"] is None:
+        return found | {"text": f"a place in the queue '{found['queue']}'"}
+    return found if sees_run(tx, user, found["ahead"]) else found | _UNSEEN_TURN
 
 
 def check_signed_in(tx: Tx, request: Request) -> None:
@@ -147,10 +160,13 @@ RULES: dict[str, Rule | None] = {
     "GET /": Rule("viewer", _own),
     "GET /runs/{run:path}": Rule("viewer", _run_as_typed),
     "POST /runs/{run:path}": Rule("operator", _run_as_typed),
+    "GET /conversations/{run:path}": Rule("viewer", _run_as_typed),
     "GET /inbox": Rule("viewer", _own),
     "GET /inbox/{item}": Rule("viewer", _entry),
     "POST /inbox/{item}": Rule("approver", _entry),
     "GET /pods": Rule("viewer", _own),
+    "GET /queues": Rule("viewer", _ownerless),
+    "POST /queues": Rule("operator", _ownerless),
     "GET /breakers": Rule("viewer", _ownerless),
     "POST /breakers": Rule("operator", _ownerless),
     "GET /traces": Rule("viewer", _ownerless),
@@ -168,6 +184,11 @@ RULES: dict[str, Rule | None] = {
     "GET /api/inbox/{item}": Rule("viewer", _entry),
     "POST /api/inbox/{item}/answer": Rule("approver", _entry),
     "POST /api/events/{name:path}": Rule("operator", _ownerless),
+    "GET /api/queues": Rule("viewer", _ownerless),
+    "GET /api/schedules": Rule("viewer", _ownerless),
+    "POST /api/schedules/{name:path}/pause": Rule("operator", _ownerless),
+    "POST /api/schedules/{name:path}/resume": Rule("operator", _ownerless),
+    "POST /api/schedules/{name:path}/run-now": Rule("operator", _ownerless),
 }
 # For a route that an application has added to the app, of which nothing is known here.
 _STRICTEST = Rule("operator", _ownerless)

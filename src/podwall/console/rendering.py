@@ -15,7 +15,7 @@ from jinja2.runtime import Context
 from markupsafe import escape
 
 from podwall.base import shell, text
-from podwall.base.errors import ConflictError, InputError, NotFoundError
+from podwall.base.errors import ConflictError, InputError, NotFoundError, QueueFullError
 from podwall.console import notices, permissions
 from podwall.console.access import session_cookie
 from podwall.console.bodies import refused_form
@@ -32,10 +32,10 @@ NAME_COOKIE = "podwall_name"
 MAX_COUNTED = 1000
 
 _TONES = {
-    "good": "completed done sealed landed closed consumed accepted chose counted",
+    "good": "completed done sealed landed closed consumed accepted chose counted on",
     "bad": "failed stuck undo_failed in_doubt open dead rejected page crashed",
     "warn": "waiting retrying fallback half_open question pending no_subscriber minority kept "
-    "refused",
+    "refused paused not_served",
     "busy": "running checking given",
     "undo": "compensating compensated undoing undone undone_by_hand",
 }
@@ -101,7 +101,7 @@ def wants_json(request: Request) -> bool:
 
 
 def status_of(error: Exception) -> int:
-    kinds = ((NotFoundError, 404), (ConflictError, 409), (InputError, 422))
+    kinds = ((NotFoundError, 404), (QueueFullError, 429), (ConflictError, 409), (InputError, 422))
     return next((status for kind, status in kinds if isinstance(error, kind)), 503)
 
 
@@ -110,8 +110,8 @@ def url(request: Request, section: str = "", name: str | None = None, /, **query
     if name in (".", ".."):  # which a browser would resolve, however they are quoted
         name, query = "", {"id": name} | query
     path = f"{root_of(request)}/{section}" + ("" if name is None else f"/{quote(name, safe='')}")
-    given = {key: value for key, value in query.items() if value not in (None, "")}
-    return path + (f"?{urlencode(given)}" if given else "")
+    given = {key: value for key, value in query.items() if value not in (None, "", [])}
+    return path + (f"?{urlencode(given, doseq=True)}" if given else "")
 
 
 def _html(request: Request, name: str, status: int, values: dict[str, Any]) -> Response:

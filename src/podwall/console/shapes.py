@@ -30,6 +30,46 @@ class Run(RunStatus):
     owner: str
     created: datetime
     updated: datetime
+    labels: dict[str, str]
+
+
+class Wait(BaseModel):
+    queue: str | None
+    ahead: str | None = Field(description="The run that has the turn in its sequence.")
+    since: datetime | None
+    runs: list[str] = Field(description="Some of those that must move first.")
+    text: str
+
+
+class OneRun(Run):
+    queued: Wait | None = Field(None, description="What it waits for. Only a queued run has it.")
+
+
+class Queue(BaseModel):
+    name: str
+    concurrency: int
+    active: int
+    queued: int
+    oldest: datetime | None = Field(description="Since when a run has been queued.")
+
+
+class Schedule(BaseModel):
+    name: str
+    pipeline: str
+    cron: str
+    tz: str
+    served: bool = Field(description="Whether a living worker fires it.")
+    paused: bool
+    paused_by: str | None
+    next: datetime | None
+    last: datetime | None
+    last_run: str | None
+    skipped: datetime | None
+    skips: int
+
+
+class AskedSchedule(Schedule):
+    run: str = Field(description="The id of the run that a worker will start.")
 
 
 class Entry(BaseModel):
@@ -71,6 +111,7 @@ REFUSALS: Responses = {
         503: "The ledger cannot be reached.",
     }.items()
 }
+FULL: Responses = {429: {"model": Refusal, "description": "The pipeline's queue is full."}}
 STREAM: Responses = {
     200: {"description": "One message for each event.", "content": {"text/event-stream": {}}},
     204: {"description": "The run has ended, and has no later event."},

@@ -42,6 +42,13 @@ class ScheduleSpec:
 
 
 @dataclass(frozen=True, slots=True)
+class RunRequest:
+    instant: float
+    by: str
+    key: str | None = None  # the sender's idempotency key
+
+
+@dataclass(frozen=True, slots=True)
 class ScheduleState:
     spec: ScheduleSpec  # that of the worker which came last
     cursor: float  # every instant up to here has been dealt with
@@ -49,6 +56,7 @@ class ScheduleState:
     paused_by: str | None = None
     backlog: tuple[float, ...] = ()  # missed instants that are still to run
     asked: float | None = None  # when a person asked for a run at once
+    last_request: RunRequest | None = None  # kept after its run has started, to tell a repeat
     last: float | None = None  # the instant of the latest run
     awaited: str | None = None  # the run that must end before the next one that may not overlap
     skipped: float | None = None  # the latest instant that was skipped

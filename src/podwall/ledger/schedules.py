@@ -6,7 +6,7 @@ from sqlalchemy import bindparam, select
 
 from podwall.base.errors import ConflictError, NotFoundError
 from podwall.base.shell import command
-from podwall.core.schedules import ScheduleSpec, ScheduleState, with_missed
+from podwall.core.schedules import RunRequest, ScheduleSpec, ScheduleState, with_missed
 from podwall.core.values import ENDED
 from podwall.ledger import codec, liveness, runs
 from podwall.ledger.runs import RunSummary
@@ -76,14 +76,16 @@ def resume(tx: Tx, name: str) -> None:
         put(tx, replace(state, paused_by=None, cursor=max(state.cursor, tx.now)))
 
 
-def ask_for_run(tx: Tx, name: str) -> str:
+def ask_for_run(tx: Tx, name: str, by: str, key: str | None = None) -> str:
     """Have a worker start a run at once, even of a paused schedule. Gives the run's id."""
     state = lock(tx, name)
+    if key is not None and (last := state.last_request) and last.key == key:
+        return state.spec.run_id(last.instant)
     if not state.spec.may_overlap and (run := open_run(tx, state)):
         raise ConflictError(
             f"The runs of '{name}' do not overlap, and '{run.id}' is {run.status}. "
             f"See: {command('why', run.id)}"
         )
     instant = state.asked or float(int(tx.now))
-    put(tx, replace(state, asked=instant))
+    put(tx, replace(state, asked=instant, last_request=RunRequest(instant, by, key)))
     return state.spec.run_id(instant)

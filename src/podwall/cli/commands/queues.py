@@ -53,7 +53,7 @@ def schedules(
         elif name and resume:
             stored.resume(tx, name)
         elif name and run_now:
-            asked = stored.ask_for_run(tx, name)
+            asked = stored.ask_for_run(tx, name, author_of(by).actor)
         states = stored.all_schedules(tx) if name is None else [stored.get(tx, name)]
         found = [views.schedule(tx, state) for state in states]
     if as_json:

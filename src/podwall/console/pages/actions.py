@@ -48,7 +48,7 @@ class Sent:
         """How far the thing had come when the form was drawn. A script may leave it out."""
         if (seen := self.posted.get("seen")) is None:
             return None
-        if not (seen.isascii() and seen.isdecimal() and len(seen) < 10):
+        if not (seen.isascii() and seen.isdecimal() and len(seen) < 13):
             raise InputError(f"'seen' is a number that the page gives, not {seen!r:.40}.")
         return int(seen)
 

@@ -14,7 +14,7 @@ from podwall.console.pages.actions import Sent, act
 from podwall.console.pages.choices import choices_of
 from podwall.console.pages.debate import show_debate
 from podwall.console.pages.version import show_version
-from podwall.console.permissions import run_of, sees, sees_run
+from podwall.console.permissions import run_of, sees, sees_run, visible_wait
 from podwall.console.rendering import page, url
 from podwall.console.rivals import Make, make_once
 from podwall.console.run_graph import NodeStates, run_graph_of
@@ -31,6 +31,7 @@ from podwall.investigate.why import why
 from podwall.ledger import history, inbox, liveness
 from podwall.ledger.analysis import RunAnalysis
 from podwall.ledger.history import History
+from podwall.ledger.queues import places
 from podwall.ledger.sql import Tx
 from podwall.ledger.users import User
 from podwall.work.outside_values import as_json
@@ -157,6 +158,7 @@ def _show(
 ) -> Response:
     found = _without_others(tx, user_of(request), why(tx, analysis.history))
     run, steps = analysis.history.summary, analysis.state.steps
+    found["queued"] = visible_wait(tx, user_of(request), run)
     # A loop's own steps are in its transcript, which links to their versions.
     versions = [
         one
@@ -180,6 +182,7 @@ def _show(
         status,
         run=run,
         found=found,
+        place=places.find(tx, run.id),
         has_ended=analysis.state.ended is not None,
         lacks_worker=needs_worker and not liveness.is_attended(tx, run),
         choices=choices_of(tx, analysis),

@@ -1,23 +1,31 @@
 """The front page: what needs a person, and below it the list of runs."""
 
+from collections.abc import Sequence
 from datetime import UTC, datetime
+from functools import partial
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Query, Request, Response
 
 from podwall.base.errors import InputError
-from podwall.console.permissions import sees, visible_run
+from podwall.console.permissions import sees, visible_run, visible_wait
 from podwall.console.rendering import MAX_COUNTED, page
 from podwall.console.site import site_of, user_of
+from podwall.core import labels
+from podwall.core.limits import LABELS
 from podwall.core.values import ENDED, Status
 from podwall.investigate.views import View, timestamp
 from podwall.ledger import inbox, runs
+from podwall.ledger.queues import places
 from podwall.ledger.runs import RunSummary
 from podwall.ledger.sql import Tx
 from podwall.ledger.users import User
 
 router = APIRouter()
 Name = Annotated[str, Query(pattern=r"^[^\x00]*$", max_length=500)]
+Labels = Annotated[
+    tuple[str, ...], Query(max_length=LABELS + 1, description="NAME=VALUE. It may be repeated.")
+]
 
 _ROWS, _NAMES = 25, 200
 _URGENT, _URGENT_COUNTED = 3, 100  # of each kind
@@ -33,17 +41,18 @@ def list_runs(
     owner: Name = "",
     since: Name = "",
     until: Name = "",
+    label: Labels = (),
     past: Name = "",
 ) -> Response:
-    chosen = {"status": status, "pipeline": pipeline, "owner": owner}
-    chosen |= {"since": since, "until": until}
+    chosen: dict[str, Any] = {"status": status, "pipeline": pipeline, "owner": owner}
+    chosen |= {"since": since, "until": until, "label": [one for one in label if one]}
 
     def show(tx: Tx) -> Response:
         user = user_of(request)
         found = search(tx, user, **chosen, past=past, limit=_ROWS + 1)
         lately = chosen | {"status": "failed", "since": since or "24h"}
         failed = search(tx, user, **lately, past="", limit=_FAILURES)
-        is_narrowed = any((status, pipeline, since, until, past))
+        is_narrowed = any((status, pipeline, since, until, past, *label))
         options = {
             "status": list(Status),
             "pipeline": pipeline_names(tx, user, _NAMES),
@@ -56,6 +65,8 @@ def list_runs(
             "runs",
             runs=found[:_ROWS],
             older=found[-2].id if found[_ROWS:] else None,
+            place_of=partial(places.find, tx),
+            wait_of=partial(visible_wait, tx, user),
             past=past,
             chosen=chosen,
             options=options,
@@ -78,6 +89,7 @@ def search(
     owner: str,
     since: str,
     until: str,
+    label: Sequence[str],
     past: str,
     limit: int,
 ) -> list[RunSummary]:
@@ -90,6 +102,7 @@ def search(
         pipeline=pipeline or None,
         owner=owner or None,
         owners=user.owners,
+        labels=labels.parse(list(label)),
         since=_moment(tx, since, "since"),
         before=_moment(tx, until, "until"),
         past=visible_run(tx, user, past) if past else None,
@@ -106,8 +119,9 @@ def _tallies(tx: Tx, user: User, chosen: dict[str, Any]) -> dict[Status, str]:
         found = search(tx, user, **chosen | {"status": status}, past="", limit=_URGENT_COUNTED)
         return _up_to(len(found), _URGENT_COUNTED)
 
-    shown = (Status.STUCK, Status.WAITING, Status.COMPENSATING, Status.RUNNING)
-    return {status: count(status) for status in shown}
+    shown = (Status.STUCK, Status.WAITING, Status.COMPENSATING, Status.RUNNING, Status.QUEUED)
+    counts = {status: count(status) for status in shown}
+    return {status: n for status, n in counts.items() if n != "0" or status is not Status.QUEUED}
 
 
 def _up_to(number: int, most: int) -> str:
