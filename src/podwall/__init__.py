@@ -15,6 +15,7 @@ from podwall.base.errors import (
     PodwallError,
     RetryAfter,
 )
+from podwall.core.budget import Usage
 from podwall.core.values import ErrorKind, Failure, Status
 from podwall.define.choreography import Choreography
 from podwall.define.context import Resource, context
@@ -94,6 +95,7 @@ __all__ = [
     "Stage",
     "Status",
     "Transcript",
+    "Usage",
     "agent_loop",
     "agent_member",
     "agent_stage",

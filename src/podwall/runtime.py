@@ -31,6 +31,7 @@ from podwall.work.clock import Clock
 from podwall.work.orchestrators.execution import refuse_inside_orchestrator
 from podwall.work.paging import Notify
 from podwall.work.pods.member import refuse_inside_pod
+from podwall.work.prices import GivenPrices, Prices
 from podwall.work.programs import Overrides, ProgramRegistry
 from podwall.work.records import Record, Records
 from podwall.work.results import InboxItem, Run, RunEvent
@@ -95,6 +96,8 @@ class Runtime:
             `PODWALL_NOTIFY`, or else pages only stay in the inbox.
         drain: How long it goes on working when its block is left, in seconds or a `timedelta`.
             Default: 10 seconds. What is unfinished then is left for another worker.
+        prices: `{"MODEL": (input, output)}` in dollars per million tokens, by "provider:model" or
+            the bare name. They come before those of `genai-prices`, which are the default.
     """
 
     _registry_type = ProgramRegistry
@@ -111,6 +114,7 @@ class Runtime:
         clock: Clock | None = None,
         notify: Notify | None = None,
         drain: Duration = 10.0,
+        prices: GivenPrices | None = None,
     ) -> None:
         self._served = serve = list(serve)
         self._options: dict[str, Any] = {
@@ -123,6 +127,7 @@ class Runtime:
             "clock": clock,
             "notify": notify,
             "drain": drain,
+            "prices": prices,
         }
         self._programs = self._registry_type(overrides)
         programs = (program for each in serve for program in programs_of(each))
@@ -131,6 +136,7 @@ class Runtime:
         settings = (given, clock, notify, seconds(drain, "drain=", zero=True))
         bus = (choreographies_in(serve), broker, schedules_in(serve))
         self._open = partial(open_worker, ledger, engine, self._programs, serves, *settings, *bus)
+        self._open = partial(self._open, prices=Prices(prices))
         self._stack = AsyncExitStack()
         self._opened: Worker | None = None
 
@@ -507,6 +513,7 @@ class Runtime:
             output,
             summary.error,
             dict(summary.labels),
+            summary.usage,
         )
 
 

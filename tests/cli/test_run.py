@@ -16,7 +16,8 @@ def test_one_run_prints_its_output_and_the_same_id_repeats_nothing(shop):
     assert '"units": 3' in shop("run", APP, '{"units": 3}', "--id", "x").out
     again = shop("run", APP, "-", "--id", "x", "--json", stdin='{"units": 3}')
     output = {"units": 3, "note": ""}
-    assert again.json == {"id": "x", "status": "completed", "output": output, "error": None}
+    rest = {"error": None, "usage": {"tokens": 0, "dollars": "0"}}
+    assert again.json == {"id": "x", "status": "completed", "output": output} | rest
     assert calls(shop, "pack") == ["x"]
 
 

@@ -82,6 +82,7 @@ TROUBLES = [
     "show looped",
     "why looped",
     "pods",
+    "costs",
     "trace closed",
     "bisect hazardous --check troubles.py:clashes --every",
     "replay troubles.py hazardous debated-1",

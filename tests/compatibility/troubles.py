@@ -26,7 +26,7 @@ from podwall import (
     tool,
     wait_for,
 )
-from podwall.core.budget import Usage
+from podwall.core import budget
 from podwall.investigate.pods import ENOUGH
 
 IS_LATER = Path("later").exists()  # than the runs, so that the code has changed
@@ -68,7 +68,8 @@ def waits(note: Ref[Note]) -> Ref[int | None]:
 
 async def member(note: Artifact, talk: Transcript[bool]) -> Position[bool]:
     with context().budget.reserve(2) as spend:
-        spend.usage = Usage("model", "provider", 1, 1)
+        kind = getattr(budget, "CallUsage", budget.Usage)  # the release has it under that name
+        spend.usage = kind("model", "provider", 1, 1)
     if note.text == "0":
         raise Fatal("No.")
     claim = Claim(statement="The number is positive", evidence=["note"])

@@ -205,6 +205,7 @@ def visit_with_odd_values(shop):
         "/runs/": "id",
         "/inbox": "owner kind past",
         "/pods": "last",
+        "/costs": "days by",
         "/traces": "id",
         "/dead-letters": "subscriber first",
     }

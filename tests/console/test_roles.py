@@ -91,6 +91,7 @@ TABLE = {
     "GET /": ("viewer", LIST, ["/", "/?status=waiting", "/?since=1h", "/?label=food=zebra"]),
     "GET /inbox": ("viewer", LIST, ["/inbox", "/inbox?kind=page"]),
     "GET /pods": ("viewer", LIST, ["/pods"]),
+    "GET /costs": ("viewer", LIST, ["/costs", "/costs?by=customer&days=7"]),
     "GET /openapi.json": ("viewer", LIST, ["/openapi.json"]),
     "GET /api/runs": (
         "viewer",
@@ -274,6 +275,7 @@ async def test_every_route_with_every_role_in_and_out_of_its_owners(runtime):
                 assert reply.status_code in (200, 202, 303), (line, role, owners, reply.text)
                 if reply.status_code == 200 and "past=" not in line:
                     is_hidden = is_outside or (line == "/pods" and owners is not None)
+                    is_hidden |= line.startswith("/costs")  # the zoo calls no model
                     said = re.sub("food(=|%3D)zebra" * is_outside, "", reply.text)  # its own filter
                     assert ("zebra" not in said.lower()) == is_hidden, (line, role, owners)
                 if is_outside and line == "/":

@@ -40,7 +40,8 @@ def catalogue(location):
 
 def migrate(location):
     url = location.replace("postgresql:", "postgresql+psycopg:")
-    engine = create_engine(url if "://" in url else f"sqlite:///{url}")
+    style = "pyformat" if "://" in url else "named"
+    engine = create_engine(url if "://" in url else f"sqlite:///{url}", paramstyle=style)
     with engine.begin() as connection:
         migrations.upgrade(connection)
     engine.dispose()

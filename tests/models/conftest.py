@@ -1,6 +1,7 @@
 import pytest
 
 from tests.conformance.site import Site
+from tests.models.cloud import Cloud
 from tests.models.llama import Llama
 from tests.models.provider import Provider
 
@@ -30,6 +31,20 @@ def provide():
     yield provide
     for provider in started:
         provider.close()
+
+
+@pytest.fixture
+def serve(site):
+    """Starts a `Cloud` with the given answers, on the site's clock."""
+    started = []
+
+    def serve(*answers, **options):
+        started.append(Cloud(*answers, now=site.clock.now, **options))
+        return started[-1]
+
+    yield serve
+    for cloud in started:
+        cloud.close()
 
 
 @pytest.fixture(scope="session")

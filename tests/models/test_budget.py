@@ -188,7 +188,8 @@ async def test_a_stream_reaches_those_who_follow_the_run(runtime, provide):
     agent.tool_plain(name="look")(lambda: "seen")
     run = await runtime.run(asking(agent, stream=True), "owls")
     tool, *pieces = [e.data async for e in runtime.events(run.id) if e.kind == "progress"]
-    assert tool == {"agent": "answer", "attempt": 1, "tool": "look"}
+    place = {key: pieces[0][key] for key in ("stream", "take")}
+    assert tool == {"agent": "answer", "attempt": 1, "tool": "look"} | place
     assert "".join(piece["text"] for piece in pieces) == text
     assert 1 < len(pieces) < len(text) / 2
 

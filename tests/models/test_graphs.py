@@ -17,7 +17,7 @@ from pydantic import BaseModel
 
 from podwall import DefinitionError, Position, Retry
 from podwall.base.errors import CutShort
-from podwall.core.budget import Usage
+from podwall.core.budget import CallUsage
 from podwall.integrations.langgraph import graph_member, graph_stage
 from podwall.integrations.langgraph.meter import metered
 from tests.conformance.site import until
@@ -80,7 +80,7 @@ async def test_a_model_without_a_limit_is_refused_only_under_a_cap(site, runtime
     capped = await runtime.run(around(graph, 50_000), "owls")
     assert "'small' has no output limit" in capped.error.message and provider.requests == []
     assert charged(site, await runtime.run(around(graph), "owls", id="free")) == 42
-    assert site.events("free", "tokens_settled")[0].usage == Usage("small", "openai", 30, 12)
+    assert site.events("free", "tokens_settled")[0].usage == CallUsage("small", "openai", 30, 12)
 
 
 @both_ways

@@ -3,7 +3,7 @@
 import pytest
 
 from podwall import BudgetError, Claim
-from podwall.core.budget import Account, grant
+from podwall.core.budget import Account, Cost, Quote, grant
 from podwall.define import wall
 
 EVIDENCE = {"log:17": ["ReadTimeout after 5 s"], "diff": ["+ retry()"]}
@@ -61,17 +61,33 @@ def test_a_majority_is_more_than_half(stances, unanimous, majority):
     assert wall.agreed(stances, majority=True) == majority
 
 
+CENT = 10**10  # in picodollars
+
+
+def account(name, tokens=None, dollars=None, spent=0, held=0):
+    """Each token has cost a cent."""
+    return Account(name, tokens, dollars, Cost(spent, spent * CENT), Cost(held, held * CENT))
+
+
 def test_a_call_is_clamped_to_the_tightest_account():
-    accounts = [Account("pod", 1000, spent=100), Account("run", 5000, spent=4500)]
-    assert grant(accounts, least=200, most=800) == 500
+    accounts = [account("pod", 1000, spent=100), account("run", 5000, spent=4500)]
+    assert grant(accounts, 200, 800, None, Cost()) == 500
+
+
+def test_dollars_pay_for_the_prompt_and_then_for_as_much_output_as_they_can():
+    quote = Quote(prompt=100, for_prompt=100 * CENT, per_token=4 * CENT)
+    assert grant([account("run", 5000, "10", spent=99)], 116, 900, quote, Cost()) == 300
+    assert grant([account("run", None, "10", held=1)], 116, 900, quote, Cost()) is None
+    with pytest.raises(BudgetError, match=r"needs \$1.64, and run has \$1.50 of its \$10.00 left"):
+        grant([account("run", None, "10", spent=850)], 116, 900, quote, Cost())
 
 
 def test_a_call_waits_for_what_others_hold_and_is_refused_for_what_is_spent():
-    assert grant([Account("pod", 1000, held=600)], least=100, most=600) is None
+    assert grant([account("pod", 1000, held=600)], 100, 600, None, Cost()) is None
     with pytest.raises(BudgetError, match="pod has 50 of its 1,000 left"):
-        grant([Account("pod", 1000, spent=950)], least=100, most=600)
+        grant([account("pod", 1000, spent=950)], 100, 600, None, Cost())
 
 
 def test_a_caller_does_not_wait_for_its_own_reservation():
     with pytest.raises(BudgetError):
-        grant([Account("pod", 1000, held=600)], least=600, most=600, own=600)
+        grant([account("pod", 1000, held=600)], 600, 600, None, own=Cost(600))

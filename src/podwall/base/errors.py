@@ -53,7 +53,10 @@ class CutShort(Fatal):
 
 
 class BudgetError(CutShort):
-    """A call was not made, because the tokens that are left do not cover it. It is not retried."""
+    """A call was not made, because the tokens or dollars that are left do not cover it.
+
+    It is not retried.
+    """
 
 
 class RetryAfter(PodwallError):

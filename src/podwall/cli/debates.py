@@ -1,6 +1,7 @@
 """A pod's debate for people: the wall's decision, and under it every turn."""
 
 from podwall.cli.output import brief, count, line, say
+from podwall.investigate.costs import dollars
 from podwall.investigate.debates import Debate, FailedTurn, TurnRecord
 
 _WIDTH = 300
@@ -32,11 +33,17 @@ def _show_decision(debate: Debate) -> None:
         say(f"{pod}: the wall rejected{proposed}: {line(decision.reason, _WIDTH)}")
     if decision.detail:
         say(f"  {line(decision.detail, _WIDTH)}")
+    used = count(decision.tokens, "token")
+    if terms.tokens:
+        used = f"{decision.tokens:,} of {count(terms.tokens, 'token')}"
+    if decision.dollars and (decision.tokens or terms.dollars):
+        cap = f" of {dollars(terms.dollars)}" if terms.dollars else ""
+        used += f", {dollars(decision.dollars)}{cap}"
     say(
         f"  Owner: {line(debate.owner)}. Checkpoint: {line(terms.checkpoint)}"
         f"{'' if decision.checked else ' (not reached)'}. "
         f"Used {decision.rounds} of {count(terms.rounds, 'round')}, "
-        f"{decision.tokens:,} of {count(terms.tokens, 'token')}, "
+        f"{used}, "
         f"{decision.at - debate.opened:.1f} of {terms.seconds:g} s."
     )
 

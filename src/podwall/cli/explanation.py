@@ -6,7 +6,7 @@ from datetime import datetime
 from podwall.base.text import duration
 from podwall.cli.findings import WIDTH, show_inputs, show_rest, when
 from podwall.cli.output import brief, command, count, line, on_ledger, say, table
-from podwall.investigate import wording
+from podwall.investigate import costs, wording
 from podwall.investigate.views import View
 from podwall.ledger.loops import BOOKKEEPING
 
@@ -75,6 +75,8 @@ class Explanation:
             since = f"{found['status']} since {when(found['updated'])}"
         owner = f"Owner: {found['owner']}. Pipeline {found['pipeline']}"
         say(line(f"{owner}, started {when(found['created'])}, {since}."))
+        if found["usage"]["tokens"]:
+            say(f"Its model calls used {costs.in_words(found['usage'])}.")
         if links := found["links"]:
             pairs = (f"{name.replace('_', ' ')}: {value}" for name, value in links.items())
             say(line("; ".join(pairs).replace("forked", "Forked", 1), 3 * WIDTH))
@@ -133,7 +135,7 @@ class Explanation:
         say(f"\nPod {line(pod['step'])}: {line(wording.ruling(pod), 3 * WIDTH)}")
         if pod["detail"]:
             say(f"  {line(pod['detail'], 3 * WIDTH)}")
-        used = f"{count(pod['rounds'], 'round')}, {count(pod['tokens'], 'token')}"
+        used = f"{count(pod['rounds'], 'round')}, {costs.in_words(pod)}"
         say(f"  Owner: {line(pod['owner'])}. {used}.")
         for failure in pod["failures"]:
             say(line(f"  {failure['member']} failed: {failure['message']}", 2 * WIDTH))

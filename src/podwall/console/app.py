@@ -16,6 +16,7 @@ from podwall.console.guard import Guard
 from podwall.console.pages import (
     breakers,
     conversation,
+    costs,
     inbox,
     pods,
     queues,
@@ -69,7 +70,7 @@ def console_app(runtime: Runtime, access: Access) -> FastAPI:
     app.mount("/static", StaticFiles(directory=Path(__file__).with_name("static")))
     app.add_api_route("/health", health, response_model=Health, responses={503: {"model": Health}})
     app.add_api_route("/health", health, methods=["HEAD"], include_in_schema=False)
-    for page in (runs, run, conversation, inbox, queues, breakers, pods, traces, sign_in):
+    for page in (runs, run, conversation, inbox, queues, breakers, pods, costs, traces, sign_in):
         app.include_router(page.router, include_in_schema=False)
     for kind in (PodwallError, HTTPException, RequestValidationError):
         app.add_exception_handler(kind, _refuse)

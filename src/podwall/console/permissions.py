@@ -167,6 +167,7 @@ RULES: dict[str, Rule | None] = {
     "GET /pods": Rule("viewer", _own),
     "GET /queues": Rule("viewer", _ownerless),
     "POST /queues": Rule("operator", _ownerless),
+    "GET /costs": Rule("viewer", _own),
     "GET /breakers": Rule("viewer", _ownerless),
     "POST /breakers": Rule("operator", _ownerless),
     "GET /traces": Rule("viewer", _ownerless),

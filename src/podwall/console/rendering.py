@@ -23,7 +23,7 @@ from podwall.console.excerpts import excerpt
 from podwall.console.navigation import navigation
 from podwall.console.parameters import warning_of_ignored
 from podwall.console.site import path_of, root_of, site_of, user_of
-from podwall.investigate import wording
+from podwall.investigate import costs, wording
 from podwall.ledger import inbox
 from podwall.ledger.sql import Tx
 from podwall.work.runs.requests import author_of
@@ -166,7 +166,9 @@ _TEMPLATES.globals.update(wording=wording, command=shell.command)
 _TEMPLATES.filters.update(
     as_typed=escape,  # for a control, whose text goes back to the server and must not be spelt out
     clip=_clip,
+    cost=costs.in_words,
     counted=text.count,
+    dollars=costs.dollars,
     duration=text.duration,
     excerpt=excerpt,
     first_line=lambda words: (words or "").partition("\n")[0],

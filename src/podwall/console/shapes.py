@@ -23,9 +23,15 @@ class RunStatus(BaseModel):
     status: Status
 
 
+class Usage(BaseModel):
+    tokens: int
+    dollars: str | None = Field(description="Such as 0.0125. Null if some model had no price.")
+
+
 class Run(RunStatus):
     output: Any = Field(description="The pipeline's result once it has completed, and else null.")
     error: Failure | None
+    usage: Usage
     pipeline: str
     owner: str
     created: datetime

@@ -13,7 +13,7 @@ admitted it, so a slow call from before the breaker opened cannot close it.
 from dataclasses import dataclass, replace
 from enum import StrEnum
 
-from podwall.core.events import Event, event
+from podwall.core.events import Event, Trouble, event
 
 PROBE_CLAIM = 15.0  # seconds; a living prober renews it
 
@@ -37,6 +37,11 @@ class BreakerChanged(Event):
     name: str
     position: CircuitState
     step: str
+
+
+def is_outage(trouble: Trouble) -> bool:
+    """Whether it counts against a breaker. A service that throttles or refuses has answered."""
+    return trouble is Trouble.DOWN
 
 
 def admit(circuit: Circuit, now: float) -> Circuit | None:

@@ -7,11 +7,12 @@ from podwall.core.state import RunState
 
 
 def reserved(state: RunState, event: budget.Reserved) -> None:
-    state.spending.reserve(state.graph, state.seq, event)
+    state.spending.reserve(state.graph, state.seq, state.now, event)
 
 
 def settled(state: RunState, event: budget.Settled) -> None:
-    state.spending.settle(event.step, event.reservation, event.tokens)
+    cost = budget.Cost.of(event.tokens, event.dollars)
+    state.spending.settle(event.step, event.reservation, cost, event.fault)
 
 
 def opened(state: RunState, event: pods.DebateOpened) -> None:
@@ -56,6 +57,7 @@ def refusal(state: RunState, event: Report) -> str | None:
         ):
             return f"has moved on from this turn of '{event.member}'"
         case budget.Reserved() if event.tokens:
-            if not budget.fits(state.spending.around(state.graph, event.step), event.tokens):
+            accounts = state.spending.around(state.graph, event.step)
+            if not budget.fits(accounts, budget.Cost.of(event.tokens, event.dollars)):
                 return f"has no room for {event.tokens:,} more tokens"
     return None

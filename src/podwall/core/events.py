@@ -137,6 +137,16 @@ class Compensated(Report):
     pass
 
 
+class Trouble(StrEnum):
+    """What a provider's reply means, when it is no result."""
+
+    THROTTLED = "throttled"  # it is up, and wants fewer requests
+    DOWN = "down"
+    REFUSED = "refused"  # the request, or to finish the reply
+    CUT_OFF = "cut_off"  # at an output limit
+    QUOTA_SPENT = "quota_spent"
+
+
 @event("attempt_failed")
 class AttemptFailed(Report):
     failure: Failure
@@ -144,6 +154,7 @@ class AttemptFailed(Report):
     fatal: bool = False
     retry_after: float | None = None
     traceback: str | None = None
+    trouble: Trouble | None = None  # with it, `retry_after` is a provider's and not the stage's
 
 
 @event("compensation_failed")

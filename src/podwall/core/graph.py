@@ -74,21 +74,23 @@ class Terms:
 
     members: tuple[str, ...]
     checkpoint: str
-    tokens: int
+    tokens: int | None
     seconds: float
     rounds: int
     majority: bool = False
     rules: dict[str, str] = field(default_factory=dict, hash=False)  # free text, from YAML
+    dollars: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class Cap:
-    """The `tokens` of a pipeline that was inlined. They hold for each use of it."""
+    """The `tokens` and `dollars` of a pipeline that was inlined. They hold for each use of it."""
 
     pipeline: str
     use: str  # the prefix of its nodes' ids
-    tokens: int
+    tokens: int | None
     depth: int  # how many loops are around the node within the inlined pipeline
+    dollars: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -170,6 +172,7 @@ class Graph:
     contracts: dict[str, ContractSpec] = field(default_factory=dict)
     input: str | None = None  # keys of `contracts`
     output: str | None = None
+    dollars: str | None = None
     tokens: int | None = None
     rules: int = 1  # the oldest version of the rules that knows all its nodes
     labels: dict[str, Path] = field(default_factory=dict)  # each one's place in the input
@@ -184,6 +187,10 @@ class Graph:
     def node_of(self, step: str) -> Node:
         """The node behind a step's id, which adds an index for each loop around it."""
         return self.nodes[step.partition("[")[0]]
+
+    def has_dollar_cap(self) -> bool:
+        inner = (cap for node in self.nodes.values() for cap in (node.pod, *node.caps) if cap)
+        return self.dollars is not None or any(cap.dollars for cap in inner)
 
     def inside(self, construct: Node) -> Iterator[Node]:
         """Every node in any of its blocks, at any depth."""

@@ -4,7 +4,7 @@ import zlib
 from functools import partial
 
 from podwall.core.commands import Call, Interrupt, Task
-from podwall.core.events import RetryScheduled
+from podwall.core.events import RetryScheduled, Trouble
 from podwall.core.graph import Backoff
 from podwall.core.state import Job, RunState, Step
 from podwall.core.subcalls import AgentState
@@ -102,16 +102,15 @@ def _is_held_back(job: Job) -> bool:
     return job.step.frame.saga.outermost_halted() is not None and not _settles_an_effect(job)
 
 
-def retry(state: RunState, job: Job, asked_delay: float | None) -> bool:
+def retry(state: RunState, job: Job, asked: float | None, trouble: Trouble | None = None) -> bool:
     """Count a failed attempt, and arrange the next one if the job has one left."""
     step, policy = job.step, _policy(job)
     job.failures += 1
     if job.failures >= policy.attempts:
         return False
     job.attempt += 1
-    delay = asked_delay
-    if delay is None:
-        delay = backoff(policy, job.failures, f"{state.run_id} {step.id} {job.attempt}")
+    usual = backoff(policy, job.failures, f"{state.run_id} {step.id} {job.attempt}")
+    delay = delay_of(usual, asked, trouble)
     if delay <= 0 or _is_held_back(job):
         issue(state, job)
     else:
@@ -120,6 +119,13 @@ def retry(state: RunState, job: Job, asked_delay: float | None) -> bool:
         state.set_timer(step, state.now + delay)
         state.note(RetryScheduled(step.id, state.now + delay))
     return True
+
+
+def delay_of(usual: float, asked: float | None, trouble: Trouble | None) -> float:
+    """A stage's own `RetryAfter` replaces the backoff. A provider's delay only lengthens it."""
+    if asked is None:
+        return usual
+    return asked if trouble is None else max(asked, usual)
 
 
 def _policy(job: Job) -> Backoff:

@@ -43,6 +43,7 @@ class WallDecided(Report):
     tokens: int
     digest: str | None = None  # of the proposal, if the members agreed on one
     versions: dict[str, int] = field(default_factory=dict)
+    dollars: str | None = None  # None if some of its tokens had no price
 
 
 @dataclass(slots=True)

@@ -92,7 +92,7 @@ def attempt_failed(state: RunState, event: events.AttemptFailed) -> None:
         _refuse_given_value(state, job, event.failure.message)
     elif jobs.is_irreversible(job) and event.called and not event.fatal:
         failures.doubt(state, job.step, event.failure.message)
-    elif event.fatal or not jobs.retry(state, job, event.retry_after):
+    elif event.fatal or not jobs.retry(state, job, event.retry_after, event.trouble):
         failures.give_up(state, job, event.failure)
 
 

@@ -53,7 +53,7 @@ class ErrorKind(_PublicEnum):
         TIMEOUT: The stage, or a question, ran out of time.
         CONTRACT: The stage gave a bad result, or refused an input.
         BREAKER_OPEN: The stage was not called, since its breaker is open.
-        LIMIT: A size limit, a loop's bound or a token budget was reached.
+        LIMIT: A size limit, a loop's bound or a budget was reached.
         CRASH: Its worker died five times in this stage.
         COMPENSATION: The run is stuck, since a compensation ran out of attempts.
         IN_DOUBT: The run is stuck, since an irreversible stage had its effect, or may have.

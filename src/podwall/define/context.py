@@ -18,8 +18,15 @@ class Reservation(Protocol):
     def tokens(self) -> int:
         """How many tokens were granted. It is 0 until the block is entered."""
 
-    def used(self, tokens: int) -> None:
-        """Add `tokens` to what the call really cost. Without this, all that was held is charged."""
+    def used(self, tokens: int, *, output: int | None = None, cached: int = 0) -> None:
+        """Add to what the call really cost. Without this, all that was held is charged.
+
+        Args:
+            tokens: Input and output together.
+            output: How many of them were output, reasoning included. Default: unknown, so that
+                each token has the model's highest price.
+            cached: With `output`, how many of the input came from the provider's cache. Default: 0.
+        """
 
     def __enter__(self) -> Self: ...
     def __exit__(self, *_: object) -> None: ...
@@ -28,18 +35,22 @@ class Reservation(Protocol):
 
 
 class Allowance(Protocol):
-    """The token budgets around a step. They count only the calls that reserve."""
+    """The budgets and the token rate around a step. They count only the calls that reserve."""
 
-    def reserve(self, tokens: int, *, at_least: int | None = None) -> Reservation:
+    def reserve(
+        self, tokens: int, *, at_least: int | None = None, model: str | None = None
+    ) -> Reservation:
         """Hold tokens for one model call. Use the result in `with` or `async with`, around it.
 
-        Entering the block raises `BudgetError` if the tokens that are left do not cover the call.
+        Entering the block raises `BudgetError` if what is left does not cover the call.
         In an async function use `async with`, which can wait while other calls hold the tokens.
 
         Args:
             tokens: The most that the call can cost.
             at_least: Accept fewer than `tokens`, down to this many. The reservation's own `tokens`
                 then says how many. Default: all or nothing.
+            model: "provider:model" or its bare name, which gives the call a price. Default: none,
+                so that the run's dollars are unknown, and a cap in dollars refuses the call.
         """
 
 
@@ -90,7 +101,7 @@ class Context:
 
     @property
     def budget(self) -> Allowance:
-        """The token budgets of the pod and the pipelines around this step. See its `reserve`."""
+        """The budgets of the pod and the pipelines around this step. See its `reserve`."""
         return self._host.budget
 
     def key_for(self, label: str) -> str:

@@ -4,6 +4,7 @@ import difflib
 import os
 import pkgutil
 from collections.abc import Callable
+from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -24,6 +25,7 @@ class _Budget(BaseModel, extra="forbid"):
     max_tokens: int = Field(gt=0)
     max_wall_clock_s: float = Field(gt=0, allow_inf_nan=False)
     max_rounds: int = Field(gt=0)
+    max_dollars: Decimal | None = Field(None, gt=0)
 
 
 class _File(BaseModel, extra="forbid"):
@@ -45,6 +47,7 @@ class ExitContract(NamedTuple):
     rounds: int
     checkpoint: Callable[..., Any]
     rules: dict[str, str]
+    dollars: Decimal | None
 
 
 class _Loader(yaml.BaseLoader):
@@ -75,6 +78,7 @@ def read_exit_contract(
             written.budget.max_rounds,
             _checkpoint(written.validator, checkpoint),
             written.model_dump(include={"evidence", "dissent", "on_reject"}),
+            written.budget.max_dollars,
         )
     except DefinitionError as error:
         raise DefinitionError(f"The exit contract {os.fspath(path)}: {error}") from error.__cause__
@@ -125,7 +129,8 @@ def _explain(problem: ErrorDetails) -> str:
             near = difflib.get_close_matches(str(problem["loc"][-1]).lower(), known, n=1)
             return f"the key {key} is unknown" + "".join(f" (is it '{n}'?)" for n in near)
         case "model_type":
-            return f"{key} must have the keys {', '.join(_Budget.model_fields)}"
+            needed = (name for name, one in _Budget.model_fields.items() if one.is_required())
+            return f"{key} must have the keys {', '.join(needed)}"
         case "string_too_short":
             return f"{key} is empty"
     got = f", got {problem['input']!r:.60}" if isinstance(problem["input"], str) else ""

@@ -13,7 +13,7 @@ from podwall.define.annotations import NoneType
 from podwall.define.builder import Builder, check_distinct, check_fit
 from podwall.define.contracts import Contract
 from podwall.define.functions import Function, Input, name_of, signature_of
-from podwall.define.policies import check_name, count
+from podwall.define.policies import Dollars, check_name, count, dollars
 from podwall.define.program import Program
 from podwall.define.queues import Labels, Ordering, Queue
 from podwall.define.refs import Ref, inherit_missing
@@ -123,12 +123,13 @@ class _Inliner:
         )
 
     def _caps(self, node: Node) -> tuple[Cap, ...]:
-        """The node's token limits, plus that of the inlined pipeline if it has one."""
+        """The node's caps, plus those of the inlined pipeline if it has one."""
         graph = self._program.outline
         inner = tuple(replace(cap, use=self._id(cap.use)) for cap in node.caps)
-        if graph.tokens is None:
+        if graph.tokens is None and graph.dollars is None:
             return inner
-        return (*inner, Cap(graph.name, self._prefix, graph.tokens, self._depths[node.id]))
+        depth = self._depths[node.id]
+        return (*inner, Cap(graph.name, self._prefix, graph.tokens, depth, graph.dollars))
 
     def _block(self, block: Block) -> Block:
         nodes, argument = tuple(map(self._id, block.nodes)), block.argument
@@ -151,6 +152,7 @@ class _PipelineDecorator:
         name: What the ledger and workers know it by. Default: the function's name.
         tokens: The most tokens that a run's model calls may use. Default: no limit. Only calls that
             reserve their tokens are counted, as those of `agent_stage` do.
+        dollars: The same in money. A model with no price is then not called. Default: no limit.
         labels: A function that gives fields of the input by name, as in `lambda o: {"customer":
             o.customer}`. Like that of `pick`, it runs once, now. Runs are found and erased by them.
         queue: A `Queue`, which bounds how many runs are active. Default: none.
@@ -164,12 +166,13 @@ class _PipelineDecorator:
         owner: str = DEFAULT_OWNER,
         name: str | None = None,
         tokens: int | None = None,
+        dollars: Dollars | None = None,
         labels: Labels | None = None,
         queue: Queue | None = None,
         one_at_a_time: str | Sequence[str] = (),
     ) -> None:
         self._ordering = Ordering(labels, queue, one_at_a_time)
-        self._owner, self._name, self._tokens = owner, name, tokens
+        self._owner, self._name, self._tokens, self._dollars = owner, name, tokens, dollars
 
     @overload
     def __call__(self, fn: Callable[[], Ref[R]], /) -> Pipeline[R]: ...
@@ -211,6 +214,7 @@ class _PipelineDecorator:
         owner: str = ...,
         name: str = ...,
         tokens: int = ...,
+        dollars: Dollars = ...,
         labels: Labels = ...,
         queue: Queue = ...,
         one_at_a_time: str | Sequence[str] = ...,
@@ -229,6 +233,7 @@ class _PipelineDecorator:
             name: What the ledger and workers know it by. Default: the function's name.
             tokens: The most tokens that a run's model calls may use. Default: no limit. Only calls
                 that reserve their tokens are counted, as those of `agent_stage` do.
+            dollars: The same in money. A model with no price is then not called. Default: no limit.
             labels: A function that gives fields of the input by name, as in `lambda o: {"customer":
                 o.customer}`. Like that of `pick`, it runs once, now. Runs are found and erased by
                 them.
@@ -239,7 +244,7 @@ class _PipelineDecorator:
         if fn is None or options:
             decorator = _PipelineDecorator(**options)
             return decorator if fn is None else decorator(fn)
-        program = _build(fn, self._owner, self._name, self._tokens)
+        program = _build(fn, self._owner, self._name, self._tokens, self._dollars)
         outline = self._ordering.applied_to(program.outline, program.inputs)
         made: AnyPipeline = Pipeline(replace(program, outline=outline))
         made.__doc__ = fn.__doc__  # which a model sees, if the pipeline is its tool
@@ -253,7 +258,9 @@ def _input_id(index: int) -> str:
     return f"{INPUT}{index or ''}"
 
 
-def _build(fn: Callable[..., Any], owner: str, name: str | None, tokens: int | None) -> Program:
+def _build(
+    fn: Callable[..., Any], owner: str, name: str | None, tokens: int | None, money: Dollars | None
+) -> Program:
     name = name_of(fn, name, "A pipeline")
     who = f"pipeline '{name}'"
     if inspect.iscoroutinefunction(fn):
@@ -285,6 +292,7 @@ def _build(fn: Callable[..., Any], owner: str, name: str | None, tokens: int | N
         input=builder.contract_key(inputs[0].contract) if inputs else None,
         output=builder.contract_key(output),
         tokens=None if tokens is None else count(tokens, "pipeline(tokens=)"),
+        dollars=None if money is None else dollars(money, "pipeline(dollars=)"),
     )
     _check_awaited(graph)
     return Program(graph, builder.functions, builder.contracts, inputs, output)

@@ -10,7 +10,7 @@ from podwall.core.graph import Node, NodeKind, Terms
 from podwall.define.builder import Builder
 from podwall.define.functions import Input
 from podwall.define.pod_code import AgreeOn, Member, PodCode
-from podwall.define.policies import Duration, check_name, count, seconds
+from podwall.define.policies import Dollars, Duration, check_name, count, dollars, seconds
 from podwall.define.positions import Outcome, Position, Proposal, Transcript
 from podwall.define.refs import Ref
 from podwall.define.wiring import Wireable
@@ -32,17 +32,25 @@ class Budget:
     Args:
         tokens: For all members together. Only calls that reserve their tokens are counted, as those
             of `agent_member` do. A call reserves its worst case, so leave room.
+        dollars: The same in money. A model with no price is then not called. At least one of
+            `tokens` and `dollars` is required. Either, when it runs out, gives `budget_tokens`.
         seconds: A number or a `timedelta`. The time during which no worker ran counts too.
         rounds: How many times each member may give a position.
     """
 
     _: KW_ONLY
-    tokens: int
+    tokens: int | None = None
     seconds: Duration
     rounds: int
+    dollars: Dollars | None = None
 
     def __post_init__(self) -> None:
-        count(self.tokens, "Budget(tokens=)")
+        if self.dollars is not None:
+            dollars(self.dollars, "Budget(dollars=)")
+        elif self.tokens is None:
+            raise DefinitionError("A Budget needs tokens= or dollars=.")
+        if self.tokens is not None:
+            count(self.tokens, "Budget(tokens=)")
         seconds(self.seconds, "Budget(seconds=)")
         count(self.rounds, "Budget(rounds=)")
 
@@ -100,6 +108,7 @@ class Pod(Wireable[Outcome[V], C], Generic[V, C]):
             seconds(budget.seconds, "Budget(seconds=)"),
             budget.rounds,
             majority=agreement == "majority",
+            dollars=None if budget.dollars is None else dollars(budget.dollars, "Budget(dollars=)"),
         )
 
     @staticmethod
@@ -132,7 +141,12 @@ class Pod(Wireable[Outcome[V], C], Generic[V, C]):
             owner=written.owner,
             members=members,
             verdict=verdict,
-            budget=Budget(tokens=written.tokens, seconds=written.seconds, rounds=written.rounds),
+            budget=Budget(
+                tokens=written.tokens,
+                dollars=written.dollars,
+                seconds=written.seconds,
+                rounds=written.rounds,
+            ),
             checkpoint=written.checkpoint,
             default=default,
             agree_on=agree_on,

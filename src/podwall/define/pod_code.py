@@ -17,7 +17,7 @@ from podwall.define.annotations import fields_of, fits, is_open
 from podwall.define.contracts import Contract
 from podwall.define.functions import Function, Input, hints_of, is_async, name_of, positional_count
 from podwall.define.naming import describe
-from podwall.define.policies import Retry, backoff_of
+from podwall.define.policies import Rate, Retry, backoff_of
 from podwall.define.positions import Outcome, Position, Proposal, Transcript
 from podwall.define.usercode import is_from_signal, shown
 from podwall.define.wall import Reason, Rejection
@@ -38,6 +38,7 @@ class Member:
     position: Any = Any
     retry: Backoff = _ONCE
     has_tools: Callable[[], bool] = lambda: False
+    rate: Rate | None = None
 
 
 def member_of(
@@ -47,14 +48,17 @@ def member_of(
     position: Any,
     retry: Retry | None,
     has_tools: Callable[[], bool],
+    rate: Rate | None,
 ) -> Member:
     """A member made by an integration. The first parameter of `case_fn` gives the case's type."""
     who = f"Member '{name}'"
     if not isinstance(retry, Retry | None):
         raise DefinitionError(f"{who}: retry= takes a Retry, not {retry!r:.60}.")
+    if not isinstance(rate, Rate | None):
+        raise DefinitionError(f"{who}: rate= takes a Rate, not {rate!r:.60}.")
     first = next(iter(inspect.signature(case_fn).parameters), "")
     case = hints_of(case_fn, who).get(first, Any)
-    return Member(name, fn, case, position, backoff_of(retry) if retry else _ONCE, has_tools)
+    return Member(name, fn, case, position, backoff_of(retry) if retry else _ONCE, has_tools, rate)
 
 
 class PodCode:
@@ -90,7 +94,7 @@ class PodCode:
         case, talk = Input("case", self.case), Input("talk", self.transcript)
         self.function = Function(name, self, (case,), outcome, has_tools=self._has_tools)
         self.parts = [
-            Function(self.part(m.name), m.fn, (case, talk), self.position)
+            Function(self.part(m.name), m.fn, (case, talk), self.position, rate=m.rate)
             for m in self.members.values()
         ]
         judged = (Input("proposal", self.proposal), case)

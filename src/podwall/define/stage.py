@@ -215,7 +215,7 @@ def stage(fn: Callable[..., Any] | None = None, /, **options: Unpack[StageOption
             runs on, and its result is dropped.
         retry: A `Retry`. Default: one attempt. Raise `Fatal` to fail without a retry.
         breaker: A `Breaker`, which fails calls at once while a service is down. Default: none.
-        rate: A `Rate`, which spaces calls over all workers. Default: none.
+        rate: A `Rate`, which limits calls or their tokens over all workers. Default: none.
         concurrency: The most calls at once, in each worker and not in all. Default: no limit.
         compensate: A plain function that undoes the effect if the run fails or is cancelled. It
             gets the result, and then as many of the inputs as it takes. It also runs for a stage

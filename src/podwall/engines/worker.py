@@ -23,6 +23,7 @@ from podwall.work.bus.publisher import Publisher
 from podwall.work.bus.relay import Relay
 from podwall.work.clock import Clock
 from podwall.work.paging import Notify, Pager, targets_of
+from podwall.work.prices import Prices
 from podwall.work.programs import ProgramRegistry
 from podwall.work.runs.requests import Requests
 from podwall.work.runs.watcher import POLL, RunWatcher
@@ -89,13 +90,14 @@ async def open_worker(
     choreographies: Sequence[Choreography],
     broker_setting: str | None,
     schedules: Sequence[Schedule],
+    prices: Prices | None = None,
 ) -> AsyncIterator[Worker]:
     targets, broker = targets_of(notify), broker_of(broker_setting)
     async with AsyncExitStack() as stack:
         ledger = Ledger(Database(location, now=clock.now if clock else time.time))
         clock = clock or _LedgerClock(ledger.database)
         stack.push_async_callback(ledger.close)
-        worker = WorkerContext(ledger, clock, programs, resources, serves)
+        worker = WorkerContext(ledger, clock, programs, resources, serves, prices)
         worker.tracing = open_tracing(ledger, worker.name)
         if worker.tracing is not None:
             stack.push_async_callback(worker.tracing.close)

@@ -1,29 +1,133 @@
-"""The budget and the breaker around one request to a model, whichever library sends it."""
+"""The budget, the rate and the breaker around one model request, whichever library sends it."""
 
 import asyncio
 import re
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import asynccontextmanager
 from functools import partial
+from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from pydantic_core import to_json
 
 from podwall.base.errors import DefinitionError
-from podwall.base.text import safe
-from podwall.core.budget import Usage
+from podwall.core.budget import BROKE_OFF
 from podwall.core.limits import NAME_LENGTH
 from podwall.define.context import CURRENT
 from podwall.define.policies import Breaker
 from podwall.define.stage import StageOptions
-from podwall.work.budgets import Reservation, TokenBudget
+from podwall.integrations.replies import Verdict
+from podwall.work.budgets import MOST_TOKENS, Reservation, TokenBudget
 from podwall.work.calls.breakers import BreakerCall
+from podwall.work.prices import Counts, ModelName
 
 _PER_REQUEST = 128  # a chat template's default system prompt and date
 _PER_PIECE = 16  # a role and its markers
 _FOR_TOOLS = 600  # a provider's instructions on how to call tools
 PER_FILE = 4096  # an estimate, since only the provider knows what an image or a document costs
-DEFAULT_OUTPUT = 4096  # reserved for a model that has no limit of its own
+_DEFAULT_OUTPUT = 4096  # for an answer, where no limit is known
+_LEAST_OUTPUT = 16  # providers refuse or ignore a smaller limit
+_LARGEST_COMMON_LIMIT = 128_000  # models' own limits are powers of two up to this one
+_NEARLY = 0.9  # a provider may stop a little short of the limit
+
+
+class OutputLimit(NamedTuple):
+    """What is known of the length of a reply before it is asked for."""
+
+    own: int | None = None  # the user's limit
+    known: int | None = None  # the model's
+    thinking_needs: int = 0  # the budget for thinking that the request states
+    thinking_likely: int = 0  # that, or a guess from the effort that it asks for
+    is_fixed: bool = False  # the request cannot be given a lower limit
+
+
+class Meter:
+    """One request. Enter its `reservation`, send it with at most `room`, and say how it ended.
+
+    `cut_at` is the limit of ours at which the previous reply was cut off, and `highest_cut` the
+    highest such limit so far.
+    """
+
+    def __init__(
+        self,
+        budget: TokenBudget,
+        model: ModelName,
+        prompt: int,
+        limit: OutputLimit,
+        cut_at: int = 0,
+        highest_cut: int = 0,
+    ) -> None:
+        most = limit.own or _unlimited_output(budget, limit, max(cut_at, highest_cut))
+        least = max(limit.thinking_needs, cut_at) + _LEAST_OUTPUT
+        least = most if limit.is_fixed else min(least, most)
+        self.reservation = Reservation(budget, prompt + least, prompt + most, model, prompt)
+        self._is_capped, self._limit, self._cut_at = budget.is_capped, limit, cut_at
+        self._counts: Counts | None = None
+        if cut_at:
+            self.reservation.advice = f"The reply was cut off at the {cut_at:,} tokens that it had."
+        elif limit.thinking_needs:
+            self.reservation.advice = (
+                f"Its thinking alone may take {limit.thinking_needs:,} tokens."
+            )
+        elif limit.is_fixed and not limit.own:
+            self.reservation.advice = "A model with max_tokens= would need less."
+
+    @property
+    def room(self) -> int:
+        return self.reservation.tokens - self.reservation.prompt
+
+    def replied(self, counts: Counts | None) -> None:
+        """Without a count that can be believed, the whole reservation is charged."""
+        if counts and 0 < counts.input <= counts.input + counts.output < MOST_TOKENS:
+            self._counts = counts
+            self.reservation.report(counts)
+
+    def replied_in_all(self, tokens: int) -> None:
+        """For a server that gives only the sum of input and output."""
+        if 0 < tokens < MOST_TOKENS:
+            self._counts = Counts(0, tokens)
+            self.reservation.used(tokens)
+
+    def failed(self, verdict: Verdict | None) -> None:
+        if verdict and verdict.is_free:
+            self.reservation.used(0)
+        else:
+            self.reservation.fault = verdict.cause if verdict else BROKE_OFF
+
+    def has_cut_the_reply(self) -> bool:
+        """Of a reply that ended at a limit: whether that was ours, and not anybody else's."""
+        theirs = self._limit.own or self._limit.known
+        if not self._is_capped or (theirs is not None and self.room >= theirs):
+            return False
+        return self._counts is None or self._counts.output >= _NEARLY * self.room
+
+    def why_raised(self) -> str:
+        return (
+            f"Its output limit was {self.room:,}, since a reply had been cut off at "
+            f"{self._cut_at:,}. If the model allows less, give it max_tokens."
+        )
+
+
+def _unlimited_output(budget: TokenBudget, limit: OutputLimit, cut_at: int) -> int:
+    """The output to reserve where the user has set no limit."""
+    # Under a rate, the whole of a model's limit would leave room for few requests at a time.
+    if limit.known and budget.is_capped and (limit.is_fixed or not budget.rate):
+        return limit.known
+    higher = 1 << cut_at.bit_length()
+    if cut_at < _LARGEST_COMMON_LIMIT:
+        higher = min(higher, _LARGEST_COMMON_LIMIT)
+    wanted = max(_DEFAULT_OUTPUT + limit.thinking_likely, higher)
+    return min(wanted, limit.known or wanted)
+
+
+def variant_of(settings: Mapping[str, object]) -> dict[str, str]:
+    """The settings that change a price, under the names that genai-prices has for them."""
+    return {
+        name: value
+        for key, value in settings.items()
+        for name in ("service_tier", "speed")
+        if key.endswith(name) and isinstance(value, str)
+    }
 
 
 def prompt_bound(pieces: Iterable[object], *, tools: bool, files: int = 0) -> int:
@@ -40,11 +144,6 @@ def piece_bound(piece: object) -> int:
     return len(to_json(piece, bytes_mode="base64", fallback=str)) + _PER_PIECE
 
 
-def is_free(status: int) -> bool:
-    """Whether an HTTP status says that the request never reached a model."""
-    return 300 <= status < 500 and status != 408
-
-
 def refuse_irreversible(who: str, options: StageOptions) -> None:
     """A refused request would leave such a stage in doubt, since a tool may have acted already."""
     if options.get("irreversible"):
@@ -59,17 +158,6 @@ def token_budget() -> TokenBudget | None:
     current = CURRENT.get(None)
     budget = current and current.budget
     return budget if isinstance(budget, TokenBudget) else None
-
-
-def record_usage(
-    reservation: object, model: str, provider: str | None, input: int, output: int
-) -> None:
-    """Attach a call's model and token counts to its reservation, for traces."""
-    if (
-        isinstance(reservation, Reservation)
-        and 0 <= min(input, output) <= max(input, output) < 2**53
-    ):
-        reservation.usage = Usage(safe(model)[:NAME_LENGTH], provider, input, output)
 
 
 def breaker_of(model: str, url: str | None) -> Breaker:

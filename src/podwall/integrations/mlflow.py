@@ -191,9 +191,11 @@ class _SharedRuntime:
             async with asyncio.timeout(self._wait):
                 for each in starts:
                     await runtime.wait(each.run_id)
-        return await runtime._read(
+        outcomes = await runtime._read(
             lambda tx: [views.outcome(tx, runs.get(tx, each.run_id)) for each in starts]
         )
+        # A logged model's signature has these columns, so they cannot grow.
+        return [{key: one[key] for key in ("id", "status", "output", "error")} for one in outcomes]
 
     def _opened(self) -> Runtime:
         with self._lock:

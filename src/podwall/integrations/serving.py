@@ -6,14 +6,19 @@ import re
 from collections.abc import Mapping
 from typing import Any, Literal, TypeVar, Unpack, get_args, overload
 
-from podwall.base.errors import DefinitionError, Fatal
+from podwall.base.errors import BudgetError, DefinitionError, Fatal
 from podwall.base.extras import needs_extra
 from podwall.define import decimals
 from podwall.define.context import context
 from podwall.define.policies import count
 from podwall.define.stage import StageOptions
-from podwall.integrations.metering import is_free, prompt_bound, record_usage
+from podwall.integrations import replies
+from podwall.integrations.limit_fields import OLD, LimitFields
+from podwall.integrations.metering import Meter, OutputLimit, prompt_bound, token_budget, variant_of
+from podwall.integrations.remote.schemas import ReplyFormat
 from podwall.integrations.remote.stages import Contracts, Decorator, remote_stage
+from podwall.work.calls.faults import ProviderError
+from podwall.work.prices import Counts, ModelName
 
 with needs_extra("serving", "Calling a serving endpoint"):
     from podwall.integrations.remote.credentials import credential_for, workspace
@@ -26,6 +31,16 @@ Format = Literal["dataframe_records", "dataframe_split", "instances", "inputs"]
 Params = Mapping[str, Any] | None
 
 _SET_BY_US = {"messages", "max_tokens", "max_completion_tokens", "n", "stream"}
+# Where a reply's usage has the tokens that are priced apart: OpenAI's, DeepSeek's, Databricks'.
+_DETAILS = [
+    ("cache_read_tokens", ("prompt_tokens_details", "cached_tokens")),
+    ("cache_write_tokens", ("prompt_tokens_details", "cache_write_tokens")),
+    ("input_audio_tokens", ("prompt_tokens_details", "audio_tokens")),
+    ("output_reasoning_tokens", ("completion_tokens_details", "reasoning_tokens")),
+    ("cache_read_tokens", (None, "prompt_cache_hit_tokens")),
+    ("cache_read_tokens", (None, "cache_read_input_tokens")),
+    ("cache_write_tokens", (None, "cache_creation_input_tokens")),
+]
 
 
 @overload
@@ -90,11 +105,13 @@ def chat_stage(
 ) -> Decorator[R]:
     """A decorator for a stage that sends its function's result to a chat endpoint.
 
-    The function returns a prompt, or a list of messages. The call draws on the run's tokens.
+    The function returns a prompt, or a list of messages. The call draws on the run's budget. Its
+    price is that of the `model` in `params`, or else of the endpoint's name.
 
     Args:
         endpoint: A name in the workspace at `DATABRICKS_HOST`, or a URL.
-        returns: The stage's contract. Unless it is `str`, its schema is sent as `response_format`.
+        returns: The stage's contract. Unless it is `str`, its schema is sent as `response_format`,
+            in the plain form that OpenAI and Databricks take.
         max_tokens: The longest reply. Default: 1,024, or less if the budget has less left. A reply
             that is cut off fails the attempt.
         params: More fields for the request, such as `temperature`. They cannot set the messages, a
@@ -174,42 +191,80 @@ class _Scoring(_Endpoint):
 class _Chat(_Endpoint):
     def __init__(self, endpoint: str, token_env: str | None, params: Params, most: int) -> None:
         super().__init__(endpoint, token_env, params)
-        self._max_tokens = most
+        self._limit = OutputLimit(most)
+        name, variant = str(self._params.get("model") or self._name), variant_of(self._params)
+        if self._url is None:
+            self._model = ModelName(name, "databricks", variant=variant)
+        else:
+            self._model = ModelName(name, url=str(self._url), variant=variant)
 
     async def __call__(self, request: Any, contracts: Contracts) -> str:
         messages = [{"role": "user", "content": request}] if isinstance(request, str) else request
         body: dict[str, Any] = {"messages": messages}
-        is_text = contracts.result.spec.schema == {"type": "string"}
-        if not is_text:
-            wanted = {"name": "result", "schema": contracts.result.spec.schema}
-            body["response_format"] = {"type": "json_schema", "json_schema": wanted}
-        reply, allowed = await self._post_within_budget(body | self._params)
+        schema = contracts.result.spec.schema
+        if schema == {"type": "string"}:
+            return json.dumps(await self._text(body | self._params))
+        wanted = ReplyFormat(schema)
+        named = {"name": "result", "schema": wanted.schema}
+        body["response_format"] = {"type": "json_schema", "json_schema": named}
+        return wanted.value_in(await self._text(body | self._params))
+
+    async def _text(self, body: dict[str, Any]) -> str:
+        reply, meter = await self._post_within_budget(body)
         match reply.json():
-            case {"choices": [{"finish_reason": "length"}, *_]}:
-                raise reply.unexpected(f"a reply cut off at {allowed:,} tokens")
-            case {"choices": [{"message": {"content": str(text)}}, *_]}:
-                pass
-            case {"choices": [{"message": {"content": [*parts]}}, *_]}:  # with its reasoning
-                text = "".join(part["text"] for part in parts if part.get("type") == "text")
+            case {"choices": [{"message": dict(message)} as choice, *_]}:
+                reason = "refusal" if message.get("refusal") else choice.get("finish_reason")
             case _:
                 raise reply.unexpected("no message")
-        return json.dumps(text) if is_text else text
+        if verdict := replies.of_finish(reason):
+            if verdict.is_final:
+                raise verdict.error(f"{self.who} refused the request: {verdict.cause}.")
+            cut = f"a reply cut off at {meter.room:,} tokens"
+            if meter.has_cut_the_reply():
+                raise BudgetError(f"{self.who} answered with {cut}, all that the budget had left.")
+            raise verdict.error(str(reply.unexpected(cut)))
+        match message.get("content"):
+            case str(text):
+                return text
+            case [*parts]:  # with its reasoning
+                return "".join(part["text"] for part in parts if part.get("type") == "text")
+        raise reply.unexpected("no message")
 
-    async def _post_within_budget(self, body: dict[str, Any]) -> tuple[Reply, int]:
+    async def _post_within_budget(self, body: dict[str, Any]) -> tuple[Reply, Meter]:
+        budget = token_budget()
+        if budget is None:
+            raise Fatal("A chat stage works only inside a Runtime or a Sandbox.")
         prompt = prompt_bound(body.values(), tools="tools" in body)
-        most = prompt + self._max_tokens
-        async with context().budget.reserve(most, at_least=prompt + 1) as reservation:
-            allowed = reservation.tokens - prompt
+        meter = Meter(budget, self._model, prompt, self._limit)
+        choice = LimitFields(self._model.url or "", self._model.name, (OLD,))
+        async with meter.reservation:
             try:
-                reply = await self._post(body | {"max_tokens": allowed})
-            except (UnreachableError, Fatal):
-                reservation.used(0)
+                reply = await self._post(body | dict.fromkeys(choice.fields, meter.room))
+                if choice.change_after(reply.status, reply.body):
+                    reply = await self._post(body | dict.fromkeys(choice.fields, meter.room))
+            except (ProviderError, Fatal) as error:
+                is_unsent = isinstance(error, UnreachableError | Fatal)
+                meter.failed(replies.UNREACHABLE if is_unsent else replies.BROKEN)
                 raise
-            if is_free(reply.status):
-                reservation.used(0)
-            match reply.json():
-                case {"usage": {"total_tokens": int(tokens)} as usage} if tokens > 0:
-                    reservation.used(tokens)
-                    if isinstance(read := usage.get("prompt_tokens"), int):
-                        record_usage(reservation, self._name, None, read, tokens - read)
-        return reply, allowed
+            if 200 <= reply.status < 300:
+                choice.taken()
+                _charge(meter, reply.json())
+            else:
+                meter.failed(reply.verdict)
+        return reply, meter
+
+
+def _charge(meter: Meter, reply: Any) -> None:
+    usage = reply.get("usage") if isinstance(reply, dict) else None
+    if not (isinstance(usage, dict) and isinstance(total := usage.get("total_tokens"), int)):
+        return
+    if not (isinstance(read := usage.get("prompt_tokens"), int) and read):
+        meter.replied_in_all(total)
+        return
+    details = {}
+    for name, (group, key) in _DETAILS:
+        holder = usage.get(group) if group else usage
+        if isinstance(holder, dict) and isinstance(holder.get(key), int) and holder[key]:
+            details[name] = holder[key]
+    model = reply["model"] if isinstance(reply.get("model"), str) else None
+    meter.replied(Counts(read, total - read, details, variant_of(reply), model))

@@ -1,14 +1,12 @@
-"""What an HTTP error says about trying again. Models, serving and the catalog share this rule."""
+"""How long a provider asks us to wait, in a header or in its error's body."""
 
 import math
 import re
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 from email.utils import mktime_tz, parsedate_tz
 
-from podwall.base.errors import RetryAfter
-
-_TRANSIENT_STATUSES = (408, 409, 425, 429)
 _SECONDS_IN = {"ms": 0.001, "millisecond": 0.001, "s": 1, "sec": 1, "second": 1, "m": 60, "min": 60}
 _SECONDS_IN |= {"minute": 60, "h": 3600, "hour": 3600}
 _AMOUNT = rf"(\d+(?:\.\d+)?) ?({'|'.join(sorted(_SECONDS_IN, key=len, reverse=True))})s?(?![a-z])"
@@ -19,20 +17,11 @@ _AS_FIELD = re.compile(
 )
 
 
-class Throttled(RetryAfter):
-    """A `RetryAfter` that keeps the service's message for the ledger."""
-
-    def __init__(self, seconds: float, message: str) -> None:
-        super().__init__(seconds)
-        self._message = message
-
-    def __str__(self) -> str:
-        return f"{self._message} (It {super().__str__()}.)"
-
-
-def is_transient(status: int) -> bool:
-    """Whether the service failed, and not the request that it was sent."""
-    return status >= 500 or status in _TRANSIENT_STATUSES
+def retry_after_in(headers: Mapping[str, str]) -> str | float | None:
+    """OpenAI and Anthropic send the exact delay in a header of their own."""
+    with suppress(KeyError, ValueError):
+        return float(headers["retry-after-ms"]) / 1000
+    return headers.get("retry-after")
 
 
 def asked_delay(retry_after: str | float | None, body: object) -> float | None:

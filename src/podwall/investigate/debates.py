@@ -68,6 +68,7 @@ class Decision:
     rounds: int
     tokens: int
     at: float
+    dollars: str | None = None
 
 
 @dataclass(frozen=True)
@@ -156,7 +157,8 @@ def _turn(tx: Tx, event: TurnTaken, at: float) -> TurnRecord:
 def _decision(tx: Tx, event: WallDecided, at: float) -> Decision:
     proposed = payloads.data(tx, event.digest)["verdict"] if event.digest else None
     said = (event.reason is None, event.reason, event.detail)
-    return Decision(*said, proposed, event.digest is not None, event.rounds, event.tokens, at)
+    is_checked = event.digest is not None
+    return Decision(*said, proposed, is_checked, event.rounds, event.tokens, at, event.dollars)
 
 
 def _minority(turns: list[TurnRecord], decision: Decision | None) -> list[TurnRecord]:

@@ -3,8 +3,9 @@
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
-from statistics import fmean, median
+from statistics import fmean, median, median_low
 
+from podwall.core import money
 from podwall.core.graph import Graph, Node, Terms
 from podwall.core.pods import DebateOpened, TurnTaken, WallDecided
 from podwall.define import wall
@@ -97,6 +98,7 @@ def _health(pipeline: str, pod: str, debates: list[_Debate]) -> View:
         ],
         "rounds": _statistics([one.rounds for _, one in decided], latest.terms.rounds),
         "tokens": _statistics([one.tokens for _, one in decided], latest.terms.tokens),
+        "dollars": _dollars([one.dollars for _, one in decided], latest.terms.dollars),
         "seconds": _statistics([debate.seconds for debate, _ in decided], latest.terms.seconds),
         "first_vote": {kind: votes[kind] for kind in ("agreed", "confirmed", "changed", "tied")},
     }
@@ -117,12 +119,23 @@ def _first_vote(debate: _Debate, decision: WallDecided) -> str | None:
     return "confirmed" if agreed == leader else "changed"
 
 
-def _statistics(values: Sequence[float], budget: float) -> View:
+def _statistics(values: Sequence[float], budget: float | None) -> View:
     """`budget` is the limit that the latest debate had."""
     if not values:
         return {"total": 0, "mean": None, "median": None, "most": None, "budget": budget}
     middle = {"mean": fmean(values), "median": median(values)}
     return {"total": sum(values), **middle, "most": max(values), "budget": budget}
+
+
+def _dollars(values: Sequence[str | None], budget: str | None) -> View:
+    """The same figures as text. All are None if any debate had a model without a price."""
+    amounts = [money.amount(value) for value in values if value is not None]
+    if not amounts or len(amounts) < len(values):
+        return dict.fromkeys(("total", "mean", "median", "most")) | {"budget": budget}
+    total = sum(amounts)
+    figures = {"total": total, "mean": total // len(amounts), "median": median_low(amounts)}
+    figures["most"] = max(amounts)
+    return {name: money.text(amount) for name, amount in figures.items()} | {"budget": budget}
 
 
 def _remarks(pod: View, out_of_budget: int, overruled: int) -> Iterator[View]:

@@ -35,6 +35,7 @@ from podwall.ledger.analysis import (
 )
 from podwall.ledger.database import Database
 from podwall.work.calls.attempt import Ending
+from podwall.work.prices import GivenPrices, Prices
 from podwall.work.programs import Code, Overrides, ProgramRegistry
 from podwall.work.worker_context import WorkerContext
 
@@ -50,6 +51,7 @@ async def replay(
     *,
     resources: Mapping[Resource[Any], object] | None = None,
     overrides: Overrides | None = None,
+    prices: GivenPrices | None = None,
 ) -> View:
     """Each step has a `verdict`: `same`, `changed`, or `skipped` with the `reason`.
 
@@ -69,7 +71,7 @@ async def replay(
             found[run_id] = await _Replay(source, worker, run_id).steps(stage)
             after_each(run_id)
 
-    async with scratch_worker(registry, resources or {}) as worker:
+    async with scratch_worker(registry, resources or {}, Prices(prices)) as worker:
         tasks = [asyncio.create_task(take_runs(worker)) for _ in range(_CONCURRENT_RUNS)]
         try:
             await asyncio.gather(*tasks)

@@ -4,13 +4,14 @@ The call is carried out like any attempt, but on a throwaway ledger, which recei
 token counts. It has the original's idempotency keys, and sees records as they were then.
 """
 
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
+from podwall.core import money
 from podwall.core.commands import Call
-from podwall.core.graph import INPUT, Block, Node, NodeKind, Source
+from podwall.core.graph import INPUT, Block, Cap, Graph, Node, NodeKind, Source
 from podwall.core.state import Step
 from podwall.define.context import Resource
 from podwall.define.contracts import Contract, Payload
@@ -23,6 +24,7 @@ from podwall.ledger.sql import Tx
 from podwall.ledger.store import Ledger
 from podwall.work.calls.attempt import Attempt, Ending
 from podwall.work.clock import Clock
+from podwall.work.prices import Prices
 from podwall.work.programs import Code, ProgramRegistry
 from podwall.work.records import Records
 from podwall.work.runs.starts import new_id
@@ -42,10 +44,10 @@ class PastAttempt:
 
 @asynccontextmanager
 async def scratch_worker(
-    programs: ProgramRegistry, resources: Mapping[Resource[Any], object]
+    programs: ProgramRegistry, resources: Mapping[Resource[Any], object], prices: Prices
 ) -> AsyncIterator[WorkerContext]:
     ledger = Ledger(Database(MEMORY))
-    worker = WorkerContext(ledger, Clock(), programs, resources, frozenset())
+    worker = WorkerContext(ledger, Clock(), programs, resources, frozenset(), prices)
     try:
         yield worker
     finally:
@@ -56,7 +58,7 @@ async def scratch_worker(
 async def replay_call(
     source: Database, worker: WorkerContext, code: Code, past: PastAttempt
 ) -> Ending:
-    """One attempt, with no retry, breaker or fallback. Rates and token caps hold."""
+    """One attempt, with no retry, breaker or fallback. Rates and caps hold."""
     node = _with_current_limits(code, past.step.node)
     inputs, journal = past.attempt.inputs, worker.ledger.journal
     with source.read() as tx:
@@ -90,13 +92,19 @@ def _with_current_limits(code: Code, node: Node) -> Node:
 def _single_node_graph(code: Code, node: Node) -> StoredGraph:
     """A graph of this one node, which may spend what the tightest cap around it allows."""
     graph = code.program.graph
-    caps = [*(cap.tokens for cap in node.caps), *filter(None, [graph.tokens])]
     nodes = {node.id: Node(node.id, node.stage, NodeKind.STAGE, node.function)}
     root = Block((node.id,), Source(node.id), argument=INPUT)
     contracts = {"": Contract.of(type(None)).spec}
-    tokens = min(caps, default=None)
-    alone = replace(graph, root=root, nodes=nodes, contracts=contracts, input="", tokens=tokens)
-    return StoredGraph(alone)
+    alone = replace(graph, root=root, nodes=nodes, contracts=contracts, input="")
+    return StoredGraph(within_caps(alone, node.caps))
+
+
+def within_caps(graph: Graph, caps: Sequence[Cap]) -> Graph:
+    """The graph, with the tightest of its own caps and these."""
+    tokens = filter(None, (graph.tokens, *(cap.tokens for cap in caps)))
+    dollars = filter(None, (graph.dollars, *(cap.dollars for cap in caps)))
+    least = min(dollars, key=money.amount, default=None)
+    return replace(graph, tokens=min(tokens, default=None), dollars=least)
 
 
 class PastRecords:

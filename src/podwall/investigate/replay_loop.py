@@ -21,7 +21,7 @@ from podwall.core.values import Failure
 from podwall.define.contracts import Contract, Payload
 from podwall.define.functions import Callee
 from podwall.investigate.effects import has_effect
-from podwall.investigate.replay_call import PastAttempt, PastRecords
+from podwall.investigate.replay_call import PastAttempt, PastRecords, within_caps
 from podwall.investigate.views import View
 from podwall.ledger import codec, payloads
 from podwall.ledger.analysis import orchestrator_of
@@ -270,7 +270,7 @@ class LoopReplay:
         around = next(n for n in graph.inside(self._node) if n.role is Role.REQUEST).caps
         uses = {cap.use for cap in around}
         return replace(
-            graph,
+            within_caps(graph, around),
             root=root,
             nodes={
                 name: replace(
@@ -280,7 +280,6 @@ class LoopReplay:
             },
             contracts=graph.contracts | {"": Contract.of(list[Any]).spec},
             input="",
-            tokens=min(filter(None, (graph.tokens, *(c.tokens for c in around))), default=None),
         )
 
     async def _run(

@@ -31,6 +31,7 @@ def verdict(debate: Debate) -> View:
         "detail": decision and decision.detail,
         "rounds": decision.rounds if decision else max((t.round for t in debate.turns), default=0),
         "tokens": decision.tokens if decision else sum(turn.tokens for turn in debate.turns),
+        "dollars": decision and decision.dollars,
         "positions": [_position(turn, texts) for turn in last.values()],
         "minority": [_position(turn, texts) for turn in debate.minority],
         "changes": [_change(change, debate.turns) for change in debate.changes],

@@ -8,10 +8,12 @@ from podwall.core.breaker import Circuit, CircuitState
 from podwall.core.events import Entry, Progress
 from podwall.core.graph import Role
 from podwall.core.subcalls import CallMade
+from podwall.investigate import costs
 from podwall.investigate.debates import debates
 from podwall.investigate.transcript import transcripts
 from podwall.ledger import breakers, codec, graphs, payloads, runs
 from podwall.ledger.analysis import RunAnalysis
+from podwall.ledger.costs import usage_of
 from podwall.ledger.history import History, Version
 from podwall.ledger.inbox import Item
 from podwall.ledger.runs import RunSummary
@@ -30,6 +32,7 @@ def outcome(tx: Tx, run: RunSummary) -> View:
         "status": run.status.value,
         "output": run.output and payloads.data(tx, run.output),
         "error": run.error and codec.plain(run.error),
+        "usage": costs.usage(usage_of(tx, run)),
     }
 
 

@@ -22,7 +22,7 @@ from podwall.core.events import Entry, Event
 from podwall.core.graph import INPUT
 from podwall.core.state import RunState
 from podwall.core.values import ACTIVE, Status
-from podwall.ledger import codec, graphs, history, inbox, payloads, runs, schema
+from podwall.ledger import codec, costs, graphs, history, inbox, payloads, runs, schema
 from podwall.ledger.graphs import StoredGraph
 from podwall.ledger.runs import RunSummary
 from podwall.ledger.sql import Append, Query, Tx
@@ -114,10 +114,12 @@ class OpenRun:
             fields: dict[str, Any] = {**vars(event), "version": self.state.version_count}
             event = events.Sealed(**fields)  # `replace` takes twice as long
             self._add_version(tx, event, call_key)
-        with_notes, written = [event], []
+        with_notes, written, charged = [event], [], len(self.state.spending.charges)
         for each in with_notes:
             written.append(entry := self._write(tx, each, by))
             with_notes += self._apply(entry)
+        if charges := self.state.spending.charges[charged:]:
+            costs.record(tx, self.state, charges)
         if isinstance(with_notes[-1], events.StatusChanged):  # it follows all other notes
             self._write_status(tx)
         for entry in written:
@@ -195,6 +197,7 @@ class OpenRun:
             created=old.created,
             updated=at,
             output=state.output,
+            usage=state.spending.usage,
             error=state.error,
             labels=old.labels,
         )

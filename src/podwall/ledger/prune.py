@@ -14,7 +14,7 @@ from sqlalchemy import Select, exists, literal, null, select
 
 from podwall.core.events import RunStarted, Sealed
 from podwall.core.values import ENDED
-from podwall.ledger import codec, payloads, references
+from podwall.ledger import codec, costs, payloads, references
 from podwall.ledger.bus import pruning
 from podwall.ledger.database import Database, UnavailableError
 from podwall.ledger.schema import events, published, runs, tombstones
@@ -112,6 +112,7 @@ def _remove_runs(tx: Tx, ids: Sequence[str], actor: str) -> int:
     rows = select(runs.c.id, runs.c.pipeline, runs.c.status, literal(tx.now), literal(actor))
     names = ["run", "pipeline", "status", "at", "actor"]
     tx.run(Query(tombstones.insert().from_select(names, rows.where(runs.c.id.in_(ids)))))
+    costs.fold_into_totals(tx, ids)
     for column in (*references.RUN_COLUMNS, runs.c.id):
         tx.run(Query(column.table.delete().where(column.in_(ids))))
     return len(ids)

@@ -25,6 +25,7 @@ RUN_COLUMNS: list[Column[Any]] = [
     schema.declines.c.run,
     schema.labels.c.run,
     schema.places.c.run,
+    schema.costs.c.run,  # call `costs.fold_into_totals` first
 ]
 
 # Each selects the ids of runs that must be kept although they have ended.

@@ -7,6 +7,7 @@ from typing import Any, Literal
 from sqlalchemy import bindparam, exists, func, select, tuple_
 
 from podwall.base.errors import ConflictError, NotFoundError
+from podwall.core.budget import UNUSED, Usage
 from podwall.core.values import Failure, Status, Value
 from podwall.ledger import codec, schema
 from podwall.ledger.schema import events, runs, tombstones
@@ -26,6 +27,7 @@ class RunSummary:
     updated: float  # at the latest change of status
     output: Value | None = None
     error: Failure | None = None
+    usage: Usage = UNUSED
     due: float | None = None
     worker: str | None = None
     starter: str | None = None
@@ -48,9 +50,8 @@ _NEXT = {
 
 
 def summary_of(row: Row) -> RunSummary:
-    id, pipeline, owner, graph, status, created, updated, output, error, due, worker, starter = row[
-        :-1
-    ]
+    id, pipeline, owner, graph, status, created, updated, output, error, usage, *rest = row
+    due, worker, starter, labels = rest
     output, error = output and codec.decode(Value, output), error and codec.decode(Failure, error)
     with codec.reading(f"row of run {id!r}"):
         status = Status(status)
@@ -64,10 +65,11 @@ def summary_of(row: Row) -> RunSummary:
         updated=updated,
         output=output,
         error=error,
+        usage=codec.decode(Usage, usage) if usage else UNUSED,
         due=due,
         worker=worker,
         starter=starter,
-        labels=codec.decode(dict[str, str], row[-1]) if row[-1] else {},
+        labels=codec.decode(dict[str, str], labels) if labels else {},
     )
 
 

@@ -55,6 +55,7 @@ runs = Table(
     Column("worker", Text),  # who holds it
     Column("starter", Text),  # who last started or joined it, and so has its code
     added("labels"),  # as a JSON object, if it has any
+    added("usage"),  # a `Usage`, once it has been charged anything
     Index("runs_by_time", "created"),
     Index("runs_by_status", "status", "created"),
     Index("runs_by_pipeline", "pipeline", "created"),
@@ -230,6 +231,54 @@ breaker_changes = Table(
 )
 
 rates = Table("rates", metadata, key("name"), required("free_at", Double))
+
+# Limits of tokens a minute: what counts against each, and the calls that wait. See `token_rates`.
+rate_tokens = Table(
+    "rate_tokens",
+    metadata,
+    key("id"),
+    required("name"),
+    required("tokens", BigInteger),
+    required("until", Double),
+    Index("rate_tokens_by_name", "name", "until"),
+    info=_ADDED,
+)
+
+rate_tickets = Table(
+    "rate_tickets",
+    metadata,
+    key("id"),
+    required("name"),
+    required("number", BigInteger),
+    required("worker"),
+    Index("rate_tickets_in_order", "name", "number"),
+    info=_ADDED,
+)
+
+# What runs were charged, and the same for runs that are gone. See `costs`. `hour` counts from 1970.
+_CHARGED = ("tokens", "microdollars", "picodollars", "unpriced")
+costs = Table(
+    "costs",
+    metadata,
+    *map(key, ("run", "stage", "model")),
+    key("hour", BigInteger),
+    required("at", Double),  # of the latest charge
+    *map(required, ("pipeline", "owner")),
+    *(required(name, BigInteger) for name in _CHARGED),
+    sqlite_with_rowid=False,
+    info=_ADDED,
+)
+
+cost_totals = Table(
+    "cost_totals",
+    metadata,
+    key("hour", BigInteger),
+    *map(key, ("pipeline", "owner", "stage", "model")),
+    *(required(name, BigInteger) for name in _CHARGED),
+    *(required(f"{name}_runs", BigInteger) for name in ("pipeline", "stage", "model")),
+    sqlite_with_rowid=False,
+    info=_ADDED,
+)
 
 records = Table(
     "records",

@@ -13,7 +13,17 @@ from podwall.base.errors import LedgerError
 from podwall.core.events import Entry, RunStarted, Sealed, StatusChanged
 from podwall.core.graph import INPUT
 from podwall.core.values import Status
-from podwall.ledger import codec, graphs, history, payloads, references, runs, schema, triggers
+from podwall.ledger import (
+    codec,
+    costs,
+    graphs,
+    history,
+    payloads,
+    references,
+    runs,
+    schema,
+    triggers,
+)
 from podwall.ledger.database import Database, UnavailableError
 from podwall.ledger.history import Version
 from podwall.ledger.queues import places
@@ -145,6 +155,8 @@ class _Verifier:
             yield "summary", f"Its row in `runs` ({summary.status}) disagrees with its events."
         if not summary.labels == start.labels == dict(self._tx.all(_LABELS, run=summary.id)):
             yield "summary", "Its labels disagree with its events."
+        if not costs.agree(self._tx, summary, run.state):
+            yield "summary", "Its costs disagree with its events."
         place, state = places.find(self._tx, summary.id), run.state
         is_active = place is not None and place.state is places.PlaceState.ACTIVE
         if state.is_gated and is_active != (state.has_place and not state.ended):

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from sqlalchemy import ColumnElement, Text, bindparam, exists, func, or_, select
 
 from podwall.core.values import ACTIVE, ENDED, Status
-from podwall.ledger.schema import declines, places, pulses, runs, workers
+from podwall.ledger.schema import declines, places, pulses, rate_tickets, runs, workers
 from podwall.ledger.sql import Query, Tx, upsert
 
 _ME, _RUN = bindparam("me", type_=Text), bindparam("run_id", type_=Text)
@@ -38,6 +38,7 @@ _WAKE_BY = Query(
     .values(due=bindparam("due"))
 )
 _DELETE_LEASE = Query(pulses.delete().where(pulses.c.worker == _ME))
+_DELETE_TICKETS = Query(rate_tickets.delete().where(rate_tickets.c.worker == _ME))
 _HELD_AND_ACTIVE = Query(select(runs.c.id, runs.c.pipeline).where(runs.c.worker == _ME, _ACTIVE))
 _RELEASE_ALL = Query(runs.update().where(runs.c.worker == _ME).values(worker=None, due=0.0))
 _JOIN = Query(runs.update().where(runs.c.id == _RUN).values(starter=_ME))
@@ -96,6 +97,7 @@ def remove(tx: Tx, worker: str) -> None:
     stranded.
     """
     tx.run(_DELETE_LEASE, me=worker)
+    tx.run(_DELETE_TICKETS, me=worker)
     if tx.run(_REMOVE, me=worker) + tx.run(_RELEASE_ALL, me=worker):
         tx.run(_WAKE_DECLINED)
         tx.run(_FORGET_ALL_DECLINES)

@@ -34,6 +34,7 @@ class Metrics:
         self._runs = meter.create_counter("podwall.runs", "{change}", "Changes of runs' status")
         self._attempts = meter.create_counter("podwall.attempts", "{attempt}", "Ended attempts")
         self._tokens = meter.create_counter("podwall.tokens", "{token}", "Settled tokens")
+        self._dollars = meter.create_counter("podwall.dollars", "{USD}", "Settled dollars")
         self._decisions = meter.create_counter("podwall.pod.decisions", "{decision}")
         self._breakers = meter.create_counter("podwall.breaker.transitions", "{transition}")
         self._pages = meter.create_counter("podwall.pages", "{page}")
@@ -89,13 +90,15 @@ class Metrics:
                 self._decisions.add(1, {**_stage_attributes(graph, stage), **accepted})
             case budget.Settled():
                 self._tokens.add(event.tokens, _stage_attributes(graph, stage))
+                if event.dollars is not None:
+                    self._dollars.add(float(event.dollars), _stage_attributes(graph, stage))
                 if event.usage:
                     self._count_usage(event.usage)
 
     def finish(self) -> None:
         self._provider.shutdown()
 
-    def _count_usage(self, usage: budget.Usage) -> None:
+    def _count_usage(self, usage: budget.CallUsage) -> None:
         attributes = {"gen_ai.operation.name": "chat", "gen_ai.request.model": usage.model}
         if usage.provider:
             attributes["gen_ai.provider.name"] = usage.provider

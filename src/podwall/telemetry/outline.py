@@ -135,7 +135,7 @@ class SpanBuilder:
         run.end, run.output = self._entries[-1], state.output
         run.attributes["podwall.status"] = state.status.value
         if account := state.spending.accounts.get(""):
-            run.attributes["podwall.tokens"] = account.spent
+            run.attributes |= _cost(account.spent.tokens, account.spent.dollars)
         if state.status is Status.FAILED and state.error:
             run.fail(state.error)
 
@@ -278,7 +278,9 @@ class SpanBuilder:
                 if event.member:
                     parent = self._turn(step, entry, event.member, event.round)
                 # Until it is settled, a call costs all that it holds.
-                held = {"podwall.tokens.reserved": event.tokens, "podwall.tokens": event.tokens}
+                held = {"podwall.tokens.reserved": event.tokens} | _cost(
+                    event.tokens, event.dollars
+                )
                 call = self._calls[entry.seq] = self._open("call", entry, parent, "call", held)
                 self._unfinished.setdefault(step, []).append(call)
             case budget.Settled():
@@ -338,8 +340,15 @@ def _end(span: Span, entry: Entry) -> None:
             span.error = "crash"
 
 
+def _cost(tokens: int, dollars: str | None) -> dict[str, Any]:
+    return {"podwall.tokens": tokens} | (
+        {} if dollars is None else {"podwall.dollars": float(dollars)}
+    )
+
+
 def _settle(call: Span, entry: Entry, event: budget.Settled) -> None:
-    call.end, call.attributes["podwall.tokens"] = entry, event.tokens
+    call.end = entry
+    call.attributes |= _cost(event.tokens, event.dollars)
     if usage := event.usage:
         call.name = f"chat {usage.model}"
         call.attributes |= {

@@ -30,6 +30,7 @@ from podwall.runtime import Runtime
 from podwall.testing.clock import SkippingClock
 from podwall.testing.faults import Call, FaultyRegistry, Injection, orchestrator_fault_error
 from podwall.work.calls.faults import Fault
+from podwall.work.prices import GivenPrices
 from podwall.work.programs import Overrides, name_of_key
 from podwall.work.results import Run
 from podwall.work.runs.starts import Start, new_id
@@ -55,6 +56,7 @@ class Sandbox(Runtime):
         resources: The value of each `Resource`. `provide` adds more.
         overrides: `{stage: function}`, to call in the stage's place. `override` adds more.
         serve: The choreographies that take published events, and pipelines, as for a `Runtime`.
+        prices: Of models, as for a `Runtime`.
     """
 
     _registry_type = FaultyRegistry
@@ -66,6 +68,7 @@ class Sandbox(Runtime):
         resources: Mapping[Resource[Any], object] | None = None,
         overrides: Overrides | None = None,
         serve: Iterable[AnyPipeline | Choreography] = (),
+        prices: GivenPrices | None = None,
     ) -> None:
         self._clock, self._resources = SkippingClock(), dict(resources or {})
         self._replies: dict[str, list[object]] = {}
@@ -84,6 +87,7 @@ class Sandbox(Runtime):
             serve=serve,
             clock=self._clock,
             drain=0,
+            prices=prices,
         )
 
     async def __aenter__(self) -> Self:

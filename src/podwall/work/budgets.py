@@ -1,27 +1,41 @@
-"""`context().budget`: tokens are reserved in the ledger before a call, and settled after it."""
+"""`context().budget`: a call is reserved in the ledger before it is made, and settled after it.
+
+One commit grants a call its tokens and dollars under every cap around it, and its share of the
+stage's tokens-per-minute limit. So a call that waits for one of them holds none of the others.
+"""
 
 import asyncio
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from contextvars import ContextVar
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NamedTuple, Protocol, Self, TypeVar
 from weakref import WeakValueDictionary
 
 from podwall.base.errors import BudgetError, ConflictError, CutShort
-from podwall.core import budget
+from podwall.base.shell import command
+from podwall.base.text import safe
+from podwall.core import budget, money
 from podwall.core.admission import refusal
-from podwall.core.commands import Call
-from podwall.core.graph import Role
+from podwall.core.budget import Account, Cost, Quote
+from podwall.core.commands import Call, Task
+from podwall.core.graph import DEFAULT_TIMEOUT, Role
+from podwall.core.limits import NAME_LENGTH
+from podwall.define.policies import Rate
+from podwall.ledger import inbox, token_rates
 from podwall.ledger.journal import Author
 from podwall.ledger.sql import Tx
+from podwall.ledger.token_rates import Caller, Ticket
+from podwall.work import prices
+from podwall.work.limits.rates import Stopwatch
+from podwall.work.prices import Counts, ModelName
 from podwall.work.programs import Code
 from podwall.work.worker_context import WorkerContext
 
 T = TypeVar("T")
 
+MOST_TOKENS = 2**53
 _LONGEST_PAUSE = 0.1  # another worker may free tokens, so a waiting call polls
-_MOST_TOKENS = 2**53
 
 # Calls that wait for tokens queue on these locks, so that only the first polls the ledger.
 _QUEUES: WeakValueDictionary[tuple[str, ...], asyncio.Lock] = WeakValueDictionary()
@@ -38,61 +52,105 @@ class AttemptInfo(Protocol):
     token: str
     author: Author
     interrupted: bool
+    rate_wait: Stopwatch
 
 
 class TokenBudget:
     """What one attempt, or one member's turn in it, may spend."""
 
-    def __init__(self, attempt: AttemptInfo, member: str | None = None, round: int = 0) -> None:
+    def __init__(
+        self,
+        attempt: AttemptInfo,
+        member: str | None = None,
+        round: int = 0,
+        rate: Rate | None = None,
+    ) -> None:
         self.attempt, self.member, self.round = attempt, member, round
+        if member is None and attempt.call.task is Task.STAGE:
+            rate = attempt.code.function(attempt.call.node).rate
+        self.rate = rate if rate and rate.tokens_per_minute else None
 
     @property
     def is_capped(self) -> bool:
-        node = self.attempt.call.node
-        return bool(node.pod or node.caps or self.attempt.code.graph.tokens)
+        """Whether a request must keep within its reservation."""
+        node, graph = self.attempt.call.node, self.attempt.code.graph
+        return bool(node.pod or node.caps or graph.tokens or graph.dollars or self.rate)
 
     @property
     def ends_with_reply(self) -> bool:
         """Whether the attempt is one model request, whose ending's commit can settle it too."""
         return self.attempt.call.node.role is Role.REQUEST
 
-    def reserve(self, tokens: int, *, at_least: int | None = None) -> "Reservation":
+    def reserve(
+        self, tokens: int, *, at_least: int | None = None, model: str | None = None
+    ) -> "Reservation":
         most = _amount(tokens, "reserve")
         least = most if at_least is None else min(_amount(at_least, "at_least="), most)
-        return Reservation(self, least, most)
+        if model is not None and not (isinstance(model, str) and model):
+            raise CutShort(f"model= takes a name, such as 'openai:MODEL', not {model!r:.60}.")
+        named = self.attempt.worker.prices.named(model) if model else None
+        return Reservation(self, least, most, named)
 
 
 class _Grant(NamedTuple):
     seq: int
-    tokens: int
+    cost: Cost
 
 
-_Answer = _Grant | BudgetError | None  # None: other calls hold the tokens, so wait
-
-
-def _granted(answer: _Answer) -> _Grant | None:
-    if isinstance(answer, BudgetError):
-        raise answer
-    return answer
+_Answer = _Grant | Ticket | BudgetError | None  # None: other calls hold the tokens, so wait
 
 
 class Reservation:
-    """Tokens held for one model call, as a sync or async context manager.
+    """Tokens and dollars held for one model call, as a sync or async context manager.
 
-    On exit the budget is charged what `used` reported, or else all that was held.
+    On exit the budget is charged what was reported as used, or else all that was held. `prompt`
+    is how many of the tokens are for the input, where that is known.
     """
 
-    def __init__(self, token_budget: TokenBudget, least: int, most: int) -> None:
-        self.tokens = 0
+    def __init__(
+        self,
+        token_budget: TokenBudget,
+        least: int,
+        most: int,
+        model: ModelName | None = None,
+        prompt: int | None = None,
+    ) -> None:
+        self.tokens, self.model, self.prompt = 0, model, prompt or 0
         self._token_budget, self._least, self._most = token_budget, least, most
-        self._attempt, self._ledger = token_budget.attempt, token_budget.attempt.worker.ledger
+        self._attempt, worker = token_budget.attempt, token_budget.attempt.worker
+        self._ledger, self._caller = worker.ledger, Caller(worker.new_token(), worker.name)
+        self._priced_at = worker.clock.now()
+        self._price = worker.prices.of(model, self._priced_at) if model else None
+        self._quote: Quote | None = self._price and prices.quote(self._price, prompt, most)
         self._grant: _Grant | None = None
-        self._used: int | None = None
+        self._used: Cost | None = None
+        self.usage: budget.CallUsage | None = None  # for traces: only `_used` is charged
         self.with_grant: Callable[[Tx], None] | None = None  # runs in the commit that grants it
-        self.usage: budget.Usage | None = None  # for traces: only `used` is charged
+        self.fault: str | None = None  # why it is charged in full, for a later call's refusal
+        self.advice = ""  # for a refusal
 
-    def used(self, tokens: int) -> None:
-        self._used = (self._used or 0) + _amount(tokens, "used")
+    def used(self, tokens: int, *, output: int | None = None, cached: int = 0) -> None:
+        tokens, cached = _amount(tokens, "used"), _amount(cached, "cached=")
+        if _amount(output or 0, "output=") + cached > tokens:
+            raise CutShort("output= and cached= are parts of the tokens that were used, not more.")
+        if output is not None:
+            self.report(Counts(tokens - output, output, {"cache_read_tokens": cached}))
+        elif self._price is not None and tokens:  # any of them may be of the dearer kind
+            self._add(tokens, prices.quote(self._price, None, tokens).of(tokens))
+        else:
+            self._add(tokens, None if tokens else 0)
+
+    def report(self, counts: Counts) -> None:
+        price, model = self._price, self.model
+        if price is None and counts.model:  # a gateway's or a deployment's name has no price
+            price = self._attempt.worker.prices.of(ModelName(counts.model), self._priced_at)
+        self._add(counts.input + counts.output, price and price.of(counts))
+        if model is not None:
+            self.usage = budget.CallUsage(_name(model), model.provider, counts.input, counts.output)
+
+    def _add(self, tokens: int, picodollars: int | None) -> None:
+        cost = Cost(tokens, 0, tokens) if picodollars is None else Cost(tokens, picodollars)
+        self._used = cost.plus(self._used or Cost())
 
     async def __aenter__(self) -> Self:
         return self._enter(await self._on_worker_loop(self._acquire(self._held_by_enclosing())))
@@ -108,94 +166,173 @@ class Reservation:
         if not ledger.is_on_loop():
             acquiring = asyncio.run_coroutine_threadsafe(self._acquire(own), ledger.loop)
             return self._enter(acquiring.result())
-        grant = _granted(ledger.write_blocking(partial(self._reserve, own=own)))
-        if grant is None:
-            raise BudgetError(
-                "Other calls hold the tokens that are left, and a plain `with` cannot wait for "
-                "them in an async function. Write `async with context().budget.reserve(...)`."
-            )
-        return self._enter(grant)
+        answer = ledger.write_blocking(partial(self._reserve, own=own))
+        if isinstance(answer, _Grant):
+            return self._enter(answer)
+        self._leave_line()
+        raise answer if isinstance(answer, BudgetError) else BudgetError(_CANNOT_WAIT)
 
     def __exit__(self, *_: object) -> None:
         self._ledger.write_blocking(self._release(), retry_forever=not self._ledger.is_on_loop())
 
-    def _held_by_enclosing(self) -> int:
-        """The tokens that the `with` blocks around this one hold. Waiting cannot free those."""
+    def _held_by_enclosing(self) -> Cost:
+        """What the `with` blocks around this one hold. Waiting cannot free that."""
         if self._grant is not None:
             raise CutShort("This reservation is in use. Call reserve() once for each call.")
-        return sum(r.tokens for r in _ENCLOSING.get() if r._grant and r._attempt is self._attempt)
+        grants = (r._grant for r in _ENCLOSING.get() if r._attempt is self._attempt)
+        return reduce(Cost.plus, (grant.cost for grant in grants if grant), Cost())
 
     def _enter(self, grant: _Grant) -> Self:
-        self._grant, self.tokens, self._used, self.usage = grant, grant.tokens, None, None
+        self._grant, self.tokens, self._used, self.usage = grant, grant.cost.tokens, None, None
         _ENCLOSING.set((*(other for other in _ENCLOSING.get() if other._grant), self))
         return self
 
     def _release(self) -> Callable[[Tx], None]:
         grant, self._grant = self._grant, None
         assert grant is not None
-        cost = grant.tokens if self._used is None else self._used
-        return partial(self._settle, seq=grant.seq, tokens=cost, usage=self.usage)
+        if self._used is None:
+            return partial(self._settle, grant=grant, cost=grant.cost, fault=self.fault)
+        return partial(self._settle, grant=grant, cost=self._used, usage=self.usage)
 
-    async def _acquire(self, own: int) -> _Grant:
-        if grant := await self._try_to_reserve(own):
-            return grant
+    async def _acquire(self, own: Cost) -> _Grant:
+        try:
+            answer = await self._try_to_reserve(own)
+            while not isinstance(answer, _Grant):
+                waiting = self._wait_for_rate(answer, own) if answer else self._wait_for_caps(own)
+                answer = await waiting
+        except BaseException:
+            self._leave_line()
+            raise
+        return answer
+
+    async def _wait_for_caps(self, own: Cost) -> _Grant | Ticket:
         attempt, node = self._attempt, self._attempt.call.node
-        scope = "nested" if own else attempt.call.step if node.pod or node.caps else ""
+        scope = "nested" if own.tokens else attempt.call.step if node.pod or node.caps else ""
         queue = _QUEUES.setdefault((attempt.worker.name, attempt.run_id, scope), asyncio.Lock())
-        if own and queue.locked():
+        if own.tokens and queue.locked():
             raise BudgetError(
                 "Two reservations, each inside another, would wait for each other's tokens. "
                 "End one reservation before making the next."
             )
         async with queue:
             pause = 0.005
-            while not (grant := await self._try_to_reserve(own)):
+            while (answer := await self._try_to_reserve(own)) is None:
                 await asyncio.sleep(pause := min(pause * 2, _LONGEST_PAUSE))
-            return grant
+            return answer
 
-    async def _try_to_reserve(self, own: int) -> _Grant | None:
+    async def _wait_for_rate(self, ticket: Ticket, own: Cost) -> _Grant | Ticket | None:
+        rate, pause = self._token_budget.rate, 0.005
+        assert rate is not None
+        line = self._attempt.worker.limiter.rates.lines[rate.name]
+        with self._attempt.rate_wait.running(), line.joined(ticket.number) as is_first:
+            while True:
+                await is_first.wait()
+                answer = await self._try_to_reserve(own)
+                if answer != ticket:
+                    return answer
+                await asyncio.sleep(pause := min(pause * 2, _LONGEST_PAUSE))
+
+    async def _try_to_reserve(self, own: Cost) -> _Grant | Ticket | None:
         asked = self._ledger.write(partial(self._reserve, own=own), retry_forever=True)
         try:
-            return _granted(await asyncio.shield(asked))
+            answer = await asyncio.shield(asked)
         except asyncio.CancelledError:
             asked.add_done_callback(self._give_back)
             raise
+        if isinstance(answer, BudgetError):
+            raise answer
+        return answer
 
     def _give_back(self, asked: asyncio.Future[_Answer]) -> None:
         if asked.exception() is None and isinstance(grant := asked.result(), _Grant):
-            self._ledger.write(partial(self._settle, seq=grant.seq, tokens=0)).cancel()
+            self._ledger.write(partial(self._settle, grant=grant, cost=Cost())).cancel()
 
-    def _reserve(self, tx: Tx, own: int) -> _Answer:
+    def _leave_line(self) -> None:
+        if self._token_budget.rate is not None:
+            leave = partial(token_rates.leave, caller=self._caller)
+            self._ledger.write(leave, retry_forever=True).cancel()
+
+    def _reserve(self, tx: Tx, own: Cost) -> _Answer:
         attempt, token_budget, step = self._attempt, self._token_budget, self._attempt.call.step
-        run = self._ledger.journal.open(tx, attempt.run_id)
+        run, rate = self._ledger.journal.open(tx, attempt.run_id), token_budget.rate
         reserved = partial(
             budget.Reserved,
             step,
             attempt.token,
             member=token_budget.member,
             round=token_budget.round,
+            model=_name(self.model) if self.model else None,
+            rate=rate.name if rate else None,
         )
         if reason := refusal(run.state, reserved(0)):
             raise ConflictError(f"Run '{run.id}' {reason}.")
-        accounts = run.state.spending.around(run.state.graph, step)
         try:
-            tokens = budget.grant(accounts, self._least, self._most, own)
+            tokens = self._within(run.state.spending.around(run.state.graph, step), own)
         except BudgetError as error:
-            return error  # raising it here would roll back a commit that other writes share
-        if tokens is None:
-            return None
+            # Raising it here would roll back a commit that other writes share.
+            return BudgetError(f"{error} {self.advice}".rstrip())
         seq = run.state.seq + 1
-        run.append(tx, reserved(tokens), attempt.author)
+        if tokens is None:
+            if rate is not None:  # it must not hold up other runs' calls while it waits for its own
+                token_rates.leave(tx, self._caller)
+            return None
+        if rate is not None:
+            limit, node = rate.tokens_per_minute or 0, attempt.call.node
+            if ticket := token_rates.admit(tx, rate.name, limit, tokens, self._caller):
+                return BudgetError(_NESTED.format(rate=rate.name)) if own.tokens else ticket
+            longest = node.pod.seconds if node.pod else node.timeout or DEFAULT_TIMEOUT
+            token_rates.hold(tx, rate.name, run.id, seq, tokens, longest)
+        dollars = self._quote and money.text(self._quote.of(tokens))
+        run.append(tx, reserved(tokens, dollars=dollars), attempt.author)
         if self.with_grant is not None:
             self.with_grant(tx)
-        return _Grant(seq, tokens)
+        return _Grant(seq, Cost.of(tokens, dollars))
 
-    def _settle(self, tx: Tx, seq: int, tokens: int, usage: budget.Usage | None = None) -> None:
-        attempt = self._attempt
-        settled = budget.Settled(attempt.call.step, attempt.token, seq, tokens, usage)
+    def _within(self, accounts: list[Account], own: Cost) -> int | None:
+        most, rate = self._most, self._token_budget.rate
+        in_dollars = next((account for account in accounts if account.dollars), None)
+        if in_dollars is not None and self._quote is None:
+            raise BudgetError(_no_price(self.model, in_dollars))
+        if rate is not None and rate.tokens_per_minute is not None:
+            if rate.tokens_per_minute < self._least:
+                raise BudgetError(
+                    f"The call needs {self._least:,} tokens, and the rate '{rate.name}' allows "
+                    f"{rate.tokens_per_minute:,} in a whole minute."
+                )
+            most = min(most, rate.tokens_per_minute)
+        return budget.grant(accounts, self._least, most, self._quote, own)
+
+    def _settle(
+        self,
+        tx: Tx,
+        grant: _Grant,
+        cost: Cost,
+        usage: budget.CallUsage | None = None,
+        fault: str | None = None,
+    ) -> None:
+        attempt, held = self._attempt, grant.cost
+        step, token = attempt.call.step, attempt.token
+        settled = budget.Settled(step, token, grant.seq, cost.tokens, usage, cost.dollars, fault)
         # The attempt or turn has ended, and was charged the whole reservation.
         with suppress(ConflictError):
             self._ledger.journal.open(tx, attempt.run_id).append(tx, settled, attempt.author)
+        if not self._token_budget.is_capped:
+            return
+        if cost.tokens > held.tokens:
+            self._page(tx, f"{cost.tokens:,} tokens", f"{held.tokens:,}")
+        elif cost.picodollars > held.picodollars and not held.unpriced:
+            self._page(tx, money.shown(cost.picodollars), money.shown(held.picodollars))
+
+    def _page(self, tx: Tx, used: str, held: str) -> None:
+        attempt, node = self._attempt, self._attempt.call.node
+        owner, model = attempt.code.graph.owner, f" to '{_name(self.model)}'" if self.model else ""
+        text = (
+            f"Run '{attempt.run_id}': a call of '{node.stage}'{model} used {used}, and had "
+            f"reserved {held}, so its budget or rate may have been passed. The server may ignore "
+            "the output limit, or add to the prompt or the bill.\n"
+            f"Owner: {owner}. See: {command('show', attempt.run_id)}"
+        )
+        inbox.page(tx, attempt.run_id, owner, f"overspent:{node.stage}", text)
 
     async def _write(self, write: Callable[[Tx], None]) -> None:
         await self._ledger.write(write, retry_forever=True)
@@ -207,7 +344,31 @@ class Reservation:
         return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self._ledger.loop))
 
 
+_CANNOT_WAIT = (
+    "Other calls hold the tokens that are left, and a plain `with` cannot wait for them in an "
+    "async function. Write `async with context().budget.reserve(...)`."
+)
+_NESTED = (
+    "A reservation inside another cannot wait for the rate '{rate}', since the calls before it may "
+    "wait for the outer one. End one reservation before making the next."
+)
+
+
+def _no_price(model: ModelName | None, account: Account) -> str:
+    capped = f"{account.name} has a cap in dollars"
+    if model is None:
+        return f"The call names no model, and {capped}. Write reserve(..., model='MODEL')."
+    return (
+        f"The model '{_name(model)}' has no known price, and {capped}. Give its dollars per "
+        f"million tokens: Runtime(prices={{'{_name(model)}': (INPUT, OUTPUT)}})."
+    )
+
+
+def _name(model: ModelName) -> str:
+    return safe(model.name)[:NAME_LENGTH]
+
+
 def _amount(tokens: int, argument: str) -> int:
-    if not isinstance(tokens, int) or not 0 <= tokens < _MOST_TOKENS:
+    if not isinstance(tokens, int) or not 0 <= tokens < MOST_TOKENS:
         raise CutShort(f"{argument} takes a whole number of tokens, 0 or more, not {tokens!r:.60}.")
     return int(tokens)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 from podwall.core import events
+from podwall.core.budget import UNUSED, Usage
 from podwall.core.subcalls import CallMade
 from podwall.core.values import Failure, Status
 from podwall.ledger import codec, graphs, history, inbox, loops, payloads, runs
@@ -24,6 +25,7 @@ class Run(Generic[R_co]):
             pipeline's code, this is plain JSON data.
         error: The `Failure` of a run that has failed or is stuck.
         labels: Those that its pipeline takes from its input, and those that its start added.
+        usage: The tokens and dollars of its model calls so far, as a `Usage`.
     """
 
     id: str
@@ -32,6 +34,7 @@ class Run(Generic[R_co]):
     output: R_co | None
     error: Failure | None
     labels: dict[str, str] = field(default_factory=dict, hash=False)
+    usage: Usage = UNUSED
 
 
 @dataclass(frozen=True)

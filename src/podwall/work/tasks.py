@@ -6,6 +6,7 @@ from typing import get_args
 
 from podwall.base.errors import ContractError, LimitError
 from podwall.core import events
+from podwall.core.breaker import is_outage
 from podwall.core.commands import Task
 from podwall.core.constructs import construct_of
 from podwall.core.graph import OTHERWISE
@@ -53,6 +54,7 @@ async def perform(attempt: Attempt) -> Ending:
                 fatal=fault.fatal,
                 retry_after=fault.retry_after,
                 traceback=fault.trace,
+                trouble=fault.trouble,
             )
         )
 
@@ -94,7 +96,7 @@ async def _call(attempt: Attempt, function: Function) -> Ending:
 def _is_healthy(ending: Ending) -> bool | None:
     """Whether a breaker counts the ending as a success or a failure. None if as neither."""
     if isinstance(ending.event, events.AttemptFailed) and not ending.event.fatal:
-        return False
+        return False if is_outage(ending.event.trouble or events.Trouble.DOWN) else None
     return isinstance(ending.event, events.Sealed) or None
 
 

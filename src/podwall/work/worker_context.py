@@ -20,6 +20,7 @@ from podwall.ledger.store import Ledger
 from podwall.work.clock import Clock
 from podwall.work.limits.limiter import CallLimiter
 from podwall.work.payload_cache import PayloadCache
+from podwall.work.prices import Prices
 from podwall.work.programs import Code, ProgramRegistry
 from podwall.work.tracing import Tracing
 
@@ -44,9 +45,10 @@ class WorkerContext:
         programs: ProgramRegistry,
         resources: Mapping[Resource[Any], object],
         serves: frozenset[str],
+        prices: Prices | None = None,
     ) -> None:
         self.ledger, self.clock, self.programs = ledger, clock, programs
-        self.resources = resources
+        self.resources, self.prices = resources, prices or Prices()
         self.serves = serves  # the pipelines whose unfinished runs it takes up
         host = re.sub(r"[^A-Za-z0-9-]", "", socket.gethostname().partition(".")[0])[:24]
         self.name = f"{host}-{os.getpid()}-{secrets.token_hex(3)}"

@@ -26,6 +26,7 @@ GROUPS: dict[str, dict[str, tuple[str, str]]] = {
         "schedules": ("queues", "Show the schedules, or pause, resume or run one."),
         "trace": ("trace", "Draw what became of each event of a correlation."),
         "pods": ("pods", "Show how often each pod is rejected, and what it costs."),
+        "costs": ("costs", "Show what model calls have cost, in tokens and dollars."),
         "console": ("console", "Show the ledger in a browser, and take answers there."),
     },
     "Act on what waits or is stuck": {

@@ -1,7 +1,7 @@
 """`podwall pods`."""
 
 from collections.abc import Callable
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -9,6 +9,7 @@ from podwall.base.text import duration
 from podwall.cli import output
 from podwall.cli.findings import show_rest
 from podwall.cli.options import Json, Ledger, Since, age, reading
+from podwall.investigate.costs import dollars
 from podwall.investigate.pods import ENOUGH
 from podwall.investigate.pods import pods as health_of_pods
 from podwall.investigate.views import View
@@ -58,6 +59,8 @@ def _show(pod: View) -> None:
         ("Time", _spread(pod["seconds"], duration)),
         ("First vote", ", ".join(votes) or "no debate ended in agreement"),
     ]
+    if pod["dollars"]["total"] not in (None, "0"):
+        rows.insert(2, ("Dollars", _spread(pod["dollars"], dollars)))
     output.table((), rows, "  ")
     for remark in pod["remarks"]:
         output.say(f"  {remark['text']}")
@@ -70,8 +73,7 @@ def _reason(one: View) -> tuple[str, ...]:
     return f"{one['debates']:,}", f"{one['rate']:.0%}", output.line(one["reason"], 60), example
 
 
-def _spread(statistics: View, as_text: Callable[[float], str]) -> str:
-    mean, most, budget, total = (
-        as_text(statistics[key]) for key in ("mean", "most", "budget", "total")
-    )
-    return f"mean {mean}, most {most} of a budget of {budget}, {total} in all"
+def _spread(statistics: View, as_text: Callable[[Any], str]) -> str:
+    mean, most, total = (as_text(statistics[key]) for key in ("mean", "most", "total"))
+    budget = f" of a budget of {as_text(statistics['budget'])}" if statistics["budget"] else ""
+    return f"mean {mean}, most {most}{budget}, {total} in all"

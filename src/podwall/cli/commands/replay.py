@@ -79,7 +79,7 @@ async def replay(
                     counts[statuses[run_id]] += 1
                     advance()
 
-                code = {key: settings.get(key) for key in ("resources", "overrides")}
+                code = {key: settings.get(key) for key in ("resources", "overrides", "prices")}
                 found = await replay_runs(source, programs, [*statuses], stage, count, **code)
     if as_json:
         output.emit(found)

@@ -14,7 +14,7 @@ from podwall.cli.transcripts import show_loops
 from podwall.core import budget, events, labels, pods, subcalls
 from podwall.core.graph import NodeKind
 from podwall.core.values import ACTIVE, Status
-from podwall.investigate import views
+from podwall.investigate import costs, views
 from podwall.investigate.debates import debates
 from podwall.investigate.effects import keepers
 from podwall.investigate.queues import awaited
@@ -120,6 +120,8 @@ def _show(tx: Tx, past: history.History, *, whole: bool = False) -> None:
         facts.append(("Output", output.brief(views.outcome(tx, run)["output"], 2000)))
     if run.error:
         facts.append(("Error", reports.cause(run.error, 2000)))
+    if past.state.spending.total.tokens:
+        facts.append(("Cost", costs.in_words(costs.usage(past.state.spending.usage))))
     kept = keepers(past)
     for person in dict.fromkeys(kept.values()):
         steps = listing([step for step in past.state.steps if kept.get(step) == person])
@@ -206,11 +208,9 @@ def _event_detail(tx: Tx, past: history.History, entry: events.Entry) -> str:
         case events.Signalled():
             return f"{event.name}, by {entry.actor}"
         case budget.Reserved():
-            return output.count(event.tokens, "token") + (
-                f" for {event.member}" if event.member else ""
-            )
+            return costs.in_words(vars(event)) + (f" for {event.member}" if event.member else "")
         case budget.Settled():
-            return f"{output.count(event.tokens, 'token')}, of event {event.reservation}"
+            return f"{costs.in_words(vars(event))}, of event {event.reservation}"
         case pods.TurnEnded():
             return f"{event.member}, round {event.round}"
         case pods.WallDecided():

@@ -35,5 +35,5 @@ def looped_nodes(graph: Graph) -> list[Node]:
 
 def rules_needed(graph: Graph) -> int:
     """The oldest version of the rules under which this graph can run."""
-    own = 2 if graph.labels or graph.queue else 1
+    own = 2 if graph.labels or graph.queue or graph.has_dollar_cap() else 1
     return max([own, *(construct_of(node).rules for node in graph.nodes.values())])

@@ -7,13 +7,17 @@ from podwall.base.trace_context import trace_id
 from podwall.core.events import Entry, Progress, RunStarted, Sealed
 from podwall.core.graph import Graph
 from podwall.core.subcalls import CallMade
+from podwall.investigate.costs import usage
 from podwall.ledger import codec, payloads
+from podwall.ledger.costs import usage_of
 from podwall.ledger.history import Version
 from podwall.ledger.loops import StageNames
 from podwall.ledger.runs import RunSummary
 from podwall.ledger.sql import Tx
 
 Row = dict[str, Any]
+
+DOLLARS = "decimal(38,12)"
 
 
 class Column(NamedTuple):
@@ -69,6 +73,8 @@ COLUMNS = {
         Column("error_kind", "string", "Such as exception, timeout or contract."),
         Column("error_message", "string", "Why it failed."),
         Column("links", "string", "What caused it, such as an event or a forked run, as JSON."),
+        Column("tokens", "bigint", "What its model calls were charged."),
+        Column("dollars", DOLLARS, "The same in money. Null if some model had no price."),
     ),
 }
 
@@ -137,4 +143,5 @@ class RunRows:
             "error_kind": error and error.kind.value,
             "error_message": error and error.message,
             "links": json.dumps(self._links, ensure_ascii=False),
+            **usage(usage_of(self._tx, run)),
         }

@@ -11,7 +11,7 @@ from deltalake.exceptions import CommitFailedError, DeltaError
 from deltalake.schema import ArrayType, PrimitiveType
 
 from podwall.base.errors import InputError, PodwallError
-from podwall.integrations.delta.rows import COLUMNS, Column, Row
+from podwall.integrations.delta.rows import COLUMNS, DOLLARS, Column, Row
 
 PROPERTIES = {"delta.appendOnly": "true"}
 
@@ -19,8 +19,10 @@ _TYPES: dict[str, Any] = {
     "string": PrimitiveType("string"),
     "bigint": PrimitiveType("long"),
     "timestamp": PrimitiveType("timestamp"),
+    DOLLARS: PrimitiveType(DOLLARS),
     "array<bigint>": ArrayType(PrimitiveType("long")),
 }
+_COST_COLUMNS = 2  # the last of `runs`, which tables of an older podwall lack
 _UNFINISHED = "WHERE run_id NOT IN (SELECT run_id FROM runs) GROUP BY run_id"
 
 
@@ -78,6 +80,8 @@ class Tables:
                     place, schema, "ignore", configuration=PROPERTIES, commit_properties=once
                 )
             table = DeltaTable(place)
+            if name == "runs" and _shape(table.schema()) == _shape(schema)[:-_COST_COLUMNS]:
+                table.alter.add_columns(schema.fields[-_COST_COLUMNS:])
         if _shape(table.schema()) != _shape(schema):
             raise InputError(f"{place} is a Delta table with other columns. Use another folder.")
         return table
@@ -111,6 +115,8 @@ def _shape(schema: Schema) -> list[tuple[str, str]]:
 def _array(values: list[Any], column: Column, kind: DataType) -> Array:
     if column.type == "string":
         return Array(values, DataType.string())
+    if column.type == DOLLARS:
+        return Array(values, DataType.string()).cast(kind)
     if column.type == "array<bigint>":
         offsets = Array([0, *accumulate(map(len, values))], DataType.int32())
         return list_array(offsets, Array(list(chain(*values)), DataType.int64()), type=kind)

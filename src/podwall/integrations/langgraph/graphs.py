@@ -18,7 +18,7 @@ from podwall.define.context import CURRENT
 from podwall.define.contracts import Contract
 from podwall.define.functions import Function, hints_of, inputs_of, is_async, positional_count
 from podwall.define.pod_code import Member, member_of
-from podwall.define.policies import Retry, check_name
+from podwall.define.policies import Rate, Retry, check_name
 from podwall.define.positions import Position, Transcript
 from podwall.define.stage import Stage, StageOptions, stage_of
 from podwall.integrations.langgraph.meter import metered, translate
@@ -42,10 +42,10 @@ def graph_stage(
     sync: bool = False,
     **options: Unpack[StageOptions],
 ) -> Stage[R, *Ts]:
-    """Make a stage of a LangGraph graph. Its LangChain model calls draw on the run's tokens.
+    """Make a stage of a LangGraph graph. Its LangChain model calls draw on the run's budget.
 
-    Under a token limit, each model needs `max_tokens`. After a crash, a graph with a checkpointer
-    resumes, and any other starts again. A retry always starts again.
+    Under a cap, a model needs `max_tokens` unless LangChain knows its own limit. After a crash, a
+    graph with a checkpointer resumes, and any other starts again. A retry always starts again.
 
     Args:
         graph: A compiled graph. `interrupt()` in it fails the stage: use `ask` in the pipeline.
@@ -80,17 +80,19 @@ def graph_member(
     name: str | None = None,
     sync: bool = False,
     retry: Retry | None = None,
+    rate: Rate | None = None,
 ) -> Member:
     """Make a pod's member of a LangGraph graph. Its model calls draw on the pod's budget.
 
     Args:
-        graph: A compiled graph, whose models each have `max_tokens`. Its prompts must state the
-            pod's rules on evidence and dissent, since nothing is added to them.
+        graph: A compiled graph, whose models need limits as in `graph_stage`. Its prompts must
+            state the pod's rules on evidence and dissent, since nothing is added to them.
         input: A sync function that makes the graph's input from `(case, talk)`.
         output: A sync function that makes a `Position` from the graph's last state.
         name: Default: the name that the graph was compiled with. One of the two is required.
         sync: Run the graph with `invoke` in a thread, as a sync checkpointer needs. Default: False.
         retry: The `Retry` of each turn. Default: one attempt, whose failure rejects the debate.
+        rate: A `Rate` for its turns, or its requests' tokens. Waiting uses the pod's seconds.
     """
     runner = _Runner(graph, name, "Member", input, output)
     least, most = positional_count(input)
@@ -98,7 +100,7 @@ def graph_member(
         raise DefinitionError(f"Member '{runner.name}': input= must take (case, talk).")
     take_turn = runner.invoke if sync else runner.ainvoke
     return member_of(
-        runner.name, take_turn, input, runner.result_type or Any, retry, runner.has_tools
+        runner.name, take_turn, input, runner.result_type or Any, retry, runner.has_tools, rate
     )
 
 

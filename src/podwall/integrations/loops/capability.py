@@ -38,6 +38,7 @@ from podwall.integrations.loops.steps import Definition, Verdict
 from podwall.integrations.loops.toolset import CALLS_PER_REPLY, LoopToolset
 from podwall.integrations.models import call_optional
 from podwall.integrations.models.faults import translate
+from podwall.integrations.models.pieces import Pieces
 from podwall.work.orchestrators.agent import EXECUTION
 
 _RUN: ContextVar[AgentRun] = ContextVar("podwall_agent_run")
@@ -138,15 +139,16 @@ class Durability(private.InProcessDurability):
 
     def request_stream_handler(self) -> EventStreamHandler[Any] | None:
         runner = _RUN.get().loop.runner
+        pieces = Pieces(runner.name)
 
         async def with_tools(events: AsyncIterable[Any]) -> AsyncIterable[AgentStreamEvent]:
             async for event in events:
                 if isinstance(event, PartEndEvent) and isinstance(event.part, ToolCallPart):
-                    runner.send_progress(tool=event.part.tool_name)
+                    pieces.send_tool(event.part.tool_name)
                 yield event
 
         return (
-            (lambda ctx, events: runner.relay(ctx, with_tools(events))) if runner.stream else None
+            (lambda ctx, events: pieces.relay(ctx, with_tools(events))) if runner.stream else None
         )
 
     def get_wrapper_toolset(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any] | None:

@@ -66,7 +66,7 @@ def agent_loop(
         retry: The `Retry` of each model request. Default: one attempt.
         timeout: For each attempt at a request. Default: 300 seconds.
         breaker: Replaces the breaker that each endpoint has by default.
-        rate: A `Rate`, which spaces the requests over all workers. Default: none.
+        rate: A `Rate`, which limits the requests or their tokens over all workers. Default: none.
     """
     runner = runner_of(agent, name, "Loop", stream, breaker)
     from pydantic_ai import DeferredToolRequests

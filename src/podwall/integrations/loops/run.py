@@ -28,10 +28,11 @@ from podwall.integrations.loops.steps import Definition
 from podwall.integrations.models import call_optional
 from podwall.integrations.models.faults import translate
 from podwall.integrations.models.meter import Metering
+from podwall.integrations.models.pieces import Pieces
 from podwall.work.calls.faults import Fault
 from podwall.work.orchestrators.agent import AgentExecution
 
-_OWN_LIMIT = "podwall_own_limit"
+_OWN_LIMIT, _CUT_AT = "podwall_own_limit", "podwall_cut_at"
 _WAS_DICT = "podwall_dict"  # of a tool call, whose arguments are sealed as text
 _REQUIRED = ("content", "args")  # of a part, even where they are null
 
@@ -175,12 +176,15 @@ class AgentRun:
         if others := self.other_tools.keys() & {call["tool_name"] for call in calls}:
             reply[OTHER_TOOLS] = {name: self.other_tools[name] for name in others}
         if reply.get("finish_reason") == "length":
-            reply[_OWN_LIMIT] = self.metering.own_limit
+            reply |= {_OWN_LIMIT: self.metering.own_limit, _CUT_AT: self.metering.cut_at}
+            if self.loop.runner.stream and self.metering.own_limit is None:
+                Pieces(self.loop.runner.name).withdraw_reply()
 
     def _restore_reply(self, reply: dict[str, Any]) -> None:
         """Take out again what `_prepare_reply` has added."""
         self.metering.own_limit = reply.pop(_OWN_LIMIT, None)
         reply.pop(OTHER_TOOLS, None)
+        self.metering.cut_at = reply.pop(_CUT_AT, None)
         for part in reply["parts"]:
             if part.pop(_WAS_DICT, False):
                 part["args"] = json.loads(part["args"])

@@ -9,7 +9,7 @@ from podwall.base.extras import needs_extra
 from podwall.define.contracts import Contract
 from podwall.define.functions import Function, inputs_of, positional_count
 from podwall.define.pod_code import Member, member_of
-from podwall.define.policies import Breaker, Retry, check_name
+from podwall.define.policies import Breaker, Rate, Retry, check_name
 from podwall.define.positions import Position, Transcript
 from podwall.define.stage import Stage, StageOptions, stage_of
 from podwall.integrations.metering import refuse_irreversible
@@ -44,7 +44,7 @@ def agent_stage(
 ) -> Stage[R, *Ts]:
     """Make a stage of a pydantic-ai agent. It takes what `prompt` takes, and gives the output.
 
-    Each request first reserves its worst case from the run's tokens. A retry or a crash runs the
+    Each request first reserves its worst case from the run's budget. A retry or a crash runs the
     agent again from its prompt, tools included. So this is for an agent that only reads and
     answers. For one that acts, use `agent_loop`.
 
@@ -86,6 +86,7 @@ def agent_member(
     stream: bool = False,
     retry: Retry | None = None,
     breaker: Breaker | None = None,
+    rate: Rate | None = None,
 ) -> Member:
     """Make a pod's member of a pydantic-ai agent. Its requests draw on the pod's budget.
 
@@ -99,6 +100,7 @@ def agent_member(
         deps: A function of the case that returns the agent's `deps`. Default: none.
         stream: Report text and tool calls as progress in `Runtime.events`. Default: False.
         retry: The `Retry` of each turn. Default: one attempt, whose failure rejects the debate.
+        rate: A `Rate` for its turns, or its requests' tokens. Waiting uses the pod's seconds.
         breaker: Replaces the breaker that each endpoint has by default.
     """
     runner = runner_of(agent, name, "Member", stream, breaker)
@@ -120,7 +122,13 @@ def agent_member(
         return await runner.run(asked, agent_deps, breaker, instructions=_RULES, output_type=output)
 
     return member_of(
-        runner.name, take_turn, prompt, Any if unset else runner.output, retry, runner.has_tools
+        runner.name,
+        take_turn,
+        prompt,
+        Any if unset else runner.output,
+        retry,
+        runner.has_tools,
+        rate,
     )
 
 

@@ -1,41 +1,41 @@
-"""Wraps an agent's model: each request reserves tokens, gets an output limit, and is sent once.
+"""Wraps an agent's model: each request is reserved, gets an output limit, and is sent once.
 
 pydantic-ai's own `UsageLimits` are checked after the tokens are spent, so they enforce no cap.
 """
 
-from collections.abc import AsyncGenerator
-from contextlib import asynccontextmanager
-from copy import copy
+import asyncio
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field
-from typing import Any, cast
+from typing import Any, TypeVar
 
-from pydantic_ai import ModelRetry, RunContext
+import anyio
+from pydantic_ai import ModelRetry, RetryModelRequest, RunContext
 from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering
-from pydantic_ai.exceptions import ModelConnectionError
-from pydantic_ai.messages import ModelMessage, ModelRequest, ModelResponse, is_multi_modal_content
+from pydantic_ai.exceptions import (
+    ModelAPIError,
+    ModelConnectionError,
+    ModelHTTPError,
+    ModelRequestRejectedError,
+)
+from pydantic_ai.messages import ModelMessage, ModelResponse
 from pydantic_ai.models import Model, ModelRequestContext, ModelRequestParameters, StreamedResponse
-from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.settings import ModelSettings
 
-from podwall.integrations.metering import (
-    DEFAULT_OUTPUT,
-    PER_FILE,
-    breaker_of,
-    call_of,
-    piece_bound,
-    prompt_bound,
-    record_usage,
-    through_breaker,
-    token_budget,
-)
-from podwall.integrations.models.faults import BreakerOpen, cost_nothing, is_outage
+from podwall.integrations import metering, replies
+from podwall.integrations.limit_fields import NEW, OLD, LimitFields
+from podwall.integrations.models import bounds, views
+from podwall.integrations.models.faults import BreakerOpen, is_outage, verdict_of
+from podwall.integrations.models.pieces import Pieces
 from podwall.work.calls.faults import Fault
+from podwall.work.prices import Counts, ModelName
 
-_LEAST_OUTPUT = 16  # providers refuse or ignore a smaller limit
-_RAW_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")  # in `extra_body`
-_CONTENT = ("content", "args", "tool_name", "tool_call_id", "signature")  # of a message's part
-_COUNT_THE_TOTAL = "openai_chat_completion_tokens_omit_reasoning"
+T = TypeVar("T")
+Send = Callable[[Model, ModelSettings], Awaitable[T]]
+
+_TAKES_NEW = "openai_chat_supports_max_completion_tokens"
+_CANCEL_SECONDS = 5.0
 
 
 @dataclass
@@ -43,9 +43,12 @@ class Metering(AbstractCapability[Any]):
     """Adds the wrapper to one run of an agent. It relies on that run's requests being serial."""
 
     by_endpoint: bool = True
+    pieces: Pieces | None = None
+    # Of the latest request. An agent loop seals both with a reply that was cut off.
     own_limit: int | None = None  # the user's output limit, unless the budget lowered it
-    # By each part's id: the part, its content and its bound. Every request has all earlier parts.
-    bounds: dict[int, tuple[object, object, int]] = field(default_factory=dict)
+    cut_at: int | None = None  # our output limit, if it cut the reply off
+    highest_cut: int = 0  # so that later requests do not pay to find that out again
+    prompt: bounds.PromptBound = field(default_factory=bounds.PromptBound)
 
     def get_ordering(self) -> CapabilityOrdering:
         return CapabilityOrdering(position="innermost")
@@ -60,26 +63,50 @@ class Metering(AbstractCapability[Any]):
         is_text = request_context.model_request_parameters.output_mode == "text"
         limit = self.own_limit
         as_asked = limit is not None and not 0 < response.usage.output_tokens < limit
-        if response.finish_reason == "length" and not (is_text and as_asked):
+        if response.finish_reason != "length" or (is_text and as_asked):
+            if self.pieces:
+                self.pieces.keep_reply()
+            return response
+        if self.pieces:
+            self.pieces.withdraw_reply()
+        if self.cut_at is None:
             raise ModelRetry("The reply was cut off at the token limit. Give a shorter one.")
-        return response
+        self.highest_cut = max(self.highest_cut, self.cut_at)
+        raise RetryModelRequest
 
 
 @dataclass
 class _Request:
+    model: Model
     settings: ModelSettings
+    limit_fields: LimitFields | None = None  # where the server's taste is not known
     response: ModelResponse | None = None
+
+    async def send(self, send: Send[T]) -> T:
+        choice = self.limit_fields
+        if choice is None:
+            return await send(self.model, self.settings)
+        while True:
+            settings = self.settings.copy()
+            if len(choice.fields) > 1:
+                settings["extra_body"] = bounds.extra_body(settings) | {OLD: settings["max_tokens"]}
+            model = views.with_profile(self.model, **{_TAKES_NEW: NEW in choice.fields})
+            try:
+                result = await send(model, settings)
+            except ModelHTTPError as error:
+                if not choice.change_after(error.status_code, error.body):
+                    raise
+            else:
+                choice.taken()
+                return result
 
 
 class _Metered(WrapperModel):
-    def __init__(self, wrapped: Model, metering: Metering) -> None:
+    def __init__(self, wrapped: Model, run: Metering) -> None:
         super().__init__(wrapped)
-        self._chain = _metered_chain(wrapped, metering)
-        self._metering = metering
-        if self._chain is None:
-            # Some endpoints count reasoning only in `total_tokens`, which pydantic-ai drops.
-            # This setting adds any such excess to the output tokens.
-            cast(dict[str, Any], wrapped.profile)[_COUNT_THE_TOTAL] = True
+        self._run = run
+        # A FallbackModel sends several requests as one, so its models are metered in its place.
+        self._chain = views.with_each_fallback(wrapped, lambda link: _Metered(link, run))
 
     async def request(
         self,
@@ -90,9 +117,24 @@ class _Metered(WrapperModel):
         parameters = model_request_parameters
         if self._chain is not None:
             return await self._chain.request(messages, model_settings, parameters)
-        async with self._reserved(messages, model_settings, parameters) as request:
-            request.response = await self.wrapped.request(messages, request.settings, parameters)
-            return request.response
+
+        async def send(model: Model, settings: ModelSettings) -> ModelResponse:
+            response = await model.request(messages, settings, parameters)
+            try:  # polled here, so that the job is one request under one reservation
+                while _is_background_job(response):
+                    await asyncio.sleep(model.continuation_delay(response) or 0)
+                    response = await model.request([*messages, response], settings, parameters)
+            except BaseException as error:
+                with suppress(Exception), anyio.move_on_after(_CANCEL_SECONDS, shield=True):
+                    await model.cancel_suspended_response(response)
+                if isinstance(error, ModelAPIError):
+                    error.in_stream = True  # the job has begun, and so is not free
+                raise
+            return response
+
+        async with self._metered(messages, model_settings, parameters) as request:
+            request.response = await request.send(send)
+        return request.response
 
     @asynccontextmanager
     async def request_stream(
@@ -108,131 +150,101 @@ class _Metered(WrapperModel):
             async with opening as stream:
                 yield stream
             return
-        async with self._reserved(messages, model_settings, parameters) as request:
-            settings = request.settings
-            opening = self.wrapped.request_stream(messages, settings, parameters, run_context)
-            async with opening as stream:
-                yield stream
+
+        def send(model: Model, settings: ModelSettings) -> Awaitable[StreamedResponse]:
+            opening = model.request_stream(messages, settings, parameters, run_context)
+            return stack.enter_async_context(opening)
+
+        async with self._metered(messages, model_settings, parameters) as request:
+            async with AsyncExitStack() as stack:
+                yield (stream := await request.send(send))
             request.response = stream.get()
             if request.response.state == "incomplete":  # the agent would take it for a whole one
                 message = "The stream ended before the reply did."
-                raise ModelConnectionError(
-                    model_name=self.model_name, message=message, phase="read"
-                )
+                raise ModelConnectionError(self.model_name, message, phase="read")
 
     @asynccontextmanager
-    async def _reserved(
+    async def _metered(
         self,
         messages: list[ModelMessage],
         settings: ModelSettings | None,
         parameters: ModelRequestParameters,
     ) -> AsyncGenerator[_Request]:
-        request, budget = _Request({**(settings or {}), "max_retries": 0}), token_budget()
-        limit = self._metering.own_limit = _limit_of(self.wrapped, settings)
-        if budget is None:
+        model, run, budget = self.wrapped, self._run, metering.token_budget()
+        if _speaks_chat_completions(model):
+            # Some endpoints count reasoning only in `total_tokens`, which pydantic-ai drops.
+            model = views.with_profile(model, openai_chat_completion_tokens_omit_reasoning=True)
+        request = _Request(model, {**(settings or {}), "max_retries": 0})
+        in_effect, prepared = self.wrapped.prepare_request(settings, parameters)
+        limit = bounds.output_limit(self.wrapped, in_effect or {}, prepared)
+        run.own_limit = limit.own
+        # A stream that takes up a job again was charged in full when it broke off.
+        if budget is None or any(map(_is_background_job, messages[-1:])):
+            run.cut_at = None
             yield request
-            return
-        prepared = self.wrapped.prepare_request(settings, parameters)[1]
-        prompt = _history_bound(messages, self._metering) + _request_bound(messages, prepared)
-        output = limit or DEFAULT_OUTPUT
-        breaker = breaker_of(self.model_name, self.base_url) if self._metering.by_endpoint else None
-        reservation = budget.reserve(prompt + output, at_least=prompt + _LEAST_OUTPUT)
-        breaker_call = call_of(breaker, after=reservation)
-        async with reservation:
-            if budget.is_capped:
-                room = reservation.tokens - prompt
-                _clamp(self.wrapped, request.settings, room)
-                self._metering.own_limit = limit if room == limit else None
-            sent = False
+        else:
+            variant = metering.variant_of(in_effect or {})
+            name = ModelName(self.model_name, self.system, self.base_url, variant)
+            prompt = run.prompt.of(messages, prepared)
+            meter = metering.Meter(budget, name, prompt, limit, run.cut_at or 0, run.highest_cut)
+            async with self._reserved(meter):
+                if budget.is_capped:
+                    self._limit(request, in_effect or {}, meter.room)
+                    run.own_limit = limit.own if meter.room == limit.own else None
+                yield request
+                assert request.response is not None
+                meter.replied(_counts_of(request.response))
+            is_ours = request.response.finish_reason == "length" and meter.has_cut_the_reply()
+            run.cut_at = meter.room if is_ours else None
+        verdict = replies.of_finish(request.response and request.response.finish_reason)
+        if verdict and verdict.is_final:  # pydantic-ai would take what came before for an answer
+            raise ModelRequestRejectedError(self.model_name, f"{verdict.cause}.")
+
+    @asynccontextmanager
+    async def _reserved(self, meter: metering.Meter) -> AsyncGenerator[None]:
+        by_endpoint, sent = self._run.by_endpoint, False
+        breaker = metering.breaker_of(self.model_name, self.base_url) if by_endpoint else None
+        breaker_call = metering.call_of(breaker, after=meter.reservation)
+        async with meter.reservation:
             try:
-                async with through_breaker(breaker_call, is_outage):
+                async with metering.through_breaker(breaker_call, is_outage):
                     sent = True
-                    yield request
+                    yield
             except BaseException as error:
-                if not sent or cost_nothing(error):
-                    reservation.used(0)
+                meter.failed(verdict_of(error) if sent else replies.UNREACHABLE)
                 if not sent and isinstance(error, Fault):
                     raise BreakerOpen(self.model_name, error.message) from None
+                if self._run.cut_at and isinstance(error, ModelRequestRejectedError):
+                    error.add_note(meter.why_raised())
                 raise
-            if request.response and (tokens := _tokens_of(request.response)) is not None:
-                reservation.used(tokens)
-                sent_in = request.response.usage.input_tokens
-                record_usage(reservation, self.model_name, self.system, sent_in, tokens - sent_in)
+
+    def _limit(self, request: _Request, in_effect: Any, room: int) -> None:
+        request.settings |= bounds.limited(in_effect, room)
+        # The plain OpenAI provider is also how people reach any other server of that protocol.
+        is_plain = self.system == "openai" and _TAKES_NEW not in self.profile
+        if is_plain and _speaks_chat_completions(self) and not bounds.has_raw_limit(in_effect):
+            request.limit_fields = LimitFields(self.base_url or "", self.model_name, (NEW, OLD))
 
 
-def _history_bound(messages: list[ModelMessage], metering: Metering) -> int:
-    """The most tokens that the provider can count for these messages."""
-    earlier, bounds, total = metering.bounds, {}, 0
-    for message in messages:
-        for part in message.parts:
-            known, content = earlier.get(id(part)), getattr(part, "content", None)
-            if known is None or known[1] is not content:  # a history processor may replace it
-                known = part, content, _part_bound(part)
-            bounds[id(part)] = known
-            total += known[2]
-    metering.bounds = bounds
-    return total
+def _speaks_chat_completions(model: Model) -> bool:
+    """By name, since the module takes long to import and needs OpenAI's client."""
+    return any(kind.__name__ == "OpenAIChatModel" for kind in type(views.innermost(model)).__mro__)
 
 
-def _part_bound(part: object) -> int:
-    values = [value for name in _CONTENT if (value := getattr(part, name, None)) is not None]
-    items = [i for value in values for i in (value if isinstance(value, list) else [value])]
-    texts = [item for item in items if not is_multi_modal_content(item)]
-    return piece_bound(texts) + PER_FILE * (len(items) - len(texts))
+def _is_background_job(message: ModelMessage) -> bool:
+    if not isinstance(message, ModelResponse) or message.state != "suspended":
+        return False
+    return bool((message.provider_details or {}).get("background"))
 
 
-def _request_bound(messages: list[ModelMessage], parameters: ModelRequestParameters) -> int:
-    """The most tokens that the provider can count for the rest of the prompt."""
-    pieces: list[object] = []
-    if parameters.instruction_parts is not None:
-        pieces += [part.content for part in parameters.instruction_parts]
-    else:
-        pieces += [m.instructions for m in messages[-1:] if isinstance(m, ModelRequest)]
-    tools = [*parameters.function_tools, *parameters.output_tools]
-    pieces += [(tool.name, tool.description, tool.parameters_json_schema) for tool in tools]
-    if parameters.output_object is not None:
-        pieces.append(parameters.output_object)
-    return prompt_bound(pieces, tools=bool(tools))
-
-
-def _limit_of(model: Model, settings: ModelSettings | None) -> int | None:
-    body = _extra_body(model, settings)
-    limits = [body.get(key) for key in _RAW_LIMITS]
-    limits += [given.get("max_tokens") for given in (settings, model.settings) if given]
-    return next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
-
-
-def _clamp(model: Model, settings: ModelSettings, limit: int) -> None:
-    settings["max_tokens"] = limit
-    if body := _extra_body(model, settings):
-        settings["extra_body"] = body | {key: limit for key in _RAW_LIMITS if key in body}
-
-
-def _extra_body(model: Model, settings: ModelSettings | None) -> dict[str, Any]:
-    """The raw fields that the client merges into its request, which may hold an output limit."""
-    body = {**(model.settings or {}), **(settings or {})}.get("extra_body")
-    return body if isinstance(body, dict) else {}
-
-
-def _tokens_of(response: ModelResponse) -> int | None:
-    """The tokens used, or None without a final count. A count of 0 is treated as missing."""
-    if response.state not in ("complete", "suspended"):
+def _counts_of(response: ModelResponse) -> Counts | None:
+    """None without a final count. A count of 0 is treated as missing."""
+    usage, details = response.usage, response.provider_details or {}
+    if response.state not in ("complete", "suspended") or _is_background_job(response):
         return None
-    usage = response.usage
-    least = 1 if response.parts else 0
-    if usage.unmeasured_requests or usage.input_tokens <= 0 or usage.output_tokens < least:
+    if usage.unmeasured_requests or (response.parts and usage.output_tokens < 1):
         return None
-    return usage.input_tokens + usage.output_tokens
-
-
-def _metered_chain(model: Model, metering: Metering) -> Model | None:
-    """A FallbackModel sends several requests as one, so its models are metered in its place."""
-    if isinstance(model, FallbackModel):
-        chain = copy(model)
-        chain.models = [_Metered(link, metering) for link in model.models]
-        return chain
-    if isinstance(model, WrapperModel) and (inner := _metered_chain(model.wrapped, metering)):
-        wrapper = copy(model)
-        wrapper.wrapped = inner
-        return wrapper
-    return None
+    parts = {name: n for name, n in vars(usage).items() if isinstance(n, int | float) and n}
+    served = {name: value for name, value in details.items() if isinstance(value, str)}
+    totals = usage.input_tokens, usage.output_tokens
+    return Counts(*totals, parts, served, response.model_name, usage.cost)

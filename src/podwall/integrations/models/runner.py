@@ -3,33 +3,22 @@
 import asyncio
 import inspect
 import logging
-import time
-from collections.abc import AsyncIterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from pydantic_ai import DeferredToolRequests, RunContext
+from pydantic_ai import DeferredToolRequests
 from pydantic_ai.agent import AbstractAgent
-from pydantic_ai.messages import (
-    AgentStreamEvent,
-    FunctionToolCallEvent,
-    PartDeltaEvent,
-    PartStartEvent,
-    TextPart,
-    TextPartDelta,
-)
 from pydantic_ai.output import NativeOutput, PromptedOutput, TextOutput, ToolOutput
 from pydantic_ai.toolsets import FunctionToolset
 
 from podwall.base.errors import CutShort
 from podwall.define.annotations import NoneType, union
-from podwall.define.context import CURRENT
 from podwall.define.functions import hints_of
 from podwall.define.policies import Breaker
 from podwall.integrations.metering import call_of, through_breaker, token_budget
 from podwall.integrations.models.faults import is_outage, translate
 from podwall.integrations.models.meter import Metering
-
-_PAUSE = 0.25  # between two pieces of streamed text, since each is an event in the ledger
+from podwall.integrations.models.pieces import Pieces
 
 _log = logging.getLogger("podwall")
 
@@ -68,13 +57,14 @@ class Runner:
         return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, loop))
 
     async def _run(self, prompt: Any, deps: Any, breaker: Breaker | None, options: Any) -> Any:
+        pieces = Pieces(self.name) if self.stream else None
         try:
             async with through_breaker(call_of(breaker), is_outage):
                 result = await self.agent.run(
                     prompt,
                     deps=deps,
-                    capabilities=[Metering(by_endpoint=self.by_endpoint)],
-                    event_stream_handler=self.relay if self.stream else None,
+                    capabilities=[Metering(by_endpoint=self.by_endpoint, pieces=pieces)],
+                    event_stream_handler=pieces.relay if pieces else None,
                     infer_name=False,
                     **options,
                 )
@@ -90,26 +80,6 @@ class Runner:
                 result.output.approvals[0].tool_name,
             )
         return result.output
-
-    async def relay(self, _: RunContext[Any], events: AsyncIterable[AgentStreamEvent]) -> None:
-        text, sent_at = "", 0.0
-        async for event in events:
-            match event:
-                case PartStartEvent(part=TextPart(content=piece)):
-                    text += piece
-                case PartDeltaEvent(delta=TextPartDelta(content_delta=piece)):
-                    text += piece
-                case FunctionToolCallEvent():
-                    self.send_progress(tool=event.part.tool_name)
-            if text and time.monotonic() >= sent_at + _PAUSE:
-                self.send_progress(text=text)
-                text, sent_at = "", time.monotonic()
-        if text:
-            self.send_progress(text=text)
-
-    def send_progress(self, **data: str) -> None:
-        if current := CURRENT.get(None):
-            current.progress({"agent": self.name, "attempt": current.attempt, **data})
 
 
 def annotation_of(spec: Any) -> Any:

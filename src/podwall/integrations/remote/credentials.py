@@ -8,7 +8,8 @@ from contextlib import suppress
 import httpx
 
 from podwall.base.errors import Fatal
-from podwall.integrations.remote.http import Credential, ServiceError, address, send
+from podwall.integrations.remote.http import Credential, address, send
+from podwall.work.calls.faults import ProviderError
 
 _RENEW_EARLY = 60.0
 _NO_TOKEN = "The workspace's sign-in gave no access token with a lifetime."
@@ -74,7 +75,7 @@ async def _service_principal(url: httpx.URL) -> Credential:
         "The workspace's sign-in", "POST", issuer, client, data=form, read_timeout=30
     )
     if 200 <= reply.status < 300 and not reply.field("access_token"):
-        raise ServiceError(_NO_TOKEN)  # without the body, which may hold one in another form
+        raise ProviderError(_NO_TOKEN)  # without the body, which may hold one in another form
     match reply.json():
         case {"access_token": str(token), "expires_in": int(lifetime) | float(lifetime)}:
             issued = Credential(f"Bearer {token}", (token,), "Check the principal's grants.")

@@ -9,9 +9,11 @@ from typing import Any
 
 import httpx
 
-from podwall.base.errors import CutShort, Fatal, PodwallError
+from podwall.base.errors import Fatal, PodwallError
 from podwall.core.limits import PAYLOAD_BYTES
-from podwall.integrations.throttling import Throttled, asked_delay, is_transient
+from podwall.integrations import replies
+from podwall.integrations.throttling import retry_after_in
+from podwall.work.calls.faults import ProviderError
 
 _SHOWN = 600
 # Only these prove that nothing happened. A 400 can come from a model that ran, and a redirect
@@ -21,11 +23,7 @@ _CONNECT_TIMEOUT = 10.0
 _POOLS: dict[asyncio.AbstractEventLoop, tuple[httpx.AsyncClient, object]] = {}
 
 
-class ServiceError(PodwallError):
-    """The other side failed, so another attempt may succeed."""
-
-
-class UnreachableError(ServiceError):
+class UnreachableError(ProviderError):
     """Nothing was sent."""
 
 
@@ -48,7 +46,7 @@ class Reply:
     who: str
     status: int
     body: bytes = field(repr=False)
-    retry_after: str | None
+    retry_after: str | float | None
     credential: Credential
 
     def json(self, loads: Callable[[bytes], Any] = json.loads) -> Any:
@@ -60,8 +58,13 @@ class Reply:
         except (ValueError, RecursionError):
             raise self.unexpected("no JSON") from None
 
-    def unexpected(self, what: str) -> ServiceError:
-        return ServiceError(f"{self.who} answered with {what}: {self._excerpt()}")
+    @property
+    def verdict(self) -> replies.Verdict:
+        """Of a reply that is no success."""
+        return replies.of_status(self.status, self.body.decode(errors="replace"), self.retry_after)
+
+    def unexpected(self, what: str) -> ProviderError:
+        return ProviderError(f"{self.who} answered with {what}: {self._excerpt()}")
 
     def field(self, name: str) -> str:
         """A field of an error's body."""
@@ -74,13 +77,12 @@ class Reply:
         # MLflow's scoring server answers 400 for a model that raised, and then adds its traceback.
         if self.status == 400 and (trace := self.field("stack_trace").strip()):
             cause = self.credential.hide(trace).splitlines()[-1]
-            return ServiceError(f"{self.who} failed in its model: {cause:.{_SHOWN}}")
-        if not is_transient(self.status):
+            return ProviderError(f"{self.who} failed in its model: {cause:.{_SHOWN}}")
+        verdict = self.verdict
+        if verdict.is_final and self.status in _NOT_DONE_STATUSES:
             advice = self.credential.advice if self.status in (401, 403) else ""
-            kind = Fatal if self.status in _NOT_DONE_STATUSES else CutShort
-            return kind(f"{message} {advice}".strip())
-        delay = asked_delay(self.retry_after, self.body.decode(errors="replace"))
-        return ServiceError(message) if delay is None else Throttled(delay, message)
+            return Fatal(f"{message} {advice}".strip())
+        return verdict.error(message)
 
     def _excerpt(self) -> str:
         text = self.body.decode(errors="replace")
@@ -120,14 +122,14 @@ async def send(
             async for part in got.aiter_bytes():
                 body += part
                 if len(body) > PAYLOAD_BYTES:
-                    raise ServiceError(f"{who} answered with more than the limit of 16 MiB.")
+                    raise ProviderError(f"{who} answered with more than the limit of 16 MiB.")
     except httpx.HTTPError as error:
         cause = credential.hide(str(error)) or type(error).__name__
         if isinstance(error, httpx.ConnectError | httpx.ConnectTimeout):
             place = url.netloc.decode()
             raise UnreachableError(f"{who} cannot be reached at {place}: {cause}") from None
-        raise ServiceError(f"{who} gave no whole answer: {cause}") from None
-    return Reply(who, got.status_code, bytes(body), got.headers.get("retry-after"), credential)
+        raise ProviderError(f"{who} gave no whole answer: {cause}") from None
+    return Reply(who, got.status_code, bytes(body), retry_after_in(got.headers), credential)
 
 
 async def _client() -> httpx.AsyncClient:

@@ -9,9 +9,10 @@ from urllib.parse import quote
 
 import httpx
 
-from podwall.base.errors import Fatal, InputError, RetryAfter
+from podwall.base.errors import Fatal, InputError
 from podwall.integrations.remote.credentials import bearer, credential_for, workspace
-from podwall.integrations.remote.http import Credential, Reply, ServiceError, address, send
+from podwall.integrations.remote.http import Credential, Reply, address, send
+from podwall.work.calls.faults import ProviderError
 
 JsonObject = dict[str, Any]
 
@@ -63,7 +64,7 @@ class Catalog:
             if not (token := page.get("next_page_token")):
                 return
             if token in tokens:
-                raise ServiceError(f"{_WHO} gave the same page of functions twice.")
+                raise ProviderError(f"{_WHO} gave the same page of functions twice.")
             tokens.add(token)
             query["page_token"] = token
 
@@ -81,12 +82,10 @@ class Catalog:
         for pause in self._pauses:
             try:
                 return await once()
-            except ServiceError:
-                await asyncio.sleep(pause)
-            except RetryAfter as asked:
-                if asked.seconds > _LONGEST_PAUSE:
+            except ProviderError as error:
+                if isinstance(error, Fatal) or (error.delay or 0) > _LONGEST_PAUSE:
                     raise
-                await asyncio.sleep(asked.seconds)
+                await asyncio.sleep(max(pause, error.delay or 0))
         return await once()
 
     async def _credential(self, url: httpx.URL) -> Credential:

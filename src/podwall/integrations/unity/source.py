@@ -17,9 +17,9 @@ from pydantic_core import to_json
 
 from podwall.base.errors import ContractError, CutShort
 from podwall.core.limits import PAYLOAD_BYTES
-from podwall.integrations.remote.http import ServiceError
 from podwall.integrations.unity.signatures import FunctionDefinition
 from podwall.integrations.unity.translation import query_of
+from podwall.work.calls.faults import ProviderError
 
 _CHILD = Path(__file__).with_name("child.py")
 _INHERITED = ("PATH", "LANG", "LC_ALL", "LD_LIBRARY_PATH", "SYSTEMROOT")  # and so no secrets
@@ -52,8 +52,8 @@ async def run(who: str, definition: FunctionDefinition, arguments: dict[str, Any
             case {"value": value}:
                 return value
             case {"error": error}:
-                raise ServiceError(f"{who} raised {error:.600}")
-    raise ServiceError(f"{who} gave no result: its process ended with {code}.")
+                raise ProviderError(f"{who} raised {error:.600}")
+    raise ProviderError(f"{who} gave no result: its process ended with {code}.")
 
 
 async def _in_a_child(job: bytes, folder: str) -> tuple[bytes, int]:

@@ -1,7 +1,7 @@
 """Registering the exported Delta tables as external tables."""
 
 from podwall.base.errors import ConflictError
-from podwall.integrations.delta.rows import COLUMNS, Column
+from podwall.integrations.delta.rows import COLUMNS, DOLLARS, Column
 from podwall.integrations.delta.tables import PROPERTIES, Tables, field_of
 from podwall.integrations.unity.catalog import Catalog, JsonObject, parts_of
 
@@ -9,6 +9,7 @@ _TYPE_NAMES = {
     "string": "STRING",
     "bigint": "LONG",
     "timestamp": "TIMESTAMP",
+    DOLLARS: "DECIMAL",
     "array<bigint>": "ARRAY",
 }
 
@@ -56,4 +57,4 @@ def _described(column: Column, position: int) -> JsonObject:
         "type_json": field_of(column).to_json(),
         "nullable": True,
         "comment": column.comment,
-    }
+    } | ({"type_precision": 38, "type_scale": 12} if column.type == DOLLARS else {})

@@ -11,8 +11,9 @@ from pydantic_core import to_json, to_jsonable_python
 
 from podwall.base.errors import CutShort, Fatal, PodwallError
 from podwall.integrations.remote.credentials import credential_for, workspace
-from podwall.integrations.remote.http import Reply, ServiceError, send
+from podwall.integrations.remote.http import Reply, send
 from podwall.integrations.unity.signatures import FunctionDefinition, quoted
+from podwall.work.calls.faults import ProviderError
 
 _POLL, _CANCEL_TIMEOUT = 1.0, 2.0
 _AS_JSON = (  # by default, to_json drops NULLs and microseconds
@@ -80,7 +81,7 @@ async def run(
             cause = reply.credential.hide((status.get("error") or {}).get("message") or "")
             message = f"{who} ended as {state} on the warehouse: {cause or 'no cause given':.600}"
             is_permanent = (status.get("sql_state") or "").startswith(_PERMANENT_STATES)
-            raise CutShort(message) if is_permanent else ServiceError(message)
+            raise CutShort(message) if is_permanent else ProviderError(message)
     raise reply.unexpected("no result")
 
 

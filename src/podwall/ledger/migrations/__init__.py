@@ -1,12 +1,14 @@
 """Bringing a database to today's schema. Alembic is slow to import, so only an upgrade loads it."""
 
+import time
 from pathlib import Path
 
 from sqlalchemy import Column, Connection, MetaData, String, Table, inspect, select
 
 from podwall.base.errors import LedgerError
-from podwall.ledger import triggers
+from podwall.ledger import costs, triggers
 from podwall.ledger.schema import metadata
+from podwall.ledger.sql import Tx
 
 REVISIONS = ("0001", "0002")
 VERSION_TABLE = Table(
@@ -35,6 +37,7 @@ def upgrade(connection: Connection) -> None:
     settings.set_main_option("script_location", str(Path(__file__).parent).replace("%", "%%"))
     triggers.remove(connection)
     command.upgrade(settings, "head")
+    costs.fill_from_events(Tx(connection.connection.cursor(), connection.dialect, time.time, None))
     triggers.install(connection)
 
 

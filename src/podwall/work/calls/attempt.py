@@ -28,12 +28,14 @@ from podwall.ledger.writer import Write
 from podwall.work.budgets import TokenBudget
 from podwall.work.calls.faults import Fault, Stopped, fault_of
 from podwall.work.calls.invocation import Invocation
+from podwall.work.limits.rates import Stopwatch
 from podwall.work.outside_values import as_json
 from podwall.work.programs import Code
 from podwall.work.worker_context import WorkerContext
 
 OVERRUN_GRACE = 10.0  # seconds past its timeout, after which an attempt makes its run stuck
 _CANCEL_GRACE = 1.0
+_LEAST_EXTENSION = 0.05
 _MIN_COMPENSATION_TIMEOUT = 30.0
 
 
@@ -60,6 +62,7 @@ class Attempt:
         self.author = worker.author(code)
         self.called = False  # a user's function has been entered
         self.interrupted = False
+        self.rate_wait = Stopwatch()  # for a rate's tokens, which is no part of the timeout
         self.invocations: set[Invocation] = set()  # the user's functions that are under way
         self.record_updates: Counter[tuple[str, str]] = Counter()
         self.other_records: RecordKeeper | None = None  # a replay's, in place of the ledger's
@@ -144,7 +147,10 @@ class Attempt:
             self.called = True
             invocation = Invocation(fn, arguments, self.context(), known_async=known_async)
             self.invocations.add(invocation)
-            in_time = await invocation.wait(timeout)
+            in_time, excused = await invocation.wait(timeout), 0.0
+            while not in_time and (waited := self.rate_wait.seconds) > excused:
+                in_time = await invocation.wait(max(waited - excused, _LEAST_EXTENSION))
+                excused = waited
         if not in_time:
             await self._after_timeout(invocation)
         self.invocations.discard(invocation)

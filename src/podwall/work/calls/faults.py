@@ -6,7 +6,16 @@ import re
 import traceback
 from pathlib import Path
 
-from podwall.base.errors import BudgetError, ContractError, CutShort, Fatal, LimitError, RetryAfter
+from podwall.base.errors import (
+    BudgetError,
+    ContractError,
+    CutShort,
+    Fatal,
+    LimitError,
+    PodwallError,
+    RetryAfter,
+)
+from podwall.core.events import Trouble
 from podwall.core.values import ErrorKind
 from podwall.define.usercode import is_from_signal, shown
 from podwall.work.calls.subtasks import SubtaskExit
@@ -33,10 +42,11 @@ class Fault(Exception):
         retry_after: float | None = None,
         trace: str | None = None,
         expected: bool = False,
+        trouble: Trouble | None = None,
     ) -> None:
         super().__init__(message)
         self.kind, self.message = kind, storable(_masked(message), _MESSAGE_LENGTH)
-        self.fatal, self.retry_after = fatal, retry_after
+        self.fatal, self.retry_after, self.trouble = fatal, retry_after, trouble
         self.trace = trace and storable(_masked(trace), _TRACEBACK_LENGTH)
         self.expected = expected  # raised on purpose, so its traceback shows no bug
 
@@ -46,6 +56,14 @@ class Fault(Exception):
             level = logging.INFO if self.expected else logging.WARNING
             trace = self.trace.rstrip()
             _log.log(level, "%s raised in attempt %d of run %r:\n%s", who, attempt, run_id, trace)
+
+
+class ProviderError(PodwallError):
+    """A reply that is no result, as `integrations/replies.py` has classified it."""
+
+    def __init__(self, message: str, trouble: Trouble = Trouble.DOWN, delay: float | None = None):
+        super().__init__(message)
+        self.trouble, self.delay = trouble, delay
 
 
 class Stopped(Exception):
@@ -63,13 +81,21 @@ def fault_of(error: BaseException, *, irreversible: bool = False) -> Fault:
     frames[:] = [frame for frame in frames if not frame.filename.startswith(_INTERNAL_FOLDERS)]
     text, fatal = shown(error, str), isinstance(error, Fatal)
     headline = f"{type(error).__name__}: {text}".removesuffix(": ")
+    trouble, delay = (
+        None,
+        getattr(error, "seconds", None) if isinstance(error, RetryAfter) else None,
+    )
+    if isinstance(error, ProviderError):
+        trouble, delay = error.trouble, error.delay
     return Fault(
         ErrorKind.LIMIT if isinstance(error, BudgetError) else ErrorKind.EXCEPTION,
-        text if fatal and text else headline,
+        text if (fatal or trouble) and text else headline,
         fatal=fatal and not (irreversible and isinstance(error, CutShort)),
-        retry_after=getattr(error, "seconds", None) if isinstance(error, RetryAfter) else None,
+        retry_after=delay,
         trace=_trace(error, frames, headline),
-        expected=isinstance(error, Fatal | RetryAfter) or not frames,  # or a Sandbox injected it
+        # Without frames, a Sandbox injected it.
+        expected=isinstance(error, Fatal | RetryAfter | ProviderError) or not frames,
+        trouble=trouble,
     )
 
 

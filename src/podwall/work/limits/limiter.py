@@ -31,11 +31,11 @@ class LimitedCall(Protocol):
 
 
 def is_limited(call: Call, code: Code) -> bool:
-    """Whether its stage has a rate or a concurrency."""
+    """Whether its stage limits its calls a second, or at once."""
     if call.task is not Task.STAGE:
         return False
     function = code.function(call.node)
-    return function.rate is not None or function.concurrency is not None
+    return bool(function.rate and function.rate.per_second) or function.concurrency is not None
 
 
 class CallLimiter:
@@ -43,7 +43,7 @@ class CallLimiter:
 
     def __init__(self, ledger: Ledger, clock: Clock) -> None:
         self.threads = FairSemaphore(_SYNC_CALLS)
-        self._ledger, self._rates = ledger, RateLimiter(ledger, clock)
+        self._ledger, self.rates = ledger, RateLimiter(ledger, clock)
         self._slots: defaultdict[str, list[tuple[Function, asyncio.Semaphore]]] = defaultdict(list)
         self._suspects = asyncio.Lock()
         self._active = 0
@@ -79,7 +79,7 @@ class CallLimiter:
                     defined = code.program.functions[function.name]  # the original, not an override
                     await stack.enter_async_context(self._slots_of(defined, function.concurrency))
                 if function.rate is not None:
-                    slot = self._rates.slot(function.rate, lambda: attempt.called)
+                    slot = self.rates.slot(function.rate, lambda: attempt.called)
                     await stack.enter_async_context(slot)
             if call.must_run_alone:
                 stack.callback(self._is_open.set)

@@ -240,19 +240,17 @@ class _Debate:
         return replace(state, attempts={key: list(ends) for key, ends in state.attempts.items()})
 
     def _overspend_rejection(self, tx: Tx, run: OpenRun) -> Rejection | None:
-        account = budget.overdrawn(run.state.spending.around(run.state.graph, self._step))
-        if account is None:
+        overdraft = budget.overdraft(run.state.spending.around(run.state.graph, self._step))
+        if overdraft is None:
             return None
-        detail = (
-            f"A call used more than it had reserved, and {account.name} has spent "
-            f"{account.spent:,} of its {account.cap:,} tokens."
-        )
+        detail = f"A call used more than it had reserved, and {overdraft}."
         return Rejection(Reason.BUDGET_TOKENS, detail)
 
     def _decide(self, tx: Tx, run: OpenRun, rejection: Rejection | None) -> WallDecided:
         if decided := run.state.debates[self._step].decision:
             return decided
         own, *_ = run.state.spending.around(run.state.graph, self._step)
+        cost = own.spent.plus(own.held)
         reason, detail = (storable(text, 2000) for text in rejection or ("", ""))
         event = WallDecided(
             step=self._step,
@@ -260,7 +258,8 @@ class _Debate:
             reason=reason or None,
             detail=detail,
             rounds=self._round,
-            tokens=own.spent + own.held,
+            tokens=cost.tokens,
+            dollars=cost.dollars,
         )
         if proposal := self._proposal:
             event = replace(event, digest=proposal.digest, versions=self._pod.proposal.versions)

@@ -55,7 +55,8 @@ class MemberHost:
     def __init__(
         self, attempt: Attempt, pod: PodCode, member: str, round: int, deadline: float
     ) -> None:
-        self.budget = TokenBudget(attempt, member, round)
+        self._function = attempt.code.functions[pod.part(member)]
+        self.budget = TokenBudget(attempt, member, round, self._function.rate)
         self._attempt, self._pod, self._member, self._round = attempt, pod, member, round
         self._deadline = deadline
         self._clock = attempt.worker.clock
@@ -97,8 +98,9 @@ class MemberHost:
         # Gives each turn its own idempotency keys.
         turn = f"{call.step}#{self._round}#{self._member}"
         context = Context(attempt.run_id, call.node.stage, number, call.iteration, turn, self)
-        fn = attempt.code.functions[pod.part(self._member)].fn
-        invocation = Invocation(fn, arguments, context)
+        is_called = False
+        async with attempt.worker.limiter.rates.slot(self._function.rate, lambda: is_called):
+            invocation, is_called = Invocation(self._function.fn, arguments, context), True
         try:
             await invocation.wait()
         except asyncio.CancelledError:
@@ -152,9 +154,8 @@ class MemberHost:
         reason, message = _REASONS.get(fault.kind, Reason.MEMBER_FAILED), fault.message
         if fault.fatal or number >= policy.attempts:
             return TurnFailed(**turn, reason=reason, message=message, traceback=fault.trace)
-        delay = fault.retry_after
-        if delay is None:
-            delay = jobs.backoff(policy, number, f"{self._attempt.run_id} {self._member} {number}")
+        usual = jobs.backoff(policy, number, f"{self._attempt.run_id} {self._member} {number}")
+        delay = jobs.delay_of(usual, fault.retry_after, fault.trouble)
         if tx.now + delay >= self._deadline:
             message += f" The pod's time would be up before a retry in {delay:.3g} s."
             return TurnFailed(

@@ -1,5 +1,7 @@
 """Format 2. It only adds, so no row of format 1 is rewritten."""
 
+from typing import Any
+
 from alembic import op
 from sqlalchemy import BigInteger, Column, Double, Text, text
 
@@ -36,6 +38,7 @@ def upgrade() -> None:
     )
     _add_labels()
     _add_queues()
+    _add_costs()
 
 
 def _add_labels() -> None:
@@ -95,3 +98,45 @@ def _add_queues() -> None:
 def _sparse_index(name: str, table: str, columns: list[str], *, unique: bool = False) -> None:
     where = text(f"{columns[0]} IS NOT NULL")
     op.create_index(name, table, columns, unique=unique, sqlite_where=where, postgresql_where=where)
+
+
+def _add_costs() -> None:
+    def columns(kind: Any, *names: str, key: bool = False) -> list[Column[Any]]:
+        return [
+            Column(n, kind, primary_key=key, nullable=False, autoincrement=False) for n in names
+        ]
+
+    charged = ("tokens", "microdollars", "picodollars", "unpriced")
+    op.add_column("runs", Column("usage", Text))
+    op.create_table(
+        "costs",
+        *columns(Text, "run", "stage", "model", key=True),
+        *columns(BigInteger, "hour", key=True),
+        *columns(Double, "at"),
+        *columns(Text, "pipeline", "owner"),
+        *columns(BigInteger, *charged),
+        sqlite_with_rowid=False,
+    )
+    op.create_table(
+        "cost_totals",
+        *columns(BigInteger, "hour", key=True),
+        *columns(Text, "pipeline", "owner", "stage", "model", key=True),
+        *columns(BigInteger, *charged, "pipeline_runs", "stage_runs", "model_runs"),
+        sqlite_with_rowid=False,
+    )
+    op.create_table(
+        "rate_tokens",
+        *columns(Text, "id", key=True),
+        *columns(Text, "name"),
+        *columns(BigInteger, "tokens"),
+        *columns(Double, "until"),
+    )
+    op.create_index("rate_tokens_by_name", "rate_tokens", ["name", "until"])
+    op.create_table(
+        "rate_tickets",
+        *columns(Text, "id", key=True),
+        *columns(Text, "name"),
+        *columns(BigInteger, "number"),
+        *columns(Text, "worker"),
+    )
+    op.create_index("rate_tickets_in_order", "rate_tickets", ["name", "number"])
