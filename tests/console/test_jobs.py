@@ -65,7 +65,8 @@ def count_of(office, id, kind):
 
 def dead_letter(tab, office):
     event = office.publish(f"lost {secrets.token_hex(4)}")
-    tab.goto(f"{office.address}/dead-letters?subscriber=desk.mail")
+    tab.goto(f"{office.address}/traces/{event}")
+    tab.get_by_role("link", name="See the dead letter").click()
     return event, tab.locator("section", has_text=event)
 
 
@@ -168,6 +169,7 @@ def test_a_redelivery_sent_twice_starts_one_run_and_links_to_it(new_tab, office)
     ann, bo = new_tab(), new_tab()
     freeze(ann), freeze(bo)
     event, letter = dead_letter(ann, office)
+    expect(ann.locator("main section")).to_have_count(1)
     bo.goto(ann.url)
     fold(letter, "Redeliver").click()
     letter.locator("[open]").get_by_label("Your name").fill("ann")
@@ -302,6 +304,13 @@ def test_a_form_outlives_the_sign_in_and_a_workers_refusal(tab, office, console)
     expect(tab.get_by_label("Note")).to_have_value("Two lines,\nand a shout!")
     tab.get_by_label("Note").fill("Two lines.")
     assert answered(tab, office, id) == UNTOUCHED | {"note": "Two lines.", "fee": "12.50"}
+
+
+def test_a_form_works_without_scripts(new_tab, office):
+    id = open_grant(tab := new_tab(java_script_enabled=False), office)
+    tab.get_by_label("Due").fill("2030-01-31T09:30")
+    expect(tab.get_by_label("Time zone")).to_have_value("UTC")
+    assert answered(tab, office, id) == UNTOUCHED | {"due": "2030-01-31T09:30:00Z"}
 
 
 def test_two_consoles_on_one_host_keep_their_own_sign_ins(tab, office, console):
@@ -440,7 +449,7 @@ def test_times_are_in_the_readers_zone_with_utc_at_hand(new_tab, office):
 
 
 def test_a_phone_shows_every_page_whole_keys_and_the_facts_first(new_tab, office):
-    tab, long = new_tab(viewport=PHONE), f"application-of-mill-and-sons-{secrets.token_hex(8)}"
+    tab, long = new_tab(viewport=PHONE), f"application-of-mill-and-sons-{secrets.token_hex(30)}"
     office.run("quote", 1), office.run("brief", "x"), office.publish("pen")
     office.run("grant", {"name": "Mill & Sons"}, long)
     tab.goto(f"{office.address}/?owner=credit")
@@ -448,7 +457,7 @@ def test_a_phone_shows_every_page_whole_keys_and_the_facts_first(new_tab, office
     for link in tab.locator(".top nav a").all():
         expect(link).to_be_in_viewport(ratio=1)
     is_cut = "all => all.some(one => one.scrollWidth > one.clientWidth + 1)"
-    assert not tab.locator(".rows td, .rows .name").evaluate_all(is_cut)
+    assert not tab.locator(".card, .rows td, .rows .name").evaluate_all(is_cut)
     tab.goto(f"{office.address}/inbox/{office.entry(long)}")
     assert tab.evaluate("document.documentElement.scrollWidth") == PHONE["width"]
     facts, form = (tab.locator(one).bounding_box() for one in ("#about", "#entry form"))
@@ -460,14 +469,14 @@ def test_a_phone_shows_every_page_whole_keys_and_the_facts_first(new_tab, office
 
 
 def test_every_action_can_be_done_by_keyboard_alone(tab, office, console):
-    def send(opener, sender, *entries, scope=tab):
+    def send(opener, sender, *entries):
         if opener:
-            tab_to(fold(scope, opener)).press("Enter")
+            tab_to(fold(tab, opener)).press("Enter")
         for label, keys in entries:
-            keyboard = tab_to(scope.get_by_label(label))
+            keyboard = tab_to(tab.get_by_label(label))
             keyboard.press(keys) if keys == "Space" else keyboard.type(keys)
-        tab_to(scope.locator("form:visible").get_by_label("Your name").first).type("kim")
-        keyboard = tab_to(button(scope, sender))
+        tab_to(tab.locator("form:visible").get_by_label("Your name").first).type("kim")
+        keyboard = tab_to(button(tab, sender))
         with tab.expect_navigation():
             keyboard.press("Enter")
         expect(tab.locator("#notices .good")).to_be_visible()
@@ -498,9 +507,9 @@ def test_every_action_can_be_done_by_keyboard_alone(tab, office, console):
     tab_to(tab.locator(".top").get_by_role("link", name="Breakers")).press("Enter")
     send("Reset", "Close the breaker")
     for opener, sender in (("Redeliver", "Deliver it again"), ("Discard", "Give it up")):
-        event = office.publish("lost key")
-        tab.goto(f"{console.address}/dead-letters?subscriber=desk.mail")
-        send(opener, sender, scope=tab.locator("section", has_text=event))
+        tab.goto(f"{console.address}/traces/{office.publish('lost key')}")
+        tab_to(tab.get_by_role("link", name="See the dead letter")).press("Enter")
+        send(opener, sender)
     tab_to(tab.locator(".top").get_by_role("link", name="Queues")).press("Enter")
     for opener in ("Pause", "Resume"):
         send(opener, f"{opener} the schedule")

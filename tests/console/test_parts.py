@@ -4,6 +4,7 @@ import pytest
 
 from podwall.console.excerpts import excerpt
 from podwall.console.layout import HEIGHT, lay_out
+from podwall.console.passages import changed_words
 from podwall.define.pipeline import program_of
 from podwall.investigate.drawing import draw
 from tests.console.apps import forty, orders
@@ -30,3 +31,19 @@ def test_an_excerpt_keeps_the_fields_after_a_long_one():
     part, is_cut = excerpt({"items": list(range(10_000)), "text": "x" * 10**6, "total": 5})
     assert (is_cut, part["total"]) == (True, 5)
     assert len(str(part)) < 50_000
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "marked"),
+    [
+        ("a " * 9000 + "old " + "z " * 9000, "a " * 9000 + "new " + "z " * 9000, ["new "]),
+        ("x" * 809 + "1", "x" * 809 + "2", ["x" * 29 + "2"]),
+        ("pay ann now", "pay ann\u200b now", ["ann\\u200b "]),
+        ("one, two and three", "1, two and 3", ["1", "3"]),
+    ],
+    ids=["long", "one word", "unseen", "two"],
+)
+def test_the_changed_words_are_marked_and_the_rest_is_short(before, after, marked):
+    _, pieces = changed_words(before, after)
+    assert [text for text, is_changed in pieces if is_changed] == marked
+    assert sum(len(text) for text, _ in pieces) < 400

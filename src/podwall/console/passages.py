@@ -1,9 +1,10 @@
 """The parts of a long text that someone is looking for: the words that changed, or a quote."""
 
-import json
 import re
 from difflib import SequenceMatcher
 from typing import NamedTuple
+
+from podwall.base.text import literal
 
 _CONTEXT = 60  # characters on each side of a change
 _LONGEST = 600  # characters of one change
@@ -19,7 +20,7 @@ class Piece(NamedTuple):
 
 def changed_words(before: object, after: object) -> tuple[list[Piece], list[Piece]]:
     """Both sides as JSON. Of two texts, long stretches that are equal are left out."""
-    sides = [json.dumps(one, ensure_ascii=False) for one in (before, after)]
+    sides = [literal(before), literal(after)]
     if not (isinstance(before, str) and isinstance(after, str)):
         return [Piece(_short(sides[0]), True)], [Piece(_short(sides[1]), True)]
     # A long word is split, so that a change is found in text without spaces too.

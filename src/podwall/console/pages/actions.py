@@ -31,6 +31,7 @@ class Sent:
         self.action, self.about = posted.get("action", ""), posted.get("about", "")
         # Signing in held it up. It is only drawn again, since someone else may have signed in.
         self.is_held = "unsent" in posted
+        self.is_in_doubt = False  # the ledger failed, perhaps after it had committed
         # By label. If the page that comes back no longer has the form, it shows these instead.
         self.typed: list[tuple[str, str]] = []
 
@@ -74,6 +75,7 @@ async def act(
     except PodwallError as error:
         if sent.is_held:
             return await run_in_threadpool(show, 200, sent=sent)
+        sent.is_in_doubt = not isinstance(error, InputError)
         if isinstance(error, ConflictError):  # the person has now been told of the rival
             sent.posted.pop("seen", None)
         return await run_in_threadpool(show, status_of(error), error=str(error), sent=sent)

@@ -52,12 +52,16 @@ def read_traces(
 
 
 @router.get("/dead-letters")
-def list_dead_letters(request: Request, subscriber: Name = "", first: First = 0) -> Response:
-    return _show(request, subscriber, first)
+def list_dead_letters(
+    request: Request, subscriber: Name = "", first: First = 0, id: str = ""
+) -> Response:
+    return _show(request, subscriber, first, id)
 
 
 @router.post("/dead-letters")
-async def act_on_dead_letter(request: Request, subscriber: Name = "", first: First = 0) -> Response:
+async def act_on_dead_letter(
+    request: Request, subscriber: Name = "", first: First = 0, id: str = ""
+) -> Response:
     site = site_of(request)
     here = url(request, "dead-letters", subscriber=subscriber, first=first or None)
 
@@ -79,7 +83,7 @@ async def act_on_dead_letter(request: Request, subscriber: Name = "", first: Fir
         trace = url(request, "traces", delivery.correlation)
         return Done(here, f"The dead letter is {sent.action}ed.", "Open its trace", trace)
 
-    return await act(request, do, partial(_show, request, subscriber, first))
+    return await act(request, do, partial(_show, request, subscriber, first, id))
 
 
 def _first_since(sent: Sent, tx: Tx) -> tuple[Delivery, tuple[str, str] | None]:
@@ -94,14 +98,18 @@ def _first_since(sent: Sent, tx: Tx) -> tuple[Delivery, tuple[str, str] | None]:
 
 
 def _show(
-    request: Request, subscriber: str, first: int, status: int = 200, **values: Any
+    request: Request, subscriber: str, first: int, only: str, status: int = 200, **values: Any
 ) -> Response:
     def show(tx: Tx) -> Response:
         end = first + _DEAD_LETTERS
         dead = messages.dead(tx, subscriber=subscriber or None, limit=end + 1)
+        if only:
+            chosen = messages.get_delivery(tx, only)
+            dead = [chosen] if chosen.state is DeliveryState.DEAD else []
         values.update(
             dead_letters=[traces.dead_letter(tx, one) for one in dead[first:end]],
             subscriber=subscriber,
+            only=only,
             first=first,
             later=end if dead[end:] else None,
         )
