@@ -65,3 +65,18 @@ def test_its_open_runs_finish_and_repeat_nothing_that_was_sealed(podwall):
     repeated = {name for run, name, key in calls if (run, name, key) in before}
     assert repeated >= {"release", "auditor-2"}, "an attempt after the upgrade has another key"
     assert podwall("verify", "--json").json["ok"]
+
+
+def test_its_tokens_are_reported_alike_before_and_after_the_migration(podwall):
+    def costs():
+        usages = {name: run["usage"] for name, run in runs_of(podwall).items()}
+        return usages, [podwall("costs", "--by", by, "--json").json for by in ("stage", "customer")]
+
+    usages, (by_stage, by_label) = before = costs()
+    assert usages["accepted"]["tokens"] > 0 and usages["accepted"]["dollars"] is None
+    assert usages["paid"] == {"tokens": 0, "dollars": "0"}
+    total = sum(usage["tokens"] for usage in usages.values())
+    assert total == sum(line["tokens"] for line in by_stage) == by_label[0]["tokens"]
+    podwall("signal", "waits", "arrived", '"at the door"')
+    assert costs() == before
+    assert podwall("verify", "--json").json["ok"]

@@ -11,9 +11,12 @@ import time
 from contextlib import closing, suppress
 from pathlib import Path
 
+from sqlalchemy import select
+
 from podwall import PodwallError, Runtime
-from podwall.ledger import history, workers
+from podwall.ledger import history, schema, workers
 from podwall.ledger.database import Database
+from podwall.ledger.sql import Query
 from tests.conformance.world import WORLD, SkippingClock, World
 
 ROOT = Path(__file__).parents[2]
@@ -67,6 +70,10 @@ class Site:
 
     def events(self, run_id, kind):
         return [entry.event for entry in self.history(run_id).entries if entry.event.kind == kind]
+
+    def tickets(self):
+        """How many calls wait for a rate's tokens."""
+        return len(self.read(lambda tx: tx.all(Query(select(schema.rate_tickets)))))
 
     def read(self, read):
         database = Database(self.ledger)

@@ -2,11 +2,8 @@
 
 from pydantic import BaseModel
 from pydantic_ai import Agent
-from sqlalchemy import select
 
 from podwall import Ref, agent_stage, pipeline
-from podwall.ledger.schema import rate_tickets
-from podwall.ledger.sql import Query
 
 
 class Score(BaseModel):
@@ -34,8 +31,3 @@ def reserved(site, run):
 
 def charged(site, run):
     return site.history(run.id).state.spending.total.tokens
-
-
-def tickets(site):
-    """How many calls wait for a rate's tokens."""
-    return len(site.read(lambda tx: tx.all(Query(select(rate_tickets)))))

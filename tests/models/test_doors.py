@@ -32,7 +32,7 @@ from podwall.ledger import breakers
 from podwall.work.results import events_after
 from tests.conformance.site import until
 from tests.integrations.calls import no_real_accounts, pipeline_of  # noqa: F401
-from tests.models.asking import about, asking, reserved, tickets
+from tests.models.asking import about, asking, reserved
 from tests.models.cloud import Answer, Error
 from tests.models.doors import Door, agents_model, around, through
 from tests.models.provider import Raw
@@ -433,7 +433,7 @@ async def test_requests_wait_for_the_tokens_of_their_minute(site, runtime, serve
     ask = door.pipeline(cloud, **options)
     assert [(await runtime.run(ask, "owls")).status for _ in range(2)] == ["completed"] * 2
     third = asyncio.create_task(runtime.run(ask, "owls"))
-    await until(lambda: tickets(site))
+    await until(lambda: site.tickets())
     site.clock.skip(61)
     assert (await third).output == "Owls hunt."
     assert cloud.requests[2].began - cloud.requests[0].ended > 60

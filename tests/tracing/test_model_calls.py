@@ -41,3 +41,16 @@ async def test_a_serving_endpoints_call_has_its_usage(collector):
         assert (await run(reply, "Well?")).output == "Yes."
     [call] = [span for span in collector.spans if span.name.startswith("chat ")]
     assert (call["gen_ai.usage.input_tokens"], call["gen_ai.usage.output_tokens"]) == (30, 12)
+
+
+async def test_dollars_are_on_the_call_the_run_and_a_counter(collector):
+    with closing(Provider(Says("Yes."))) as provider:
+
+        @chat_stage(f"{provider.url}/chat/completions", returns=str, params={"model": "gpt-4o"})
+        def reply(text: str) -> str:
+            return text
+
+        await run(reply, "Well?")
+    [call], [whole] = collector.named("chat gpt-4o"), collector.named("one")
+    assert call["podwall.dollars"] == whole["podwall.dollars"] == 0.000195  # 30 and 12 tokens
+    assert collector.total("podwall.dollars") == 0.000195
