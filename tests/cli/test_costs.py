@@ -72,7 +72,7 @@ def test_costs_by_each_key_and_in_the_other_commands(podwall):
         assert "3,000 tokens, $0.0138" in podwall(command, "a").out
     assert "300 tokens, $0.005 of $0.50" in podwall("show", "c").out
     assert "mean $0.005, most $0.005 of a budget of $0.50, $0.005 in all" in podwall("pods").out
-    [replayed] = podwall("replay", "app.py", "c", "--json").json["runs"]
+    replayed = podwall("replay", "app.py", "c", "--json").json
     assert [step["verdict"] for step in replayed["steps"]] == ["same"]  # so it had the prices
 
 

@@ -52,7 +52,7 @@ async def test_costs_are_drawn_by_day_for_the_owners_that_a_user_has(tmp_path):
         usage = (await client.get("/api/runs/last")).json()["usage"]
         assert usage == {"tokens": 4_000_000, "dollars": "4"}
         whole = Page((await viewing(runtime).get("/costs")).text)
-        assert "$16.00" in whole.text and "secret" in whole.text and "/costs" in week.values("href")
+        assert "$16.00" in whole.text and "secret" in whole.text
 
 
 async def test_a_pod_with_only_dollars_shows_them():

@@ -25,6 +25,7 @@ from podwall import (
 )
 from podwall.base.trace_context import trace_id
 from podwall.integrations.delta.export import Exporter
+from podwall.integrations.delta.rows import COLUMNS
 from podwall.ledger import runs
 from podwall.ledger.database import Database
 from tests import looped, orchestrated
@@ -355,3 +356,28 @@ async def test_an_agents_tool_keeps_its_name_in_an_export_that_began_before_its_
     for table in ("events", "versions"):
         rows = site.rows(table, "stage", "WHERE step LIKE 'support.tool.%'")
         assert {row["stage"] for row in rows} == {"send_mail"}
+
+
+@stage
+def translate(model: str) -> str:
+    with context().budget.reserve(3, model=model):
+        return model
+
+
+@pipeline
+def translation(model: Ref[str]) -> Ref[str]:
+    return translate(model)
+
+
+def test_costs_are_exported_also_to_tables_of_an_older_podwall(site, monkeypatch):
+    site.sell("old")
+    with monkeypatch.context() as older:
+        older.setitem(COLUMNS, "runs", COLUMNS["runs"][:-2])
+        site.exporter().catch_up()
+    with Runtime(site.ledger, prices={"small": (0.0375, 0.0375)}) as runtime:
+        for model in ("small", "unknown"):
+            runtime.run_sync(translation, model, id=model)
+    site.exporter().catch_up()
+    rows = site.rows("runs", "tokens, CAST(dollars AS STRING) AS dollars", "ORDER BY run_id")
+    assert [tuple(row.values()) for row in rows] == [(None, None), (3, "0.000000112500"), (3, None)]
+    site.assert_holds_the_ledger_once()

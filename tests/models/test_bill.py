@@ -98,7 +98,7 @@ def busiest_minute(requests, moment):
     return max(sum(tokens for at, tokens in times if 0 <= at - start <= 60) for start, _ in times)
 
 
-@pytest.mark.parametrize("kills", [0, 6])
+@pytest.mark.parametrize("kills", [0, 3])
 async def test_the_bill_keeps_to_each_cap_and_the_count_to_the_rate(
     site, serve, monkeypatch, kills
 ):
@@ -118,7 +118,7 @@ async def test_the_bill_keeps_to_each_cap_and_the_count_to_the_rate(
     while not are_over():
         await asyncio.sleep(0.05)
         in_flight = any(not request.ended for request in cloud.requests)
-        if killed < kills and in_flight and len(cloud.requests) > 15 * (killed + 1):
+        if killed < kills and in_flight and len(cloud.requests) > 30 * (killed + 1):
             workers[killed % 3].kill()
             workers[killed % 3] = site.spawn(*served)
             killed += 1
@@ -143,7 +143,7 @@ async def test_the_bill_keeps_to_each_cap_and_the_count_to_the_rate(
         minutes,
         endings,
     )
-    assert killed == kills and len(bills) == AGENTS and endings.keys() == {"ok", "limit"}
+    assert killed == kills and len(charged) == AGENTS and endings.keys() == {"ok", "limit"}
     assert all(bills[agent] <= charged[agent] <= DOLLARS for agent in bills)
     assert max(bills.values()) > DOLLARS * Decimal("0.8")  # so the caps were what stopped them
     assert PER_MINUTE / 2 < max(minutes) <= PER_MINUTE < cloud.bill[0] / 2

@@ -50,7 +50,7 @@ class Collector(ThreadingHTTPServer):
         """A counter's sum or a histogram's count, over the points with those attributes."""
         wanted = {f"podwall.{key}": value for key, value in about.items()}.items()
         points = [p for p in self.metrics.get(metric, ()) if wanted <= _plain(p.attributes).items()]
-        return sum(p.count if hasattr(p, "count") else p.as_int for p in points)
+        return sum(p.count if hasattr(p, "count") else p.as_int or p.as_double for p in points)
 
     def close(self):
         self.open.set()
