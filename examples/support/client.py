@@ -43,11 +43,10 @@ def main(ticket: str, server: str = "http://127.0.0.1:8720") -> None:
         if event["kind"] == "asked":
             print(f"\n(waiting for {event['owner']})", end="", flush=True)
         elif event["kind"] == "progress":
-            # Each attempt at a request to the model has its own token, and begins a line.
-            if speaking != (speaking := event["token"]):
+            piece = event["data"]
+            if speaking != (speaking := piece["take"]):  # each try at a reply begins a line
                 print()
-            piece = event["data"].get("text") or f" [{event['data']['tool']}]"
-            print(piece, end="", flush=True)
+            print(f" [{piece['tool']}]" if "tool" in piece else piece["text"], end="", flush=True)
     with call(run) as ended:
         print(f"\n\nThe run has {json.load(ended)['status']}.")
 

@@ -19,7 +19,9 @@ from podwall import (
     pipeline,
     stage,
 )
-from podwall.ledger import costs, schema
+from podwall.investigate.why import why
+from podwall.investigate.wording import verdict
+from podwall.ledger import costs, history, schema
 from podwall.ledger.database import Database
 from podwall.ledger.prune import prune
 from podwall.ledger.sql import Query
@@ -179,6 +181,8 @@ async def test_calls_wait_in_order_across_workers_and_past_their_timeout(site, r
         await until(lambda: site.tickets() == 4)
         await asyncio.sleep(1.2)
         assert sent(site) == ["first"]  # though the small ones would fit
+        found = site.read(lambda tx: why(tx, history.load(tx, "next")))
+        assert verdict(found).endswith("tokens of the rate 'provider', behind 2 other calls")
         site.clock.skip(60)
         await until(lambda: len(sent(site)) == 3 and site.tickets() == 2)
         await runtime.wait("large", ended=True), await runtime.wait("small", ended=True)
@@ -196,3 +200,12 @@ async def test_a_dead_workers_place_in_line_holds_nobody_up(site):
         with_room = asyncio.create_task(runtime.run(limited, (100, 100), id="small"))
         await until(lambda: len(sent(site)) > 1 or site.clock.skip(5))
         assert (await with_room).status == "completed"
+
+
+@pytest.mark.servers
+async def test_a_long_line_for_tokens_keeps_no_other_pipeline_waiting(site):
+    async with site.runtime(drain=0) as runtime:
+        await asyncio.gather(*(runtime.start(limited, (900, 900)) for _ in range(1100)))
+        await until(lambda: site.tickets() >= 30)
+        assert (await runtime.run(free, ["small"])).status == "completed"
+        assert site.tickets() <= 200

@@ -26,9 +26,11 @@ from podwall import (
     agent_member,
     agent_stage,
     stage,
+    tool,
 )
 from podwall.integrations.serving import chat_stage
 from podwall.ledger import breakers
+from podwall.testing import Sandbox
 from podwall.work.results import events_after
 from tests.conformance.site import until
 from tests.integrations.calls import no_real_accounts, pipeline_of  # noqa: F401
@@ -437,3 +439,48 @@ async def test_requests_wait_for_the_tokens_of_their_minute(site, runtime, serve
     site.clock.skip(61)
     assert (await third).output == "Owls hunt."
     assert cloud.requests[2].began - cloud.requests[0].ended > 60
+
+
+async def test_a_members_requests_draw_on_a_rate(site, runtime, serve):
+    cloud, rate = serve(), Rate("provider", tokens_per_minute=100)
+    agent = Agent(agents_model("chat", cloud.url))
+    member = agent_member(agent, name="a", prompt=lambda case: "Well?", rate=rate)
+    run = await runtime.run(triage.pipeline_of(triage.pod_of(member)), triage.CASE)
+    assert (run.output.reason, cloud.requests) == ("budget_tokens", [])
+    assert "the rate 'provider' allows 100" in site.events(run.id, "turn_failed")[0].message
+
+
+async def test_a_raised_limit_is_not_paid_for_again_after_a_wait(site, serve):
+    cloud = serve(*[Answer(tool="look", reasoning=6000)] * 2, Answer(reasoning=6000))
+
+    @stage
+    def look() -> str:
+        """Look."""
+        return "An owl."
+
+    def ask():
+        agent = Agent(agents_model("chat", cloud.url), name="answer")
+        loop = agent_loop(agent, prompt=about, at_most=3, tools=[tool(look, ask="desk")])
+        return around(loop, tokens=100_000)
+
+    async with site.runtime() as runtime:
+        assert (await runtime.run(ask(), "owls", id="r")).status == "waiting"
+    async with site.runtime(ask()) as runtime:
+        [question] = await runtime.inbox()
+        await runtime.answer(question.id, {"approved": True})
+        assert (await runtime.wait("r", ended=True)).output == "Owls hunt."
+    assert [request.limit for request in cloud.requests] == [4096, 8192, 8192]
+
+
+async def test_a_reply_may_grow_to_the_largest_limit_that_models_have(runtime, serve):
+    cloud = serve(Answer(tokens=100_000))
+    run = await runtime.run(Door("stage", "chat").pipeline(cloud, **FAR), "owls")
+    assert (run.output, cloud.requests[-1].limit) == ("Owls hunt.", 128_000)
+
+
+def test_a_scripted_model_passes_a_cap_in_dollars(serve):
+    loop = Door("loop", "chat").step(serve().url)
+    with Sandbox() as sandbox:
+        sandbox.script(loop, "Hoot.")
+        run = sandbox.run_sync(around(loop, dollars=1), "owls")
+    assert (run.output, run.usage.dollars) == ("Hoot.", 0)

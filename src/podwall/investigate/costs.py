@@ -6,7 +6,9 @@ from typing import Any
 from podwall.base.text import count
 from podwall.core import money
 from podwall.core.budget import Cost, Usage
+from podwall.ledger import token_rates
 from podwall.ledger.costs import Line
+from podwall.ledger.sql import Tx
 
 
 def usage(used: Usage) -> dict[str, Any]:
@@ -16,6 +18,15 @@ def usage(used: Usage) -> dict[str, Any]:
 
 def line(one: Line) -> dict[str, Any]:
     return {"key": one.key, "runs": one.runs} | usage(one.cost.usage)
+
+
+def rate_wait(tx: Tx, run_id: str) -> dict[str, Any] | None:
+    """What a model call of the run waits for, if that is a rate's tokens."""
+    if (awaited := token_rates.awaited_by(tx, run_id)) is None:
+        return None
+    rate, ahead = awaited
+    behind = f", behind {count(ahead, 'other call')}" if ahead else ""
+    return {"rate": rate, "ahead": ahead, "text": f"tokens of the rate '{rate}'{behind}"}
 
 
 def in_words(used: Mapping[str, Any]) -> str:

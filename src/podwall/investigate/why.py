@@ -11,6 +11,7 @@ from podwall.core.state import Step
 from podwall.core.values import ErrorKind, Failure, Value
 from podwall.investigate import views
 from podwall.investigate.advice import advice
+from podwall.investigate.costs import rate_wait
 from podwall.investigate.debates import debates
 from podwall.investigate.effects import effects_of, keepers, key_of
 from podwall.investigate.queues import awaited
@@ -37,7 +38,7 @@ _REQUESTS = (
 
 
 def why(tx: Tx, history: History) -> View:
-    """The run's summary, what it is `queued` for, and these lists, each of which may be empty:
+    """The run's summary, what it is `queued` for, its `rate_wait`, and these lists, maybe empty:
 
     causes      what stops or stopped it, the first cause first, with inputs and attempts
     fallbacks   the stages that failed, and what served in their place or caught the failure
@@ -63,6 +64,7 @@ def why(tx: Tx, history: History) -> View:
     }
     return views.summary(tx, history.summary) | {
         "queued": awaited(tx, history.summary),
+        "rate_wait": rate_wait(tx, analysis.id),
         "links": analysis.links,
         "revision": history.entries[0].revision,
         "causes": [one | {"call": call_of.get(one["step"])} for one in _causes(tx, analysis)],

@@ -99,6 +99,8 @@ def verdict(found: View) -> str:
         return "is waiting for " + (first["owner"] or f"the signal '{first['text']}'")
     if found["queued"]:
         return f"is queued, and waits for {found['queued']['text']}"
+    if found["rate_wait"] and found["status"] == "running":
+        return f"is running, and waits for {found['rate_wait']['text']}"
     if status == "compensating":
         return "is being undone" + (f", since {error['stage']} failed" if error else "")
     verb = {"failed": "failed", "cancelled": "was cancelled"}.get(status, f"is {status}")

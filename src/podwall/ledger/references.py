@@ -25,6 +25,7 @@ RUN_COLUMNS: list[Column[Any]] = [
     schema.declines.c.run,
     schema.labels.c.run,
     schema.places.c.run,
+    schema.rate_tickets.c.run,
     schema.costs.c.run,  # call `costs.fold_into_totals` first
 ]
 

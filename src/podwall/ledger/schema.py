@@ -251,6 +251,7 @@ rate_tickets = Table(
     required("name"),
     required("number", BigInteger),
     required("worker"),
+    required("run"),
     Index("rate_tickets_in_order", "name", "number"),
     info=_ADDED,
 )

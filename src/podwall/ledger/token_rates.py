@@ -30,6 +30,12 @@ _FIRST_OF_OTHERS = Query(
     select(func.min(tickets.c.number)).where(_IN_LINE, tickets.c.worker != bindparam("worker"))
 )
 _NUMBER = Query(select(tickets.c.number).where(tickets.c.id == bindparam("id")))
+_OF_RUN = Query(
+    select(tickets.c.name, tickets.c.number)
+    .where(tickets.c.run == bindparam("run"))
+    .order_by(tickets.c.number)
+)
+_AHEAD = Query(select(func.count()).where(_IN_LINE, tickets.c.number < bindparam("number")))
 _JOIN = Query(tickets.insert())
 _LEAVE = Query(tickets.delete().where(tickets.c.id == bindparam("id")))
 
@@ -37,6 +43,7 @@ _LEAVE = Query(tickets.delete().where(tickets.c.id == bindparam("id")))
 class Caller(NamedTuple):
     id: str
     worker: str
+    run: str
 
 
 class Ticket(NamedTuple):
@@ -65,8 +72,15 @@ def admit(tx: Tx, rate: str, limit: int, tokens: int, caller: Caller) -> Ticket 
     if own is not None:
         return Ticket(own[0])
     number = (last or 0) + 1
-    tx.run(_JOIN, id=caller.id, name=rate, number=number, worker=caller.worker)
+    tx.run(_JOIN, name=rate, number=number, **caller._asdict())
     return Ticket(number)
+
+
+def awaited_by(tx: Tx, run_id: str) -> tuple[str, int] | None:
+    """The rate for which a call of this run waits, and how many calls are ahead of it."""
+    if (own := tx.one(_OF_RUN, run=run_id)) is None:
+        return None
+    return own[0], tx.all(_AHEAD, rate=own[0], number=own[1])[0][0]
 
 
 def leave(tx: Tx, caller: Caller) -> None:

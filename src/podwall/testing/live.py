@@ -20,6 +20,7 @@ from podwall.ledger.loops import BOOKKEEPING
 from podwall.testing.points import PlannedFault, Point, faults_at, points_of
 from podwall.testing.sandbox import Sandbox
 from podwall.testing.trials import run_trial
+from podwall.work.prices import GivenPrices
 from podwall.work.results import Run
 
 R = TypeVar("R")
@@ -84,6 +85,7 @@ def drill(
     *,
     arrange: Callable[[Sandbox], Any],
     invariant: Callable[[Any, Run[R]], bool | None],
+    prices: GivenPrices | None = None,
 ) -> Report:
     """Run a pipeline once for each failure and crash that it can meet, and test an invariant.
 
@@ -97,6 +99,7 @@ def drill(
             replies. Any stage that it does not fake really runs, in every trial. It returns or
             yields what `invariant` needs.
         invariant: A sync function of that value and the ended `Run`. It asserts, or returns False.
+        prices: Of models, for each `Sandbox`. Default: those that are known.
     """
     __tracebackhide__ = True
     if inspect.iscoroutinefunction(arrange) or inspect.iscoroutinefunction(invariant):
@@ -108,7 +111,7 @@ def drill(
     pending: deque[tuple[PlannedFault, ...]] = deque([()])
     while pending:
         faults = pending.popleft()
-        with Sandbox() as sandbox, _arranged(arrange, sandbox) as world:
+        with Sandbox(prices=prices) as sandbox, _arranged(arrange, sandbox) as world:
             run, reached = run_trial(sandbox, pipeline, value, faults)
             if not faults:
                 _check_healthy(run)

@@ -56,7 +56,7 @@ class Sandbox(Runtime):
         resources: The value of each `Resource`. `provide` adds more.
         overrides: `{stage: function}`, to call in the stage's place. `override` adds more.
         serve: The choreographies that take published events, and pipelines, as for a `Runtime`.
-        prices: Of models, as for a `Runtime`.
+        prices: Of models, as for a `Runtime`. A scripted model costs nothing.
     """
 
     _registry_type = FaultyRegistry
@@ -87,7 +87,7 @@ class Sandbox(Runtime):
             serve=serve,
             clock=self._clock,
             drain=0,
-            prices=prices,
+            prices={"function:scripted": (0, 0), **(prices or {})},
         )
 
     async def __aenter__(self) -> Self:

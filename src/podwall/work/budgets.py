@@ -118,7 +118,8 @@ class Reservation:
         self.tokens, self.model, self.prompt = 0, model, prompt or 0
         self._token_budget, self._least, self._most = token_budget, least, most
         self._attempt, worker = token_budget.attempt, token_budget.attempt.worker
-        self._ledger, self._caller = worker.ledger, Caller(worker.new_token(), worker.name)
+        self._ledger = worker.ledger
+        self._caller = Caller(worker.new_token(), worker.name, self._attempt.run_id)
         self._priced_at = worker.clock.now()
         self._price = worker.prices.of(model, self._priced_at) if model else None
         self._quote: Quote | None = self._price and prices.quote(self._price, prompt, most)

@@ -114,8 +114,8 @@ def _show(tx: Tx, past: history.History, *, whole: bool = False) -> None:
     ]
     if run.labels:
         facts.append(("Labels", ", ".join(f"{name}={text}" for name, text in run.labels.items())))
-    if queued := awaited(tx, run):
-        facts.append(("Waits for", queued["text"]))
+    if wait := awaited(tx, run) or costs.rate_wait(tx, run.id):
+        facts.append(("Waits for", wait["text"]))
     if run.output:
         facts.append(("Output", output.brief(views.outcome(tx, run)["output"], 2000)))
     if run.error:

@@ -21,6 +21,9 @@ from podwall.work.limits.rates import RateLimiter
 from podwall.work.programs import Code
 
 _SYNC_CALLS = 256
+# A call waits for a rate's tokens inside its attempt. A long line must not take all of Temporal's
+# activities, or all count as crashed if the worker dies, so the rest wait before they start.
+_ON_A_TOKEN_RATE = 200
 _FIRST_DRAIN_SECONDS = 2.0  # how long a call that must run alone first holds new ones back
 
 
@@ -31,11 +34,11 @@ class LimitedCall(Protocol):
 
 
 def is_limited(call: Call, code: Code) -> bool:
-    """Whether its stage limits its calls a second, or at once."""
+    """Whether its stage has a rate or a concurrency."""
     if call.task is not Task.STAGE:
         return False
     function = code.function(call.node)
-    return bool(function.rate and function.rate.per_second) or function.concurrency is not None
+    return function.rate is not None or function.concurrency is not None
 
 
 class CallLimiter:
@@ -45,6 +48,9 @@ class CallLimiter:
         self.threads = FairSemaphore(_SYNC_CALLS)
         self._ledger, self.rates = ledger, RateLimiter(ledger, clock)
         self._slots: defaultdict[str, list[tuple[Function, asyncio.Semaphore]]] = defaultdict(list)
+        self._on_token_rate: defaultdict[str, asyncio.Semaphore] = defaultdict(
+            lambda: asyncio.Semaphore(_ON_A_TOKEN_RATE)
+        )
         self._suspects = asyncio.Lock()
         self._active = 0
         self._is_empty = asyncio.Event()
@@ -79,6 +85,8 @@ class CallLimiter:
                     defined = code.program.functions[function.name]  # the original, not an override
                     await stack.enter_async_context(self._slots_of(defined, function.concurrency))
                 if function.rate is not None:
+                    if function.rate.tokens_per_minute is not None:
+                        await stack.enter_async_context(self._on_token_rate[function.rate.name])
                     slot = self.rates.slot(function.rate, lambda: attempt.called)
                     await stack.enter_async_context(slot)
             if call.must_run_alone:

@@ -137,6 +137,6 @@ def _add_costs() -> None:
         *columns(Text, "id", key=True),
         *columns(Text, "name"),
         *columns(BigInteger, "number"),
-        *columns(Text, "worker"),
+        *columns(Text, "worker", "run"),
     )
     op.create_index("rate_tickets_in_order", "rate_tickets", ["name", "number"])
