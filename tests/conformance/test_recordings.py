@@ -92,8 +92,9 @@ served = airline_at(url) if (url := os.environ.get("PODWALL_TEST_PROVIDER")) els
 
 
 def essence(message):
+    """Without the spaces in a call's arguments, which pydantic-ai takes out."""
     calls = [
-        (c["id"], c["function"]["name"], c["function"]["arguments"])
+        (c["id"], c["function"]["name"], json.loads(c["function"]["arguments"]))
         for c in message.get("tool_calls") or ()
     ]
     return message["role"], message.get("content") or "", calls, message.get("tool_call_id")

@@ -1,6 +1,7 @@
 """Workers, clocks and people who do whatever they may, in any order, to a random pipeline."""
 
 import random
+from dataclasses import replace
 from functools import partial
 
 from podwall.core import events
@@ -8,8 +9,8 @@ from podwall.core.admission import refusal
 from podwall.core.commands import Call, Interrupt, Task
 from podwall.core.decide import outstanding
 from podwall.core.events import Finding
-from podwall.core.graph import NodeKind
-from podwall.core.values import ErrorKind, Failure
+from podwall.core.graph import NodeKind, QueueSpec
+from podwall.core.values import ErrorKind, Failure, Status
 from tests.core.driver import RUN_STARTED, Driver, start_of
 from tests.core.graphs import random_graph
 from tests.core.guarantees import Guarantees
@@ -23,7 +24,9 @@ class Simulation(Driver):
 
     def __init__(self, seed):
         self.rng = rng = random.Random(seed)
-        super().__init__(random_graph(rng))
+        queue = QueueSpec("q", 1, 1) if seed % 3 == 0 else None
+        super().__init__(replace(random_graph(rng), queue=queue))
+        self.is_admitted = queue is None  # as the ledger would know it
         self.trouble = rng.choice([0, 0.03, 0.1, 0.1, 0.25, 0.5])
         self.crashiness = rng.choice([1, 1, 1, 40])
         self.cancelling = rng.choice([0, 0, 0, 0.02, 0.2])
@@ -36,7 +39,7 @@ class Simulation(Driver):
         self.guarantees = Guarantees(self.state)
 
     def run(self):
-        self.append(RUN_STARTED)
+        self.append(replace(RUN_STARTED, queued=not self.is_admitted))
         for move in range(MOST_MOVES):
             if self.state.ended:
                 self.guarantees.check_ending()
@@ -55,14 +58,18 @@ class Simulation(Driver):
     def append(self, event, call=None):
         self.guarantees.see_event(event, call)
         commands = super().append(event)
+        self.is_admitted |= isinstance(event, events.Admitted)
         for command in commands:
             if isinstance(command, Call):
+                assert self.is_admitted or command.task in (Task.COMPENSATE, Task.ACCEPT)
                 self.offered[command.id] = command
             elif isinstance(command, Interrupt) and command.call in self.offered:
                 self.taken_back.append(self.offered.pop(command.call))
             elif isinstance(command, Interrupt):
                 self.guarantees.see_interrupt(self.running[command.call])
                 self.stopping.add(command.call)
+        if self.state.graph.queue and self.state.status in (Status.WAITING, Status.STUCK):
+            self.is_admitted = False
         self.guarantees.see_commands(commands, self.offered | self.running)
         expected = outstanding(self.state)
         assert {c.id for c in expected if isinstance(c, Call)} == {*self.offered, *self.running}
@@ -85,6 +92,8 @@ class Simulation(Driver):
         yield from (partial(self.satisfy, step) for step in state.waits.values())
         needy = (step for step in state.blockers if step not in state.overrun)
         yield from (partial(self.operate, step) for step in needy)
+        if state.status is Status.QUEUED:
+            yield partial(self.append, events.Admitted())
         if state.stranded:
             yield partial(self.append, self.rng.choice([events.Adopted(), events.RetryRequested()]))
 

@@ -10,9 +10,9 @@ from cronsim import CronSimError
 
 from podwall.base.errors import ContractError, DefinitionError
 from podwall.core.limits import NAME_LENGTH
-from podwall.core.schedules import ScheduleSpec
 from podwall.define.pipeline import Pipeline, program_of
 from podwall.define.policies import check_name
+from podwall.scheduling import ScheduleSpec
 
 _MOST_CATCH_UP = 1000
 

@@ -1,12 +1,12 @@
 """Queues, schedules and what a queued run waits for, as JSON data."""
 
-from podwall.core.schedules import ScheduleState
 from podwall.core.values import Status
 from podwall.investigate.views import View, timestamp
 from podwall.ledger import schedules
 from podwall.ledger.queues import lanes, places
 from podwall.ledger.runs import RunSummary
 from podwall.ledger.sql import Tx
+from podwall.scheduling import ScheduleState
 
 
 def queues(tx: Tx) -> list[View]:

@@ -6,12 +6,12 @@ from sqlalchemy import bindparam, select
 
 from podwall.base.errors import ConflictError, NotFoundError
 from podwall.base.shell import command
-from podwall.core.schedules import RunRequest, ScheduleSpec, ScheduleState, with_missed
 from podwall.core.values import ENDED
 from podwall.ledger import codec, liveness, runs
 from podwall.ledger.runs import RunSummary
 from podwall.ledger.schema import schedules
 from podwall.ledger.sql import Query, Tx, upsert
+from podwall.scheduling import RunRequest, ScheduleSpec, ScheduleState, with_missed
 
 _ALL = Query(select(schedules.c.data).order_by(schedules.c.name))
 _GET = Query(select(schedules.c.data).where(schedules.c.name == bindparam("name")))

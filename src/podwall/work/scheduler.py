@@ -16,11 +16,11 @@ from zoneinfo import ZoneInfo
 
 from podwall.base.errors import InputError, LedgerError
 from podwall.base.shell import command
-from podwall.core.schedules import ScheduleState, advance, with_skipped
 from podwall.core.values import Status
 from podwall.define.schedule import Schedule
 from podwall.ledger import inbox, runs, schedules
 from podwall.ledger.sql import Tx
+from podwall.scheduling import ScheduleState, advance, with_skipped
 from podwall.work.calls.faults import fault_of
 from podwall.work.runs.starts import Start
 from podwall.work.worker_context import WorkerContext

@@ -10,11 +10,11 @@ from podwall.console.notices import Done
 from podwall.console.pages.actions import Sent, act
 from podwall.console.rendering import page, url
 from podwall.console.site import site_of
-from podwall.core.schedules import ScheduleState
 from podwall.investigate import queues
 from podwall.investigate.views import View
 from podwall.ledger import runs, schedules
 from podwall.ledger.sql import Tx
+from podwall.scheduling import ScheduleState
 
 router = APIRouter()
 

@@ -2,7 +2,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from podwall.core.schedules import ScheduleSpec, ScheduleState, advance, with_missed
+from podwall.scheduling import ScheduleSpec, ScheduleState, advance, with_missed
 
 
 def at(text):
