@@ -54,7 +54,7 @@ def hundred(text: Ref[str]) -> Ref[str]:
     return text
 
 
-def fill(path: Path, numbers: range) -> None:
+def fill(path: Path, numbers: range, customers: int = 0) -> None:
     """Through the journal, with no worker. The same few runs fail in every ledger."""
     journal, graph = Journal(), StoredGraph(program_of(scoring).graph)
     failure = Failure("score", ErrorKind.EXCEPTION, "ConnectionError: the bureau is down")
@@ -63,7 +63,8 @@ def fill(path: Path, numbers: range) -> None:
             with database.write() as tx:
                 for number in numbers[start : start + A_COMMIT]:
                     given = Payload.of(b'"application %d"' % number)
-                    run = journal.begin(tx, f"run-{number}", graph, *given, BY)
+                    labels = {"customer": str(number % customers)} if customers else None
+                    run = journal.begin(tx, f"run-{number}", graph, *given, BY, labels=labels)
                     assert run is not None
                     run.append(tx, events.AttemptStarted("score", "token"), BY)
                     if number % (RUNS // FAILED):

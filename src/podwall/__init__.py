@@ -36,6 +36,7 @@ from podwall.define.waits import ask, wait_for
 if TYPE_CHECKING:
     from podwall.integrations.loops import agent_loop, tool
     from podwall.integrations.models import agent_member, agent_stage
+    from podwall.ledger.erasure.erase import Erased
     from podwall.runtime import Runtime
     from podwall.work.clock import Clock
     from podwall.work.records import Records
@@ -44,6 +45,7 @@ if TYPE_CHECKING:
 # These load a database or a model library, so they are imported when they are first used.
 _LAZY = {
     "Clock": "podwall.work.clock",
+    "Erased": "podwall.ledger.erasure.erase",
     "InboxItem": "podwall.work.results",
     "Records": "podwall.work.records",
     "Run": "podwall.work.results",
@@ -67,6 +69,7 @@ __all__ = [
     "ConflictError",
     "ContractError",
     "DefinitionError",
+    "Erased",
     "ErrorKind",
     "Failure",
     "Fatal",

@@ -22,6 +22,7 @@ from podwall.define.policies import Duration, seconds
 from podwall.define.schedule import Schedule, schedules_in
 from podwall.engines.worker import Worker, open_worker
 from podwall.ledger import inbox, runs
+from podwall.ledger.erasure.erase import Erased, erase
 from podwall.ledger.location import Location
 from podwall.ledger.queues import places
 from podwall.ledger.runs import RunSummary
@@ -33,12 +34,13 @@ from podwall.work.paging import Notify
 from podwall.work.pods.member import refuse_inside_pod
 from podwall.work.prices import GivenPrices, Prices
 from podwall.work.programs import Overrides, ProgramRegistry
-from podwall.work.records import Record, Records
+from podwall.work.records import Record, Records, checked_record
 from podwall.work.results import InboxItem, Run, RunEvent
 from podwall.work.runs.requests import Check, Requests, author_of
-from podwall.work.runs.starts import Start, refuse_deadlock
+from podwall.work.runs.starts import Start, check_id, refuse_deadlock
 from podwall.work.runs.watcher import POLL
 from podwall.work.tracing import current_trace
+from podwall.work.upkeep import drop_caches
 
 R = TypeVar("R")
 T = TypeVar("T")
@@ -460,6 +462,46 @@ class Runtime:
         keep it quick and free of effects.
         """
         return await Record(records, key, self._worker.context).update(fn)
+
+    @_on_own_loop
+    async def erase(
+        self,
+        *,
+        labels: Mapping[str, object] | None = None,
+        run: str | None = None,
+        record: tuple[Records[Any] | str, str] | None = None,
+        dry_run: bool = False,
+        rewrite: bool = True,
+        by: str | None = None,
+    ) -> Erased:
+        """Remove ended runs for good, with their copies, their events and all that they stored.
+
+        It raises `ConflictError` while one of them is open, or a later run of its sequence or its
+        correlation is. Check `kept` in the result. It is safe to repeat.
+
+        Args:
+            labels: Erase every run that has all of these.
+            run: The id of a run to erase.
+            record: `(records, key)`, to erase every value of that record.
+            dry_run: Only count. Default: False.
+            rewrite: On SQLite, rewrite the file so that no erased byte stays in its unused space.
+                Other writers wait meanwhile. Default: True.
+            by: Who erases, for the ledger. Default: your login name.
+        """
+        work = partial(
+            erase,
+            self._worker.ledger.database,
+            author_of(by).actor,
+            labels=checked_labels(labels),
+            run_ids=[] if run is None else [check_id(run)],
+            record=record and checked_record(*record),
+            dry_run=dry_run,
+            rewrite=rewrite,
+        )
+        erased = await asyncio.to_thread(work)
+        if not dry_run:
+            await drop_caches(self._worker.context)
+        return erased
 
     @property
     def _worker(self) -> Worker:

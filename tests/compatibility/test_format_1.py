@@ -80,3 +80,19 @@ def test_its_tokens_are_reported_alike_before_and_after_the_migration(podwall):
     podwall("signal", "waits", "arrived", '"at the door"')
     assert costs() == before
     assert podwall("verify", "--json").json["ok"]
+
+
+def test_one_of_its_runs_is_erased_with_its_fork(podwall):
+    original = podwall("why", "forked", "--json").json["links"]["forked_from"]
+    planned = podwall("erase", "--run", original, "--dry-run", "--json").json
+    erased = podwall("erase", "--run", original, "--by", "privacy", "--json").json
+    assert (erased["runs"], erased) == (2, planned | {"dry_run": False})
+    assert runs_of(podwall).keys() == BEFORE.keys() - {original, "forked"}
+    assert podwall("verify", "--json").json["ok"]
+    assert "privacy" in podwall("erase", "--history").out
+
+
+def test_a_worker_prunes_as_it_goes(podwall):
+    podwall("worker", "app.py", "--until-idle", "--keep", "1s")
+    assert {"paid", "accepted"}.isdisjoint(runs_of(podwall))
+    assert podwall("verify", "--json").json["ok"]

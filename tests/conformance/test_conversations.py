@@ -1,6 +1,7 @@
 """Agent loops that remember the earlier runs of their sequence."""
 
 import asyncio
+from contextlib import closing
 
 import pytest
 from pydantic import BaseModel
@@ -11,6 +12,8 @@ from podwall import DefinitionError, Fatal, Ref, agent_loop, pipeline, stage
 from podwall.define.pipeline import program_of
 from podwall.investigate.fork import Fork
 from podwall.ledger import payloads
+from podwall.ledger.database import Database
+from podwall.ledger.prune import prune
 from tests.loops.scripted import Script, around, call
 
 LONG = "Our records go on and on. " * 40
@@ -151,3 +154,16 @@ async def test_a_structured_output_is_remembered_with_its_call(runtime):
 async def test_remembering_needs_a_sequence(runtime):
     with pytest.raises(DefinitionError, match="one_at_a_time="):
         await runtime.run(around(Agent(Script("Hi.")), remember=True), "hello")
+
+
+@pytest.mark.parametrize(("remember", "kept"), [(True, 3), (1, 1)])
+async def test_prune_takes_what_is_remembered_whole_or_not_at_all(site, runtime, remember, kept):
+    def pruned(older_than):
+        with closing(Database(site.ledger, now=site.clock.now)) as database:
+            return prune(database, older_than, "me").runs
+
+    for text in ("one", "two", "three"):
+        site.clock.skip(100)
+        await runtime.run(chat_of(Script(act), remember), Message(text=text))
+    assert pruned(50) == 3 - kept
+    assert pruned(0) == kept

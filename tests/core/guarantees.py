@@ -162,6 +162,9 @@ class Guarantees:
         elif state.status is Status.STUCK:
             assert state.error
             assert self.pages
+        elif state.status is Status.QUEUED:
+            assert state.jobs.keys() <= state.overrun
+            assert not state.saga.halted
         elif not state.ended:
             assert live or state.timers
         else:

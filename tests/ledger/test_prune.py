@@ -11,9 +11,10 @@ import pytest
 
 from podwall import ConflictError, NotFoundError, Runtime
 from podwall.core import events
-from podwall.ledger import inbox, references, runs, schema
-from podwall.ledger import prune as pruning
+from podwall.define.contracts import Payload
+from podwall.ledger import graphs, inbox, references, runs, schema
 from podwall.ledger.database import Database
+from podwall.ledger.journal import Author, Journal
 from podwall.ledger.prune import Pruned, prune
 from podwall.ledger.verify import verify
 from tests import orchestrated
@@ -39,7 +40,7 @@ def test_a_pruned_run_leaves_only_a_tombstone_and_cannot_run_again(database, led
     for table in ("runs", "events", "versions", "payloads", "pruning"):
         assert execute(ledger_location, f"SELECT * FROM {table}") == []
     stones = execute(ledger_location, "SELECT run, status, actor FROM tombstones")
-    assert stones == [("old", "completed", "me")]
+    assert stones == [(runs.hashed("old"), "completed", "me")]
     with pytest.raises(ConflictError, match="pruned"):
         recorder.begin("old")
 
@@ -49,7 +50,7 @@ def test_what_something_open_needs_is_kept(database):
     for run_id in ("cause", "origin", "free"):
         recorder.complete(run_id)
     recorder.fail("paged")
-    recorder.begin("open", "free out", links={"fork": "cause"})
+    recorder.begin("open", "free out", links={"forked_from": "cause"})
     recorder.seal("open", "first", "origin out", origin=("origin", 2))
     pruned = prune(database, 0, "me")
     assert (pruned.runs, pruned.kept, pruned.payloads) == (1, 3, 2)
@@ -73,18 +74,19 @@ def test_a_worker_that_last_saw_a_run_unfinished_cannot_write_to_it_once_it_is_p
     assert left(database) == set()
 
 
-def test_a_payload_that_is_made_again_after_the_search_is_kept(database, monkeypatch):
-    recorder, search = RunRecorder(database), pruning._unused_payloads
-    recorder.complete("old", "same")
-
-    def search_then_run(tx, without):
-        unused = search(tx, without)
-        recorder.complete("new", "same")
-        return unused
-
-    monkeypatch.setattr(pruning, "_unused_payloads", search_then_run)
-    assert prune(database, 0, "me") == Pruned(1, 0, 0, 0)
-    assert left(database) == {"new"}
+@pytest.mark.servers
+def test_a_payload_that_a_commit_in_flight_makes_again_is_kept(postgres_url):
+    with closing(Database(postgres_url)) as database, ThreadPoolExecutor() as pool:
+        RunRecorder(database).complete("old", "same")
+        with database.write() as tx:
+            graph = graphs.get(tx, runs.get(tx, "old").graph)
+            Journal().begin(tx, "new", graph, *Payload.of(b'"same"'), Author("me"))
+            tx.flush()
+            pruning = pool.submit(prune, database, 0, "me")
+            while not execute(postgres_url, "SELECT 1 FROM pg_locks WHERE NOT granted"):
+                assert not pruning.done()
+        assert pruning.result() == Pruned(1, 0, 0, 0)
+        assert left(database) == {"new"}
 
 
 def test_pruning_beside_a_worker_loses_nothing_of_its_runs(database):

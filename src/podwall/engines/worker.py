@@ -28,6 +28,7 @@ from podwall.work.programs import ProgramRegistry
 from podwall.work.runs.requests import Requests
 from podwall.work.runs.watcher import POLL, RunWatcher
 from podwall.work.scheduler import Scheduler
+from podwall.work.upkeep import follow_erasures
 from podwall.work.worker_context import WorkerContext
 
 _PAGER_CLOSE_TIMEOUT = 10.0  # seconds to send the last pages
@@ -112,6 +113,7 @@ async def open_worker(
         watcher.is_held = engine.holds
         stack.push_async_callback(engine.close, drain)
         await engine.open()
+        stack.callback(asyncio.create_task(follow_erasures(worker)).cancel)
         scheduler = Scheduler(worker, schedules, engine.wake)
         stack.callback(scheduler.close)
         await scheduler.open()

@@ -62,6 +62,7 @@ class Fork:
 
         def write(tx: Tx) -> View:
             tx.lock(f"forks:{code.graph.name}")
+            tx.lock(f"run:{self.original}")  # so that it is not removed while it is copied
             plan, reuse = self._plan(tx, code)
             if runs.find(tx, plan["id"]):
                 self._check_same(tx, plan["id"], reuse)

@@ -5,7 +5,7 @@ import tempfile
 import time
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
@@ -22,6 +22,7 @@ from podwall.ledger.sql import Tx
 # A long read keeps SQLite from reusing its write-ahead log, which then grows. The writes that
 # follow cut it back to this size, which is twice what it reaches between checkpoints.
 _WAL_BYTES = 8 * 1024 * 1024
+_REWRITE_PATIENCE = 30.0  # seconds to wait for other processes
 
 
 class UnavailableError(LedgerError):
@@ -104,6 +105,31 @@ class Database:
         if self.path:
             return self._transaction("BEGIN IMMEDIATE", held)
         return self._transaction(postgres.BEGIN_WRITE)
+
+    def rewrite(self) -> None:
+        """Build a SQLite ledger's file anew and empty its log, so that no deleted byte is left.
+
+        `PRAGMA secure_delete` is not enough. When SQLite rebalances pages, it leaves copies of rows
+        in their unused space, and deleting a row later does not reach those.
+        """
+        deadline = time.monotonic() + _REWRITE_PATIENCE
+        with closing(self._engine.raw_connection()) as connection:
+            for statement in ("VACUUM", "PRAGMA wal_checkpoint(TRUNCATE)"):
+                while cause := self._busy_with(connection, statement):
+                    if time.monotonic() > deadline:
+                        raise UnavailableError(
+                            f"The data is erased, but {self.name} may still hold bytes of it, "
+                            f"since it could not be rewritten: {cause}. Repeat the command."
+                        )
+                    time.sleep(0.05)
+                deadline = time.monotonic() + _REWRITE_PATIENCE
+
+    def _busy_with(self, connection: PoolProxiedConnection, statement: str) -> str | None:
+        try:
+            is_busy = any(row[0] for row in connection.cursor().execute(statement).fetchall())
+        except self._driver.Error as error:
+            return _cause(error)
+        return "another process is in a long read" if is_busy else None
 
     def check_process(self) -> None:
         if self.is_inherited:

@@ -40,6 +40,7 @@ def starts(tx: Tx, since: float | None = None) -> dict[str, float]:
 
 
 def pruned(tx: Tx) -> list[str]:
+    """Their ids' hashes, or on format 1 their ids."""
     return [run_id for (run_id,) in tx.all(_PRUNED)]
 
 

@@ -124,6 +124,15 @@ def open_items(
     return [_item_of(row) for row in tx.all(Query(query.limit(limit)))]
 
 
+def about_no_run(tx: Tx) -> list[Item]:
+    """The pages about events and schedules, open or not."""
+    return [_item_of(row) for row in tx.all(Query(_ITEMS.where(inbox.c.run.is_(None))))]
+
+
+def delete(tx: Tx, item_id: str) -> None:
+    tx.run(Query(inbox.delete().where(_THIS)), item=item_id)
+
+
 def count_up_to(tx: Tx, most: int, owners: Collection[str] | None = None) -> int:
     """The number of open items, counted no further than `most`."""
     query = _COUNT if owners is None else count_of(_SOME.where(inbox.c.owner.in_(owners)))

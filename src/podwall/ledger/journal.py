@@ -22,7 +22,7 @@ from podwall.core.events import Entry, Event
 from podwall.core.graph import INPUT
 from podwall.core.state import RunState
 from podwall.core.values import ACTIVE, Status
-from podwall.ledger import codec, costs, graphs, history, inbox, payloads, runs, schema
+from podwall.ledger import codec, costs, graphs, history, inbox, origins, payloads, runs, schema
 from podwall.ledger.graphs import StoredGraph
 from podwall.ledger.runs import RunSummary
 from podwall.ledger.sql import Append, Query, Tx
@@ -217,14 +217,15 @@ class OpenRun:
         )
 
 
-def _follow_inbox(tx: Tx, run: OpenRun, entry: Entry) -> None:
+def _follow_tables(tx: Tx, run: OpenRun, entry: Entry) -> None:
     inbox.follow(tx, run.id, entry.event)
+    origins.follow(tx, run.id, entry.event)
 
 
 class Journal:
     def __init__(self) -> None:
         # Each keeps a table in step with the events, in their transaction.
-        self.followers: list[Callable[[Tx, OpenRun, Entry], None]] = [_follow_inbox]
+        self.followers: list[Callable[[Tx, OpenRun, Entry], None]] = [_follow_tables]
         # Each is told, after the followers, that a run in a queue or a sequence has changed.
         self.on_gated_change: list[Callable[[Tx, OpenRun, Author], None]] = []
         # Each gets the digest and the input of a run that is begun here without a holder.
@@ -255,6 +256,11 @@ class Journal:
     def in_memory(self, run_id: str) -> OpenRun | None:
         """The run, if it is loaded. Any thread may ask, but must not touch the run's state."""
         return self._runs.get(run_id)
+
+    def drop_cached_runs(self) -> None:
+        """Let go of the runs that nothing else refers to."""
+        self._recent.clear()
+        self._unclaimed.clear()
 
     def graph(self, tx: Tx, digest: str) -> StoredGraph:
         if digest not in self._graphs:

@@ -5,7 +5,7 @@ No other module touches the `payloads` table. A payload enters with the event th
 """
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from sqlalchemy import bindparam, func, select, text
@@ -13,15 +13,25 @@ from sqlalchemy import bindparam, func, select, text
 from podwall.base.errors import ContractError, LedgerError
 from podwall.core.graph import Path
 from podwall.core.values import Value, digest_of
-from podwall.ledger.schema import payloads, pruning
-from podwall.ledger.sql import Append, Query, Tx
+from podwall.ledger.schema import payloads
+from podwall.ledger.sql import Append, Query, Tx, chunks
 
 Address = str | Value  # a whole payload's digest, or a value: part of a payload, or a constant
 
 _PUT = Append(payloads, keep_first=True)
 _GET = Query(select(payloads.c.data).where(payloads.c.digest == bindparam("digest")))
-_SIZES = Query(select(payloads.c.digest, func.length(payloads.c.data)))
-_LOCK = Query(text("LOCK TABLE payloads IN SHARE ROW EXCLUSIVE MODE"))
+_SIZE = select(payloads.c.digest, func.length(payloads.c.data))
+_SIZES = Query(_SIZE)
+
+# PostgreSQL's advisory lock for a digest. Digests share them, since the server has room for few.
+LOCK_KEY = "hashtextextended('payload:' || left({}, 3), 0)"
+_LOCK = Query(
+    text(
+        f"SELECT pg_advisory_xact_lock(key) FROM "
+        f"(SELECT DISTINCT {LOCK_KEY.format('digest')} AS key "
+        "FROM unnest(CAST(:digests AS text[])) AS digest ORDER BY key) AS keys"
+    )
+)
 
 
 def put(tx: Tx, digest: str, raw: bytes) -> None:
@@ -91,16 +101,18 @@ def sizes(tx: Tx) -> Iterator[tuple[str, int]]:
     return tx.stream(_SIZES)
 
 
-def lock_out_writers(tx: Tx) -> None:
-    """Wait for every insert in flight, even of a payload that exists, and hold back new ones."""
+def sizes_of(tx: Tx, digests: Iterable[str]) -> dict[str, int]:
+    queries = (_SIZE.where(payloads.c.digest.in_(chunk)) for chunk in chunks(digests))
+    return {digest: size for query in queries for digest, size in tx.all(Query(query))}
+
+
+def lock(tx: Tx, digests: Sequence[str]) -> None:
+    """Wait for every insert of these that is in flight, and hold back new ones."""
     if tx.dialect != "sqlite":  # there a writer has the whole ledger already
-        tx.run(_LOCK)
+        tx.all(_LOCK, digests=list(digests))
 
 
-def delete(tx: Tx, digests: Sequence[str]) -> list[str]:
-    """Delete payloads, and return those that existed. A row in `pruning` lifts the triggers."""
-    tx.run(Query(pruning.insert().values(actor="prune")))
-    statement = payloads.delete().where(payloads.c.digest.in_(digests))
-    deleted = tx.all(Query(statement.returning(payloads.c.digest)))
-    tx.run(Query(pruning.delete()))
-    return [digest for (digest,) in deleted]
+def delete(tx: Tx, digests: Iterable[str]) -> None:
+    """The caller has lifted the triggers."""
+    for chunk in chunks(digests):
+        tx.run(Query(payloads.delete().where(payloads.c.digest.in_(chunk))))

@@ -1,12 +1,15 @@
 """Shared records: append-only values by name and key."""
 
 import json
+import secrets
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from sqlalchemy import bindparam, select
 
+from podwall.ledger.runs import hashed
 from podwall.ledger.schema import records
-from podwall.ledger.sql import Query, Row, Tx
+from podwall.ledger.sql import Query, Row, Tx, chunks
 
 
 class Stored(NamedTuple):
@@ -22,6 +25,7 @@ _LATEST = Query(
     .limit(1)
 )
 _BY_CALL = Query(_STORED.where(records.c.call == bindparam("call")))
+_DELETE = Query(records.delete().filter_by(name=bindparam("name"), key=bindparam("key")))
 _ADD = Query(records.insert())
 
 
@@ -30,8 +34,28 @@ def latest(tx: Tx, name: str, key: str) -> Stored | None:
 
 
 def latest_version(tx: Tx, name: str, key: str) -> int:
-    stored = latest(tx, name, key)
+    """An erasure counts as a write, so that no version is used twice."""
+    stored = latest(tx, name, key) or stored_of(tx.one(_LATEST, name=name, key=hashed(key)))
     return stored.version if stored else 0
+
+
+def erase(tx: Tx, name: str, key: str, actor: str) -> bool:
+    """Remove every value. A row under the key's hash keeps the version. False if it had none."""
+    tx.lock(f"record:{name}:{json.dumps(key)}")
+    if (stored := latest(tx, name, key)) is None:
+        return False
+    tx.run(_DELETE, name=name, key=json.dumps(key))
+    row = {"name": name, "key": hashed(key), "version": stored.version + 1, "data": b""}
+    tx.run(_ADD, **row, versions="{}", at=tx.now, actor=actor, run=None, call=secrets.token_hex(16))
+    return True
+
+
+def written_in(tx: Tx, run_ids: Iterable[str]) -> list[tuple[str, str]]:
+    """The name and key of each record that these runs have written."""
+    queries = (
+        select(*records.c["name", "key"]).where(records.c.run.in_(c)) for c in chunks(run_ids)
+    )
+    return sorted({(name, json.loads(key)) for one in queries for name, key in tx.all(Query(one))})
 
 
 def written_by(tx: Tx, call: str) -> Stored | None:

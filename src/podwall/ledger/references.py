@@ -1,4 +1,4 @@
-"""How tables refer to runs and payloads. `prune` and `verify` go by these lists alone.
+"""How tables refer to runs and payloads. `prune`, `erase` and `verify` go by these lists alone.
 
 A new table adds its columns here.
 """
@@ -26,8 +26,12 @@ RUN_COLUMNS: list[Column[Any]] = [
     schema.labels.c.run,
     schema.places.c.run,
     schema.rate_tickets.c.run,
+    schema.origins.c.run,
     schema.costs.c.run,  # call `costs.fold_into_totals` first
 ]
+
+# These rows outlive their run. Erasure takes its id out of them.
+MENTION_COLUMNS: list[Column[Any]] = [schema.records.c.run, schema.breaker_changes.c.run]
 
 # Each selects the ids of runs that must be kept although they have ended.
 NEEDED_RUNS: list[Select[Any]] = [

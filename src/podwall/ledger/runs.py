@@ -8,12 +8,12 @@ from sqlalchemy import bindparam, exists, func, select, tuple_
 
 from podwall.base.errors import ConflictError, NotFoundError
 from podwall.core.budget import UNUSED, Usage
-from podwall.core.values import Failure, Status, Value
+from podwall.core.values import Failure, Status, Value, digest_of
 from podwall.ledger import codec, schema
 from podwall.ledger.schema import events, runs, tombstones
-from podwall.ledger.sql import Query, Row, Tx, count_of
+from podwall.ledger.sql import Query, Row, Tx, chunks, count_of
 
-_IDS_PER_QUERY = 500  # ids in one query
+ERASED = "erased"  # in a tombstone, in place of the status
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,7 +36,11 @@ class RunSummary:
 
 SUMMARIES = select(*(runs.c[name] for name in RunSummary.__slots__))
 _GET = Query(SUMMARIES.where(runs.c.id == bindparam("run")))
-_PRUNED = Query(select(tombstones.c.status).where(tombstones.c.run == bindparam("run")))
+_PRUNED = Query(
+    select(tombstones.c.status).where(
+        (tombstones.c.run == bindparam("run")) | (tombstones.c.run == bindparam("hashed"))
+    )
+)
 _SOME = select(runs.c.status).where(runs.c.status == bindparam("status")).limit(bindparam("most"))
 _COUNT = count_of(_SOME)
 _WITH_LABEL = select(schema.labels.c.run).filter_by(
@@ -81,21 +85,32 @@ def find(tx: Tx, run_id: str) -> RunSummary | None:
 def get(tx: Tx, run_id: str) -> RunSummary:
     if summary := find(tx, run_id):
         return summary
-    pruned = run_id.isprintable() and was_pruned(tx, run_id)
+    fate = _fate_of(tx, run_id) if run_id.isprintable() else None
     raise NotFoundError(
-        f"Run '{run_id}' has been pruned."
-        if pruned
+        f"Run '{run_id}' has been {fate}."
+        if fate
         else f"There is no run {run_id!r:.200} in this ledger. See: podwall runs"
     )
 
 
+def hashed(name: str) -> str:
+    """What stays of a removed run's id or an erased record's key, since those may name a person."""
+    return f"sha256:{digest_of(name.encode())}"
+
+
 def was_pruned(tx: Tx, run_id: str) -> bool:
-    return tx.one(_PRUNED, run=run_id) is not None
+    """Or erased."""
+    return _fate_of(tx, run_id) is not None
 
 
 def refuse_pruned(tx: Tx, run_id: str) -> None:
-    if was_pruned(tx, run_id):
-        raise ConflictError(f"Run '{run_id}' has run and been pruned, so it cannot run again.")
+    if fate := _fate_of(tx, run_id):
+        raise ConflictError(f"Run '{run_id}' has run and been {fate}, so it cannot run again.")
+
+
+def _fate_of(tx: Tx, run_id: str) -> str | None:
+    row = tx.one(_PRUNED, run=run_id, hashed=hashed(run_id))
+    return None if row is None else ERASED if row[0] == ERASED else "pruned"
 
 
 def tally(tx: Tx, pipelines: Collection[str], statuses: Collection[Status]) -> dict[Status, int]:
@@ -131,9 +146,8 @@ def last_seqs(tx: Tx, ids: Collection[str]) -> dict[str, int]:
 
 
 def _rows_of(tx: Tx, query: Any, ids: Collection[str]) -> Iterator[Row]:
-    ids = list(ids)
-    for start in range(0, len(ids), _IDS_PER_QUERY):
-        yield from tx.all(Query(query.where(runs.c.id.in_(ids[start : start + _IDS_PER_QUERY]))))
+    for chunk in chunks(ids):
+        yield from tx.all(Query(query.where(runs.c.id.in_(chunk))))
 
 
 def search(

@@ -139,8 +139,9 @@ events = Table(
     required("body"),
     required("actor"),
     Column("revision", Text),
-    Column("payload", Text),  # the digest that the body names, for `prune`
+    Column("payload", Text),  # the digest that the body names
     required("hash", LargeBinary),
+    sparse_index("events_by_payload", "payload"),
     sqlite_with_rowid=False,
 )
 
@@ -162,6 +163,18 @@ versions = Table(
     sqlite_with_rowid=False,
 )
 
+# Which other runs each run is a fork of, or has taken a value from.
+origins = Table(
+    "origins",
+    metadata,
+    key("run"),
+    key("origin"),
+    Index("origins_by_origin", "origin"),
+    sqlite_with_rowid=False,
+    info=_ADDED,
+)
+
+# `run` is the hash of a removed run's id, or the id itself if format 1 wrote the row.
 tombstones = Table(
     "tombstones",
     metadata,
@@ -172,8 +185,18 @@ tombstones = Table(
     required("actor"),
 )
 
-# It has a row only inside the transaction of a prune, which lets unused payloads be deleted.
+# It has a row only inside a transaction of `prune` or `erase`, and that row lifts the triggers.
 pruning = Table("pruning", metadata, key("actor"))
+
+erasures = Table(
+    "erasures",
+    metadata,
+    key("id"),
+    required("at", Double),
+    required("actor"),
+    *(required(name, BigInteger) for name in ("runs", "records")),
+    info=_ADDED,
+)
 
 inbox = Table(
     "inbox",
@@ -228,6 +251,7 @@ breaker_changes = Table(
     required("at", Double),
     required("actor"),
     Column("run", Text),
+    sparse_index("breaker_changes_by_run", "run"),
 )
 
 rates = Table("rates", metadata, key("name"), required("free_at", Double))
@@ -294,6 +318,7 @@ records = Table(
     Column("run", Text),
     required("call"),  # the update that wrote it, which applies once
     Index("records_by_call", "call", unique=True),
+    sparse_index("records_by_run", "run"),
 )
 
 # Who may use the console. `owners` is a JSON list, or None for every owner.
@@ -344,6 +369,7 @@ published = Table(
     Column("awaits", Text),  # its contract, while it waits for a first subscriber
     Index("published_by_correlation", "correlation"),
     Index("published_by_time", "at"),
+    Index("published_by_payload", "digest"),
     sparse_index("published_unsent", "send_at"),
     sparse_index("published_awaiting", "awaits"),
     sqlite_with_rowid=False,

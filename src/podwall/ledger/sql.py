@@ -5,12 +5,13 @@ fifth of the time of `Connection.execute`, which would otherwise be most of a du
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import cache
 from importlib import import_module
+from itertools import islice
 from operator import itemgetter
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from sqlalchemy import (
     ClauseElement,
@@ -27,6 +28,7 @@ from sqlalchemy import (
 )
 from sqlalchemy.sql import visitors
 
+T = TypeVar("T")
 Row = tuple[Any, ...]
 
 _SQL_TYPES: dict[type, str] = {str: "TEXT", int: "BIGINT", float: "FLOAT", bytes: "BYTEA"}
@@ -68,6 +70,13 @@ def _tables_of(statement: ClauseElement) -> frozenset[str] | None:
 def _null_if_added(element: Any, **_: Any) -> Any:
     is_added = isinstance(element, Column) and element.info.get("added")
     return cast(null(), element.type).label(element.name) if is_added else None
+
+
+def chunks(items: Iterable[T], size: int = 500) -> Iterator[list[T]]:
+    """By default, as many as one query can name."""
+    rest = iter(items)
+    while chunk := list(islice(rest, size)):
+        yield chunk
 
 
 def count_of(rows: Select[Any]) -> Query:

@@ -1,9 +1,10 @@
-"""The triggers that make history append-only. Only `prune` may delete, behind a tombstone."""
+"""The triggers that make history append-only. Only `prune` and `erase` can lift them."""
 
 from typing import NamedTuple
 
 from sqlalchemy import Connection, text
 
+from podwall.ledger.payloads import LOCK_KEY
 from podwall.ledger.sql import Query, Tx
 
 
@@ -19,25 +20,45 @@ class _Guard(NamedTuple):
         return f"the ledger is append-only: {self.table} cannot change"
 
 
-def _pruned(column: str) -> str:
-    return f"EXISTS (SELECT 1 FROM tombstones WHERE run = OLD.{column})"
-
-
+_PRUNED = "EXISTS (SELECT 1 FROM tombstones WHERE run = OLD.{})"
 _PRUNING = "EXISTS (SELECT 1 FROM pruning)"
 _UNFINISHED = (
     "OLD.status NOT IN ('completed', 'failed', 'cancelled') "
     "AND NEW.id = OLD.id AND NEW.graph = OLD.graph"
 )
-_GUARDS = (
-    _Guard("runs", ("id",), _pruned("id"), may_update=_UNFINISHED),
-    _Guard("events", ("run", "seq"), _pruned("run")),
-    _Guard("versions", ("run", "version"), _pruned("run")),
+_ON_FORMAT_1 = (
+    _Guard("runs", ("id",), _PRUNED.format("id"), may_update=_UNFINISHED),
+    _Guard("events", ("run", "seq"), _PRUNED.format("run")),
+    _Guard("versions", ("run", "version"), _PRUNED.format("run")),
     _Guard("payloads", ("digest",), _PRUNING, may_repeat="data = NEW.data"),
     _Guard("graphs", ("digest",), may_repeat="data = NEW.data"),
     _Guard("records", ("name", "key", "version")),
     _Guard("breaker_changes", ("name", "generation")),
     _Guard("tombstones", ("run",)),
 )
+_LOSES_ITS_RUN = f"{_PRUNING} AND NEW.run IS NULL"
+_GUARDS = (
+    _Guard("runs", ("id",), _PRUNING, may_update=_UNFINISHED),
+    _Guard("events", ("run", "seq"), _PRUNING),
+    _Guard("versions", ("run", "version"), _PRUNING),
+    _Guard("payloads", ("digest",), _PRUNING, may_repeat="data = NEW.data"),
+    _Guard("graphs", ("digest",), may_repeat="data = NEW.data"),
+    _Guard("records", ("name", "key", "version"), _PRUNING, may_update=_LOSES_ITS_RUN),
+    _Guard("breaker_changes", ("name", "generation"), may_update=_LOSES_ITS_RUN),
+    _Guard("tombstones", ("run",), _PRUNING),
+    _Guard("erasures", ("id",)),
+)
+
+# An insert of a payload that exists locks no row, so a prune could delete the payload before the
+# event that names it is committed. So each insert shares a lock that `payloads.lock` waits for.
+_SHARE_LOCK = f"""
+    CREATE FUNCTION payloads_lock() RETURNS trigger LANGUAGE plpgsql AS $$
+    BEGIN
+        PERFORM pg_advisory_xact_lock_shared({LOCK_KEY.format("NEW.digest")});
+        RETURN NEW;
+    END$$;
+    CREATE TRIGGER payloads_lock BEFORE INSERT ON payloads
+    FOR EACH ROW EXECUTE FUNCTION payloads_lock()"""
 
 
 _INSTALLED = {
@@ -49,6 +70,8 @@ _INSTALLED = {
 
 def install(connection: Connection) -> None:
     run = connection.exec_driver_sql
+    if connection.dialect.name != "sqlite":
+        run(_SHARE_LOCK)
     for guard in _GUARDS:
         if connection.dialect.name == "sqlite":
             for statement in _sqlite(guard).values():
@@ -62,6 +85,8 @@ def install(connection: Connection) -> None:
 
 
 def remove(connection: Connection) -> None:
+    if connection.dialect.name != "sqlite":
+        connection.exec_driver_sql("DROP FUNCTION IF EXISTS payloads_lock CASCADE")
     for guard in _GUARDS:
         if connection.dialect.name == "sqlite":
             for name in _sqlite(guard):
@@ -76,7 +101,7 @@ def missing(tx: Tx) -> list[str]:
     definitions = _sqlite if tx.dialect == "sqlite" else _postgresql
     return [
         name
-        for guard in _GUARDS
+        for guard in (_ON_FORMAT_1 if tx.on_format_1 else _GUARDS)
         for name, source in definitions(guard).items()
         if installed.get(name) != source
     ]

@@ -30,6 +30,10 @@ class PayloadCache:
             while self._size > _BYTES:
                 self._size -= len(self._raw.popitem(last=False)[1]) + _OVERHEAD
 
+    def clear(self) -> None:
+        with self._lock:
+            self._raw, self._size = OrderedDict(), 0
+
     async def parts(
         self, values: Sequence[Value], run_id: str | None = None
     ) -> Callable[[Value], bytes]:

@@ -71,6 +71,11 @@ class Records(Generic[T]):
         return await Record(self, key, attempt.worker, attempt).update(fn)
 
 
+def checked_record(collection: Records[Any] | str, key: str) -> tuple[str, str]:
+    name = collection.name if isinstance(collection, Records) else collection
+    return check_id(name, "A record's name"), check_id(key, "A record's key")
+
+
 def _attempt() -> Attempt:
     host = context()._host
     if not isinstance(host, Attempt):
@@ -107,7 +112,10 @@ class Record(Generic[T]):
     async def read(self) -> T | None:
         def read(tx: Tx) -> Stored | None:
             stored = records.latest(tx, self._name, self._key)
-            self._append_event(tx, RecordRead, stored.version if stored else 0)
+            version = (
+                stored.version if stored else records.latest_version(tx, self._name, self._key)
+            )
+            self._append_event(tx, RecordRead, version)
             return stored
 
         stored = await self._write(read)
@@ -124,8 +132,12 @@ class Record(Generic[T]):
     async def _try_update(self, fn: Callable[[T | None], T], call: str) -> Stored | None:
         """One compare-and-swap. None if another writer came first."""
         name, key, attempt = self._name, self._key, self._attempt
-        new, old = await self._worker.ledger.read(
-            lambda tx: (records.written_by(tx, call), records.latest(tx, name, key)),
+        new, old, version = await self._worker.ledger.read(
+            lambda tx: (
+                records.written_by(tx, call),
+                records.latest(tx, name, key),
+                records.latest_version(tx, name, key),
+            ),
             retry_forever=attempt is not None,
         )
         applied = new is not None
@@ -137,7 +149,7 @@ class Record(Generic[T]):
                 raise type(error)(
                     f"Record '{name}' refused a value for '{key}': {error}."
                 ) from None
-            new = Stored((old.version if old else 0) + 1, raw, self._contract.versions)
+            new = Stored(version + 1, raw, self._contract.versions)
 
         def swap(tx: Tx) -> Stored | None:
             run_id = attempt.run_id if attempt else None

@@ -51,6 +51,7 @@ GROUPS: dict[str, dict[str, tuple[str, str]]] = {
         "users": ("users", "List, add or remove the people who may use the console."),
         "verify": ("upkeep", "Check that no history has been changed or lost."),
         "prune": ("upkeep", "Remove old runs that have ended."),
+        "erase": ("erase", "Remove a person's runs and records, and every copy of them."),
         "export": ("export", "Append the ledger's history to Delta Lake tables."),
     },
 }

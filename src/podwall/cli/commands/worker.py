@@ -1,5 +1,6 @@
 """`podwall worker`."""
 
+import asyncio
 import time
 from collections import Counter
 from functools import partial
@@ -9,11 +10,13 @@ import typer
 
 from podwall.cli import output, reports
 from podwall.cli.app import load
-from podwall.cli.options import AppName, Broker, Drain, Engine, Json, Ledger
+from podwall.cli.options import AppName, Broker, Drain, Engine, Json, Ledger, age
 from podwall.cli.stopping import Stop
 from podwall.core.values import ENDED, Status
 from podwall.ledger import runs
 from podwall.ledger.runs import RunSummary
+from podwall.runtime import Runtime
+from podwall.work.upkeep import keep_pruning, prune_now
 
 
 async def worker(
@@ -22,6 +25,10 @@ async def worker(
         bool,
         typer.Option("--until-idle", help="Exit once every run has ended, waits or is stuck."),
     ] = False,
+    keep: Annotated[
+        str | None,
+        typer.Option("--keep", metavar="AGE", help="Prune runs that ended, say, 30d ago."),
+    ] = None,
     drain: Drain = None,
     ledger: Ledger = None,
     engine: Engine = None,
@@ -32,6 +39,7 @@ async def worker(
 
     On SIGTERM or Ctrl-C it lets running stages finish, hands the rest back and exits with 0.
     """
+    kept_for = None if keep is None else age(keep, "--keep")
     loaded = load(app)
     served = [*loaded.served(), *loaded.schedules()]
     ended: Counter[Status] = Counter()
@@ -43,7 +51,7 @@ async def worker(
             store, names = runtime._worker.ledger, sorted(runtime._worker.context.serves)
             store.writer.on_run_change.append(partial(_on_status, ended))
             _log(f"Serving {', '.join(names)} on {store.database.name}.")
-            if not await stop.interrupts(runtime.idle() if until_idle else runtime._worker.serve()):
+            if not await stop.interrupts(_work(runtime, kept_for, until_idle=until_idle)):
                 unfinished = set(Status) - ENDED
                 left = await store.read(partial(runs.tally, pipelines=names, statuses=unfinished))
     if as_json:
@@ -52,6 +60,23 @@ async def worker(
     output.say(f"{'Stopped' if left is None else 'Idle'}. Ended: {reports.tally(ended) or 'none'}.")
     if left:
         output.say(f"Unfinished: {reports.tally(left)}. See: {output.command('inbox')}")
+
+
+async def _work(runtime: Runtime, kept_for: float | None, *, until_idle: bool) -> None:
+    worker = runtime._worker
+    if until_idle:
+        await runtime.idle()
+        if kept_for is not None:
+            await prune_now(worker.context, kept_for)
+    elif kept_for is None:
+        await worker.serve()
+    else:
+        pruning = asyncio.create_task(keep_pruning(worker.context, kept_for))
+        try:
+            await worker.serve()
+        finally:
+            pruning.cancel()
+            await asyncio.wait([pruning])
 
 
 def _on_status(ended: Counter[Status], run: RunSummary) -> None:

@@ -102,7 +102,8 @@ class Exporter:
             for run_id in starts
             if run_id not in finished
         }
-        self._miss({run_id for run_id in pruned if run_id not in finished})
+        known = {runs.hashed(run_id): run_id for run_id in {*exported, *finished, *self._missed}}
+        self._miss({known.get(stone, stone) for stone in pruned} - finished)
         self._started = len(starts) + len(pruned)
         self._remember_recent(starts)
 

@@ -1,40 +1,59 @@
 """Pruning the bus. A correlation's events, deliveries and closure go together, or not at all."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import Any
 
-from sqlalchemy import CompoundSelect, null, select, union_all
+from sqlalchemy import null, select, tuple_, union_all
 
+from podwall.ledger.database import Database
 from podwall.ledger.references import OPEN_STATES
 from podwall.ledger.schema import closures, deliveries, published, runs
-from podwall.ledger.sql import Query, Tx
+from podwall.ledger.sql import Query, Tx, chunks
 
 
-def spent(tx: Tx, before: float, to_remove: Container[str]) -> list[str]:
-    """The correlations that have been idle since `before`, with no run outside `to_remove`."""
-    names = {name for (name,) in tx.stream(Query(select(published.c.correlation).distinct()))}
-    reasons = tx.stream(Query(_reasons_to_keep(before)))
-    return sorted(names - {name for name, run_id in reasons if run_id not in to_remove})
+def old_correlations(database: Database, before: float, size: int) -> Iterator[list[str]]:
+    """Pages of those that have an event from before that time. One may come on several pages."""
+    order = published.c["at", "id"]
+    query = select(*order, published.c.correlation).where(order.at <= before).order_by(*order)
+    last: Any = (-1.0, "")
+    while True:
+        with database.read() as tx:
+            rest = query.where(order.at >= last[0], tuple_(*order) > last)
+            rows = tx.all(Query(rest.limit(size)))
+        if not rows:
+            return
+        yield sorted({name for _, _, name in rows})
+        last = tuple(rows[-1][:2])
 
 
-def remove(tx: Tx, names: Sequence[str], before: float) -> int:
-    for name in names:
-        tx.lock(f"correlation:{name}")
-    reasons = _reasons_to_keep(before).subquery()
-    held = {row[0] for row in tx.all(Query(select(reasons.c[0]).where(reasons.c[0].in_(names))))}
-    names = [name for name in names if name not in held]
-    for table in (closures, deliveries, published):
-        tx.run(Query(table.delete().where(table.c.correlation.in_(names))))
-    return len(names)
-
-
-def _reasons_to_keep(before: float) -> CompoundSelect[Any]:
-    """A row for each reason to keep a correlation, with the run, if a run is the reason."""
+def spent(tx: Tx, names: Sequence[str], before: float, gone: Container[str] = ()) -> list[str]:
+    """Those that have been idle since `before`, and have no run that is not `gone`."""
     is_waiting = published.c.send_at.is_not(None) | published.c.awaits.is_not(None)
     is_open = deliveries.c.state.in_(OPEN_STATES)
-    return union_all(
+    reasons_to_keep = (
         select(deliveries.c.correlation, runs.c.id).join(runs, runs.c.id == deliveries.c.run),
         select(closures.c.correlation, runs.c.id).join(runs, runs.c.id == closures.c.undo),
         select(published.c.correlation, null()).where(is_waiting | (published.c.at > before)),
         select(deliveries.c.correlation, null()).where(is_open | (deliveries.c.at > before)),
     )
+    query = union_all(*(one.where(one.selected_columns[0].in_(names)) for one in reasons_to_keep))
+    held = {name for name, run_id in tx.all(Query(query)) if run_id not in gone}
+    return [name for name in names if name not in held]
+
+
+def events_of(tx: Tx, names: Iterable[str]) -> dict[str, str]:
+    """The payload of each event in these correlations."""
+    events = select(published.c.id, published.c.digest)
+    queries = (events.where(published.c.correlation.in_(chunk)) for chunk in chunks(names))
+    return {event: digest for query in queries for event, digest in tx.all(Query(query))}
+
+
+def remove(tx: Tx, names: Sequence[str], before: float) -> tuple[int, set[str]]:
+    """Gives how many of them were still spent, and the payloads that those named."""
+    for name in names:
+        tx.lock(f"correlation:{name}")
+    names = spent(tx, names, before)
+    named = {*events_of(tx, names).values()}
+    for table in (closures, deliveries, published):
+        tx.run(Query(table.delete().where(table.c.correlation.in_(names))))
+    return len(names), named

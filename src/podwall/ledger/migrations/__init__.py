@@ -6,7 +6,7 @@ from pathlib import Path
 from sqlalchemy import Column, Connection, MetaData, String, Table, inspect, select
 
 from podwall.base.errors import LedgerError
-from podwall.ledger import costs, triggers
+from podwall.ledger import costs, origins, triggers
 from podwall.ledger.schema import metadata
 from podwall.ledger.sql import Tx
 
@@ -37,7 +37,9 @@ def upgrade(connection: Connection) -> None:
     settings.set_main_option("script_location", str(Path(__file__).parent).replace("%", "%%"))
     triggers.remove(connection)
     command.upgrade(settings, "head")
-    costs.fill_from_events(Tx(connection.connection.cursor(), connection.dialect, time.time, None))
+    tx = Tx(connection.connection.cursor(), connection.dialect, time.time, None)
+    costs.fill_from_events(tx)
+    origins.fill_from_events(tx)
     triggers.install(connection)
 
 

@@ -1,7 +1,7 @@
 """The rows of gated runs, and what a queued one waits for."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any
@@ -13,7 +13,7 @@ from podwall.core.values import digest_of
 from podwall.ledger import codec, runs
 from podwall.ledger.runs import RunSummary
 from podwall.ledger.schema import places
-from podwall.ledger.sql import Query, Row, Tx, upsert
+from podwall.ledger.sql import Query, Row, Tx, chunks, upsert
 
 _SHOWN = 20  # of a queue's active runs
 
@@ -53,7 +53,12 @@ _GET = Query(_PLACES.where(_place.run == bindparam("run")))
 _PUT = upsert(places)
 _DELETE = Query(places.delete().where(_place.run == bindparam("run")))
 _HOLDER = Query(_PLACES.where(_place.holds == bindparam("sequence")))
-_LAST_TURN = Query(select(func.max(_place.turn)).where(_IN_SEQUENCE))
+_LAST = Query(_PLACES.where(_IN_SEQUENCE).order_by(_place.turn.desc()).limit(1))
+_OPEN_AFTER = Query(
+    select(_place.run)
+    .where(_IN_SEQUENCE, _place.turn > bindparam("turn"), _place.state != PlaceState.ENDED.value)
+    .limit(_SHOWN)
+)
 _NEXT = Query(
     _PLACES.where(_IN_SEQUENCE, _place.turn > bindparam("turn"))
     .where(_place.state == PlaceState.BEHIND.value)
@@ -102,7 +107,8 @@ def holder(tx: Tx, sequence: str) -> Place | None:
 
 
 def last_turn(tx: Tx, sequence: str) -> int:
-    return tx.all(_LAST_TURN, sequence=sequence)[0][0] or 0
+    last = _one(tx, _LAST, sequence=sequence)
+    return last.turn if last else 0
 
 
 def successor(tx: Tx, place: Place) -> Place | None:
@@ -120,6 +126,36 @@ def remembered_by(tx: Tx, run_id: str, most: int) -> list[str]:
         return []
     turn = place.turn if place.forked_at is None else place.forked_at
     return [row[0] for row in tx.all(_EARLIER, sequence=place.sequence, turn=turn, most=most)][::-1]
+
+
+def sequences_of(tx: Tx, run_ids: Iterable[str]) -> set[str]:
+    query = select(_place.sequence).where(_place.sequence.is_not(None))
+    queries = (query.where(_place.run.in_(chunk)) for chunk in chunks(run_ids))
+    return {sequence for one in queries for (sequence,) in tx.all(Query(one))}
+
+
+def remembered_in(tx: Tx, sequence: str) -> tuple[set[str], bool]:
+    """The runs that a sequence's open runs and its next one read, and whether any is open."""
+    last = _one(tx, _LAST, sequence=sequence)
+    head = holder(tx, sequence)
+    if last is None or not (last.remembers or (head and head.remembers)):
+        return set(), head is not None
+    readers = [one for one in turns(tx, sequence) if one.state is not PlaceState.ENDED]
+    bounds = {(one.turn, one.remembers) for one in readers[:1]}
+    bounds |= {(one.forked_at, one.remembers) for one in readers if one.forked_at}
+    found = (
+        tx.all(_EARLIER, sequence=sequence, turn=turn, most=most)
+        for turn, most in {*bounds, (last.turn + 1, last.remembers)}
+    )
+    return {run for rows in found for (run,) in rows}, bool(readers)
+
+
+def open_after(tx: Tx, run_id: str) -> list[str]:
+    """Some later runs of its sequence that have not ended."""
+    place = find(tx, run_id)
+    if place is None or place.sequence is None or holder(tx, place.sequence) is None:
+        return []
+    return [row[0] for row in tx.all(_OPEN_AFTER, sequence=place.sequence, turn=place.turn)]
 
 
 def first_ready(tx: Tx, lane: str) -> Place | None:

@@ -1,4 +1,4 @@
-"""Format 2. It only adds, so no row of format 1 is rewritten."""
+"""Format 2. No row of format 1 is rewritten."""
 
 from typing import Any
 
@@ -39,6 +39,7 @@ def upgrade() -> None:
     _add_labels()
     _add_queues()
     _add_costs()
+    _add_erasure()
 
 
 def _add_labels() -> None:
@@ -92,6 +93,33 @@ def _add_queues() -> None:
     _sparse_index("places_holding", "places", ["holds"], unique=True)
     op.create_table(
         "schedules", Column("name", Text, primary_key=True), Column("data", Text, nullable=False)
+    )
+
+
+def _add_erasure() -> None:
+    op.create_table(
+        "origins",
+        Column("run", Text, primary_key=True),
+        Column("origin", Text, primary_key=True),
+        sqlite_with_rowid=False,
+    )
+    op.create_index("origins_by_origin", "origins", ["origin"])
+    op.create_table(
+        "erasures",
+        Column("id", Text, primary_key=True),
+        Column("at", Double, nullable=False),
+        Column("actor", Text, nullable=False),
+        *(Column(name, BigInteger, nullable=False) for name in ("runs", "records")),
+    )
+    _sparse_index("events_by_payload", "events", ["payload"])
+    _sparse_index("breaker_changes_by_run", "breaker_changes", ["run"])
+    _sparse_index("records_by_run", "records", ["run"])
+    op.create_index("published_by_payload", "published", ["digest"])
+    # Format 1 removed runs and their payloads in separate commits, so a kill could leave some.
+    op.execute(
+        "DELETE FROM payloads "
+        "WHERE NOT EXISTS (SELECT 1 FROM events WHERE payload = payloads.digest) "
+        "AND NOT EXISTS (SELECT 1 FROM published WHERE published.digest = payloads.digest)"
     )
 
 
