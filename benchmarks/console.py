@@ -51,8 +51,8 @@ COPIED = {
 PAGES = [
     *("/", "/?status=failed", "/?pipeline=counting", "/?owner=sales", "/?since=24h"),
     *("/runs/counting-1", "/runs/counting-1?version=1", "/runs/judging-1?pod=panel"),
-    *("/inbox", "/inbox?owner=desk", "/breakers", "/pods"),
-    *("/traces", "/traces/sale-1", "/dead-letters"),
+    *("/inbox", "/inbox?owner=desk&order=newest", "/breakers", "/pods"),
+    *("/traces", "/traces?state=dead", "/traces?state=pending", "/traces/sale-1", "/dead-letters"),
 ]
 
 
@@ -124,7 +124,7 @@ def multiply(ledger: Path) -> None:
         for table, (names, times) in COPIED.items():
             changed = {name: f"printf('z%03d-', n) || {name}" for name in names}
             changed |= {name: f'"{name}" - 600 * n' for name in times}
-            changed["opened"] = "opened + 10 * n"  # the inbox opens its oldest entry
+            changed["opened"] = "opened - 10 * n"  # the inbox opens its newest entry
             columns = [row[1] for row in database.execute(f"PRAGMA table_info({table})")]
             values = ", ".join(changed.get(name, f'"{name}"') for name in columns)
             database.execute(f"INSERT INTO {table} SELECT {values} FROM copies CROSS JOIN {table}")
