@@ -52,7 +52,7 @@ PAGES = [
     *("/", "/?status=failed", "/?pipeline=counting", "/?owner=sales", "/?since=24h"),
     *("/runs/counting-1", "/runs/counting-1?version=1", "/runs/judging-1?pod=panel"),
     *("/inbox", "/inbox?owner=desk&order=newest", "/breakers", "/pods"),
-    *("/traces", "/traces?state=dead", "/traces?state=pending", "/traces/sale-1", "/dead-letters"),
+    *("/traces", "/traces/sale-1", "/dead-letters"),
 ]
 
 

@@ -36,6 +36,7 @@ async def test_costs_are_drawn_by_day_for_the_owners_that_a_user_has(tmp_path):
         ":memory:", engine="local", prices={"small": (1, 1)}, clock=clock
     ) as runtime:
         client = viewing(runtime, ["desk"])
+        assert "/costs" not in Page((await client.get("/")).text).values("href")
         assert "No model calls in 30 days" in Page((await client.get("/costs")).text).text
         await runtime.run(answers, 9_000_000)
         clock.skip(7 * DAY)
@@ -43,6 +44,7 @@ async def test_costs_are_drawn_by_day_for_the_owners_that_a_user_has(tmp_path):
         clock.skip(2 * DAY)
         await runtime.run(answers, 4_000_000, id="last")
         await runtime.run(secret, 2_000_000)
+        assert "/costs" in Page((await client.get("/")).text).values("href")
         week = Page((await client.get("/costs?days=7")).text)
         heights = [float(e["height"]) for e in week.elements if e.get("class") == "bar"]
         assert heights == [0, 0, 0, 0, 25, 0, 100]

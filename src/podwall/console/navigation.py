@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from podwall.console.permissions import may_open, sees
 from podwall.console.site import Site
-from podwall.ledger import breakers, graphs, schedules
+from podwall.ledger import breakers, costs, graphs, schedules
 from podwall.ledger.bus import messages
 from podwall.ledger.queues import lanes
 from podwall.ledger.sql import Tx
@@ -30,6 +30,10 @@ def _has_events(site: Site, tx: Tx, user: User) -> bool:
     return messages.has_published(tx)
 
 
+def _has_costs(site: Site, tx: Tx, user: User) -> bool:
+    return costs.has_any(tx, user.owners)
+
+
 def _has_pods(site: Site, tx: Tx, user: User) -> bool:
     for digest in graphs.digests(tx):
         if digest not in site.pod_owners:
@@ -49,7 +53,7 @@ _JOBS = {
         Section("traces", "Traces", _has_events),
         Section("dead-letters", "Dead letters", _has_events),
     ],
-    "Review": [Section("pods", "Pods", _has_pods)],
+    "Review": [Section("costs", "Costs", _has_costs), Section("pods", "Pods", _has_pods)],
 }
 
 

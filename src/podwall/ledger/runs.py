@@ -8,7 +8,7 @@ from sqlalchemy import bindparam, exists, func, select, tuple_
 
 from podwall.base.errors import ConflictError, NotFoundError
 from podwall.core.budget import UNUSED, Usage
-from podwall.core.values import Failure, Status, Value, digest_of
+from podwall.core.values import ENDED, Failure, Status, Value, digest_of
 from podwall.ledger import codec, schema
 from podwall.ledger.schema import events, runs, tombstones
 from podwall.ledger.sql import Query, Row, Tx, chunks, count_of
@@ -42,6 +42,9 @@ _PRUNED = Query(
     )
 )
 _SOME = select(runs.c.status).where(runs.c.status == bindparam("status")).limit(bindparam("most"))
+# With these, a query cannot use the index of that column, and walks that of the status. It is the
+# shorter one for runs that have not ended, which SQLite has no statistics to know.
+_PIPELINE, _OWNER = runs.c.pipeline + "", runs.c.owner + ""
 _COUNT = count_of(_SOME)
 _WITH_LABEL = select(schema.labels.c.run).filter_by(
     name=bindparam("name"), value=bindparam("value")
@@ -122,7 +125,7 @@ def tally(tx: Tx, pipelines: Collection[str], statuses: Collection[Status]) -> d
 
 def count_up_to(tx: Tx, status: Status, most: int, owners: Collection[str] | None = None) -> int:
     """The number of runs with a status, counted no further than `most`, to stay cheap."""
-    query = _COUNT if owners is None else count_of(_SOME.where(runs.c.owner.in_(owners)))
+    query = _COUNT if owners is None else count_of(_SOME.where(_OWNER.in_(owners)))
     number: int = tx.all(query, status=status.value, most=most)[0][0]
     return number
 
@@ -168,12 +171,14 @@ def search(
     query = query.order_by(created.desc(), run.desc()).limit(limit)
     if statuses:
         query = query.where(runs.c.status.in_([status.value for status in statuses]))
+    are_open = bool(statuses) and not any(status in ENDED for status in statuses)
+    pipeline_of, owner_of = (_PIPELINE, _OWNER) if are_open else (runs.c.pipeline, runs.c.owner)
     if pipeline is not None:
-        query = query.where(runs.c.pipeline == pipeline)
+        query = query.where(pipeline_of == pipeline)
     if owner is not None:
-        query = query.where(runs.c.owner == owner)
+        query = query.where(owner_of == owner)
     if owners is not None:
-        query = query.where(runs.c.owner.in_(owners))
+        query = query.where(owner_of.in_(owners))
     if since is not None:
         query = query.where(created >= since)
     if before is not None:

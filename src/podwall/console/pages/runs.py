@@ -111,7 +111,9 @@ def search(
 
 
 def _tallies(tx: Tx, user: User, chosen: dict[str, Any]) -> dict[Status, str]:
-    """Of the runs that the filters let through, whatever their status."""
+    """Of the open runs that the filters let through. No index could count them under some."""
+    if chosen["pipeline"] or chosen["label"]:
+        return {}
 
     def count(status: Status) -> str:
         if not any(value for name, value in chosen.items() if name != "status"):
