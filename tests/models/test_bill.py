@@ -4,10 +4,9 @@ import asyncio
 import os
 import random
 import re
-import time
 from collections import Counter
-from contextlib import closing
 from decimal import Decimal
+from functools import partial
 
 import pytest
 
@@ -16,10 +15,10 @@ from podwall.core.values import ENDED
 from podwall.define.contracts import Payload
 from podwall.define.pipeline import program_of
 from podwall.ledger import runs
-from podwall.ledger.bus.routing import new_journal
 from podwall.ledger.database import Database
 from podwall.ledger.graphs import StoredGraph
 from podwall.ledger.journal import Author
+from podwall.ledger.store import Ledger
 from tests.cli.shell import Shell
 from tests.conformance.site import until
 from tests.models.cloud import Answer, Error
@@ -109,7 +108,7 @@ async def test_the_bill_keeps_to_each_cap_and_the_count_to_the_rate(
         monkeypatch.setitem(globals(), f"DOOR_{number}", one)
     workers = [site.spawn(*served) for _ in range(3)]
     await site.noted("worker ready", 3)
-    leave_to_workers(site, served)
+    await leave_to_workers(site, served)
 
     def are_over():
         return all(run.status in ENDED for run in site.read(runs.search))
@@ -154,13 +153,17 @@ async def test_the_bill_keeps_to_each_cap_and_the_count_to_the_rate(
         assert sum(line["tokens"] for line in lines) == cloud.bill[0]
 
 
-def leave_to_workers(site, served):
+async def leave_to_workers(site, served):
     """Start the runs without holding them, as a delivery from the bus is started."""
-    graphs, journal = [StoredGraph(program_of(one).graph) for one in served], new_journal()
-    with closing(Database(site.ledger, now=site.clock.now)) as database:
-        for number in range(AGENTS):
-            name, graph = f"agent-{number}", graphs[number % len(graphs)]
-            with database.write() as tx:
-                given = Payload.of(f'"{name}"'.encode())
-                journal.begin(tx, name, graph, *given, Author("test"), labels={"agent": name})
-            time.sleep(0.03)  # or one worker would take them all
+    graphs = [StoredGraph(program_of(one).graph) for one in served]
+    ledger = Ledger(Database(site.ledger, now=site.clock.now))
+
+    def begin(name, graph, tx):
+        given = Payload.of(f'"{name}"'.encode())
+        ledger.journal.begin(tx, name, graph, *given, Author("test"), labels={"agent": name})
+
+    for number in range(AGENTS):
+        start = partial(begin, f"agent-{number}", graphs[number % len(graphs)])
+        await ledger.write(start, retry_forever=True)
+        await asyncio.sleep(0.03)  # or one worker would take them all
+    await ledger.close()
