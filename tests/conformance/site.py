@@ -99,7 +99,7 @@ class Site:
         with suppress(PodwallError), closing(Database(self.ledger)) as db, db.write() as tx:
             for worker in workers.registered(tx):
                 if worker.split("-")[-2] == str(popen.pid):
-                    workers.remove(tx, worker)
+                    workers.remove_and_wake(tx, worker)
 
 
 class Process:

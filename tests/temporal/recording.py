@@ -71,6 +71,7 @@ def main(name):
     with (
         patch("socket.gethostname", lambda: "host"),
         patch("podwall.engines.poller._POLL", 3600),  # or the sweep may come before a timer
+        patch("podwall.engines.temporal.transactions._MOST_FOLLOWING", 0),  # for long histories
         tempfile.TemporaryDirectory() as folder,
         Temporal(folder, settings=SHORT_HISTORIES) as server,
         closing(Site(Path(folder), f"{folder}/ledger.db", server.url)) as site,

@@ -23,7 +23,7 @@ async def enlarge(text: str) -> str:
     return text * 300_000  # past Temporal's limit of 2 MB
 
 
-@stage
+@stage(concurrency=1)  # a limit, so the activity before it does not go on with it
 async def complain(text: str) -> str:
     raise Fatal(text[:100])
 
@@ -33,17 +33,14 @@ def private(text: Ref[str]) -> Ref[str]:
     return complain(enlarge(text))
 
 
-async def test_each_call_is_one_activity_with_its_stages_name_and_no_payload(site):
+async def test_an_activity_has_its_first_stages_name_and_no_payload(site):
     async with site.runtime(private) as runtime:
         assert SECRET in (await runtime.run(private, SECRET, id="r")).error.message
         [history] = await histories_of(site, "r")
-    assert activities(history) == [
-        ("enlarge", "enlarge:1"),
-        ("complain", "complain:1"),
-        ("enlarge (compensate)", "enlarge:2"),
-    ]
+    assert activities(history) == [("enlarge", "enlarge:1"), ("complain", "complain:1")]
+    assert site.events("r", "compensated"), "the second activity went on with that"
     stored = b"".join(event.SerializeToString() for event in history.events)
-    assert b"enlarge:2" in stored and SECRET.encode() not in stored
+    assert b"complain:1" in stored and SECRET.encode() not in stored
 
 
 @pipeline
@@ -51,7 +48,8 @@ def many(numbers: Ref[list[int]]) -> Ref[list[int]]:
     return each(numbers, a, concurrency=4)
 
 
-async def test_a_long_run_continues_as_new_and_repeats_no_call(tmp_path, postgres_url):
+async def test_a_long_run_continues_as_new_and_repeats_no_call(tmp_path, postgres_url, monkeypatch):
+    monkeypatch.setattr("podwall.engines.temporal.transactions._MOST_FOLLOWING", 0)
     with (
         Temporal(tmp_path, settings=SHORT_HISTORIES) as server,
         closing(Site(tmp_path, postgres_url, server.url)) as site,

@@ -40,9 +40,9 @@ class Bench:
     async def make(self, call):
         attempt = (await self.claim(call)).attempt
         ending = await perform(attempt)
-        return calls_of(
-            await self._write(lambda tx: self._transactions.finish(tx, attempt, ending))
-        )
+        self.finish = partial(self._transactions.finish, attempt=attempt, ending=ending, tried=[])
+        plan, self.following = await self._write(self.finish)
+        return calls_of(plan)
 
     async def resume(self):
         return calls_of((await self._write(partial(self._transactions.resume, run_id="r"))).plan)
@@ -61,10 +61,17 @@ async def bench():
 
 async def test_a_workflow_that_begins_behind_the_ledger_learns_of_the_calls_under_way(bench):
     [first] = await bench.start(bystander, 0)
-    [second] = await bench.make(first)
-    await bench.claim(second)  # for the workflow that is about to be replaced
+    assert await bench.make(first) == []
+    [second] = [claim.attempt.call.id for claim in bench.following]
     assert calls_of(await bench.claim(first)) == [second]
     assert calls_of(await bench.claim(TIMER)) == [second]
+
+
+async def test_a_commit_whose_answer_was_lost_still_gives_the_calls_that_it_began(bench):
+    [first] = await bench.start(bystander, 0)
+    await bench.make(first)
+    _, again = await bench._write(bench.finish)
+    assert [claim.attempt for claim in again] == [bench.following[0].attempt]
 
 
 @pipeline
@@ -74,6 +81,7 @@ def many(numbers: Ref[list[int]]) -> Ref[list[int]]:
 
 async def test_calls_under_way_do_not_crowd_the_others_out_of_a_plan(bench, monkeypatch):
     monkeypatch.setattr("podwall.engines.temporal.transactions._MOST_CALLS", 2)
+    monkeypatch.setattr("podwall.engines.temporal.transactions._MOST_FOLLOWING", 2)
     [fan_out] = await bench.start(many, [1, 2, 3])
     begun = await bench.make(fan_out)
     for call in begun:

@@ -4,10 +4,12 @@ import asyncio
 import os
 import signal
 import time
+from datetime import timedelta
 
 import pytest
 
 from podwall import Records, Ref, context, pipeline, stage
+from podwall.engines.temporal import transactions, workflow
 from podwall.engines.temporal.activities import Activities
 from podwall.ledger import workers
 from tests.conformance.effects import effect, error_of, refuse
@@ -40,7 +42,7 @@ async def take_over(site, pipeline, call):
         killed = time.monotonic()
         site.world.set(f"free {call}")
         run = await other.wait("r", ended=True)
-        assert time.monotonic() - killed < 20
+        assert time.monotonic() - killed < 15
     return run
 
 
@@ -48,12 +50,12 @@ def calls(site):
     return [note for note in site.world.notes() if note != "worker ready"]
 
 
-async def test_a_kill_in_a_stage_is_made_good_within_twenty_seconds(site):
+async def test_a_kill_in_a_stage_is_made_good_within_fifteen_seconds(site):
     assert (await take_over(site, chain, "b")).output == 3
     assert calls(site) == ["a 0", "b 1", "b 1", "c 2"]
 
 
-async def test_a_kill_in_a_compensation_is_made_good_within_twenty_seconds(site):
+async def test_a_kill_in_a_compensation_is_made_good_within_fifteen_seconds(site):
     assert error_of(await take_over(site, doomed, "undo b")) == ("failed", "refuse", "exception")
     assert site.world.notes("undo") == ["undo b 2", "undo b 2", "undo a 1"]
 
@@ -108,20 +110,22 @@ async def test_a_frozen_worker_that_wakes_cannot_write_and_then_serves_again(sit
 def die_before_telling_temporal(site):
     perform = Activities._perform
 
-    async def perform_and_die(self, attempt):
-        plan = await perform(self, attempt)
+    async def perform_and_die(self, call, attempt):
+        plan = await perform(self, call, attempt)
         if attempt.call.node.stage == "b":
             site.world.die_once("died")
         return plan
 
     Activities._perform = perform_and_die
+    transactions._MOST_FOLLOWING = 0  # so that only Temporal's answer leads to the next stage
 
 
 async def test_a_death_between_sealing_and_telling_temporal_repeats_nothing(site):
     await site.spawn(chain, start={"r": 0}, prepare=die_before_telling_temporal).killed()
     assert [event.step for event in site.events("r", "sealed")] == ["a", "b"]
     async with site.runtime(chain) as other:
-        assert (await other.wait("r")).output == 3
+        async with asyncio.timeout(30):  # Temporal would wait for a minute
+            assert (await other.wait("r")).output == 3
     assert calls(site) == ["a 0", "b 1", "c 2"]
     assert not site.events("r", "crashed")
 
@@ -138,8 +142,12 @@ def careless(n: Ref[int]) -> Ref[int]:
     return blocks_the_loop(n)
 
 
+def be_impatient(site):
+    workflow.PATIENCE = timedelta(seconds=5)
+
+
 async def test_a_stage_that_stops_its_workers_heartbeats_is_not_started_twice(site):
-    site.spawn(careless, start={"r": 0})
+    site.spawn(careless, start={"r": 0}, prepare=be_impatient)
     await site.noted("blocking")
     async with site.runtime(careless) as other:
         await until(lambda: len(other._worker.engine._activities))  # Temporal has given it up

@@ -35,11 +35,12 @@ class Poller:
         resume: Callable[[str], Awaitable[None]],
         held: Callable[[str], int],
         batch_size: int,
+        remove_dead: Callable[[Tx, str], None] = workers.remove,
     ) -> None:
         """`held` counts a pipeline's runs in memory. A poll resumes about `batch_size` runs."""
         self._worker, self._ledger, self._me = worker, worker.ledger, worker.name
         self._engine, self._lease, self._resume = engine, lease, resume
-        self._held, self._at_once = held, batch_size
+        self._held, self._at_once, self._remove_dead = held, batch_size, remove_dead
         self._available = workers.AvailableRuns(worker.name, worker.serves)
         self._ignored: set[str] = set()
         self._is_working = False  # the ledger lists this worker as one that runs stages
@@ -122,7 +123,7 @@ class Poller:
             )
 
     def _remove(self, tx: Tx, peer: str) -> None:
-        workers.remove(tx, peer)
+        self._remove_dead(tx, peer)
         tx.on_commit.append(partial(self._lease.forget, peer))
 
     async def _keep_polling(self) -> None:

@@ -39,6 +39,9 @@ def change(
     tx: Tx, name: str, rule: Callable[[Circuit], Circuit], actor: str, run_id: str | None = None
 ) -> tuple[Circuit, Circuit]:
     """Apply one of the core's rules under the breaker's lock. Gives the old and new circuit."""
+    row = tx.one(_GET, name=name)
+    if row and rule(old := _circuit_of(row)) == old:
+        return old, old  # as for most calls, which thus do not wait for each other
     tx.lock(f"breaker:{name}")
     row = tx.one(_GET, name=name)
     old = _circuit_of(row) if row else Circuit()

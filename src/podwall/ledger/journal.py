@@ -6,7 +6,7 @@ event or refuses it, and the event, its notes and the tables that follow it are 
 
 import json
 from collections import OrderedDict, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
@@ -67,7 +67,7 @@ class OpenRun:
 
     def catch_up(self, tx: Tx) -> None:
         """Apply the events that other processes have appended since the last time."""
-        if tx.epoch is not None and tx.epoch is self.epoch:
+        if tx.epoch is self.epoch:
             return
         length = history.least_length(tx, self.id) if self.state.seq < 0 else 0
         for entry, link in history.linked_entries(tx, self.id, self.state.seq, head=self._head):
@@ -243,7 +243,7 @@ class Journal:
         tx.lock(f"run:{run_id}")
         run = self._runs.get(run_id)
         unclaimed = self._unclaimed.pop(run_id, None)
-        is_stale = unclaimed is not None and (tx.epoch is None or tx.epoch is not unclaimed.epoch)
+        is_stale = unclaimed is not None and tx.epoch is not unclaimed.epoch
         if run is None:
             summary = runs.get(tx, run_id)
             run = self._remember(OpenRun(summary, self.graph(tx, summary.graph), self))
@@ -252,6 +252,14 @@ class Journal:
         tx.on_rollback.append(run.forget)
         run.catch_up(tx)
         return run
+
+    def lock_all(self, tx: Tx, run_ids: Collection[str]) -> None:
+        """Do in two round trips what `open` would ask of the server for each of these runs."""
+        tx.lock(*(f"run:{run_id}" for run_id in run_ids))
+        known = {run_id: run for run_id in run_ids if (run := self._runs.get(run_id))}
+        for run_id, head in runs.heads(tx, known).items() if known else ():
+            if head == known[run_id]._head:
+                known[run_id].epoch = tx.epoch
 
     def in_memory(self, run_id: str) -> OpenRun | None:
         """The run, if it is loaded. Any thread may ask, but must not touch the run's state."""
@@ -355,7 +363,7 @@ class Journal:
     def _put_graph(self, tx: Tx, stored: StoredGraph) -> None:
         """Store the graph, checking again after any other writer: it may have restored a backup."""
         digest = stored.digest
-        if tx.epoch is None or self._graphs_seen.get(digest) is not tx.epoch:
+        if self._graphs_seen.get(digest) is not tx.epoch:
             if not graphs.has(tx, digest):
                 graphs.put(tx, stored)
             self._graphs.setdefault(digest, stored)

@@ -57,7 +57,8 @@ def engine(url: URL) -> Engine:
             url.set(query=_OPTIONS | dict(url.query)),
             pool_use_lifo=True,
             max_overflow=-1,
-            connect_args={"autocommit": True, "client_encoding": "utf8"},
+            # Nothing is prepared, since a pooler may give each transaction another connection.
+            connect_args={"autocommit": True, "client_encoding": "utf8", "prepare_threshold": None},
         )
 
 

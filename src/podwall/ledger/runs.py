@@ -1,6 +1,6 @@
 """The row that sums up each run, and finding runs by it."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -11,7 +11,7 @@ from podwall.core.budget import UNUSED, Usage
 from podwall.core.values import ENDED, Failure, Status, Value, digest_of
 from podwall.ledger import codec, schema
 from podwall.ledger.schema import events, runs, tombstones
-from podwall.ledger.sql import Query, Row, Tx, chunks, count_of
+from podwall.ledger.sql import Among, Query, Row, Tx, count_of
 
 ERASED = "erased"  # in a tombstone, in place of the status
 
@@ -36,6 +36,11 @@ class RunSummary:
 
 SUMMARIES = select(*(runs.c[name] for name in RunSummary.__slots__))
 _GET = Query(SUMMARIES.where(runs.c.id == bindparam("run")))
+_AMONG = Among(SUMMARIES, runs.c.id)
+_LAST_EVENT = select(events.c.seq).where(events.c.run == runs.c.id).order_by(events.c.seq.desc())
+_LAST_SEQS = Among(select(runs.c.id, _LAST_EVENT.limit(1).scalar_subquery()), runs.c.id)
+_LAST_LINK = _LAST_EVENT.with_only_columns(events.c.hash).limit(1).scalar_subquery()
+_HEADS = Among(select(runs.c.id, _LAST_LINK), runs.c.id)
 _PRUNED = Query(
     select(tombstones.c.status).where(
         (tombstones.c.run == bindparam("run")) | (tombstones.c.run == bindparam("hashed"))
@@ -139,18 +144,17 @@ def names(tx: Tx, column: Literal["pipeline", "owner"], most: int) -> list[str]:
 
 
 def among(tx: Tx, ids: Sequence[str]) -> list[RunSummary]:
-    return [summary_of(row) for row in _rows_of(tx, SUMMARIES, ids)]
+    return [summary_of(row) for row in _AMONG.all(tx, ids)]
 
 
 def last_seqs(tx: Tx, ids: Collection[str]) -> dict[str, int]:
     """The seq of each run's last event."""
-    last = select(func.max(events.c.seq)).where(events.c.run == runs.c.id).scalar_subquery()
-    return dict(_rows_of(tx, select(runs.c.id, last), ids))
+    return dict(_LAST_SEQS.all(tx, ids))
 
 
-def _rows_of(tx: Tx, query: Any, ids: Collection[str]) -> Iterator[Row]:
-    for chunk in chunks(ids):
-        yield from tx.all(Query(query.where(runs.c.id.in_(chunk))))
+def heads(tx: Tx, ids: Collection[str]) -> dict[str, bytes]:
+    """The hash of each run's last event."""
+    return dict(_HEADS.all(tx, ids))
 
 
 def search(

@@ -4,6 +4,7 @@ SQLAlchemy compiles a query once per dialect, and the driver's own cursor runs i
 fifth of the time of `Connection.execute`, which would otherwise be most of a durable step.
 """
 
+import json
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import cache
@@ -16,15 +17,18 @@ from typing import Any, NamedTuple, TypeVar
 from sqlalchemy import (
     ClauseElement,
     Column,
+    ColumnElement,
     Dialect,
     Select,
     Table,
+    Text,
     TextClause,
     bindparam,
     cast,
     func,
     null,
     select,
+    text,
 )
 from sqlalchemy.sql import visitors
 
@@ -41,10 +45,14 @@ class Compiled(NamedTuple):
 
 
 class Query:
-    """A statement that is compiled once for each dialect."""
+    """A statement that is compiled once for each dialect. Plain SQL may name its `tables`."""
 
-    def __init__(self, statement: ClauseElement | Callable[[Dialect], ClauseElement]) -> None:
-        self._statement = statement
+    def __init__(
+        self,
+        statement: ClauseElement | Callable[[Dialect], ClauseElement],
+        tables: Collection[str] | None = None,
+    ) -> None:
+        self._statement, self._tables = statement, tables
         self._compiled: dict[tuple[str, bool], Compiled] = {}
 
     def compiled(self, dialect: Dialect, on_format_1: bool) -> Compiled:
@@ -57,7 +65,8 @@ class Query:
             compiled = statement.compile(dialect=dialect)
             expanded = compiled.construct_expanded_state(compiled.params)
             sql = (_empty_if_added(statement) if on_format_1 else "") + expanded.statement
-            self._compiled[key] = Compiled(sql, dict(expanded.parameters), _tables_of(statement))
+            tables = _tables_of(statement) if self._tables is None else frozenset(self._tables)
+            self._compiled[key] = Compiled(sql, dict(expanded.parameters), tables)
         return self._compiled[key]
 
 
@@ -81,6 +90,23 @@ def chunks(items: Iterable[T], size: int = 500) -> Iterator[list[T]]:
 
 def count_of(rows: Select[Any]) -> Query:
     return Query(select(func.count()).select_from(rows.subquery()))
+
+
+class Among:
+    """A query of the rows whose `column` has one of some texts. It too is compiled only once."""
+
+    def __init__(self, rows: Select[Any], column: ColumnElement[Any]) -> None:
+        def build(dialect: Dialect) -> ClauseElement:
+            texts = bindparam("texts", type_=Text if dialect.name == "sqlite" else None)
+            if dialect.name == "sqlite":
+                return rows.where(column.in_(select(func.json_each(texts).table_valued("value"))))
+            return rows.where(column == func.any(texts))
+
+        self._query = Query(build)
+
+    def all(self, tx: "Tx", texts: Iterable[str]) -> Sequence[Row]:
+        listed = list(texts)
+        return tx.all(self._query, texts=json.dumps(listed) if tx.dialect == "sqlite" else listed)
 
 
 def _empty_if_added(statement: ClauseElement) -> str:
@@ -121,20 +147,31 @@ class Append:
         self.in_order = itemgetter(*table.c.keys())  # from a row's values by name
         self._width = len(table.c)
         self._ending = " ON CONFLICT DO NOTHING" if keep_first else ""
-        self.most = self._width * _ROWS_AT_ONCE[0]  # values in one statement
-        self.statement = cache(self._statement)
+        self._statement = cache(self._statement_for)
 
-    def _statement(self, dialect: str, waiting: int) -> tuple[str, int]:
-        """The SQL for the first of so many values, and how many of them it takes."""
-        rows = next(rows for rows in _ROWS_AT_ONCE if rows * self._width <= waiting)
+    def take(self, dialect: str, waiting: list[Any]) -> tuple[str, list[Any]]:
+        """A statement for the first of the waiting values, and those, which it removes."""
+        rows = min(len(waiting) // self._width, _ROWS_AT_ONCE[0])
+        if dialect == "sqlite":
+            rows = next(size for size in _ROWS_AT_ONCE if size <= rows)
+        taken = waiting[: rows * self._width]
+        del waiting[: len(taken)]
+        return self._statement(dialect, rows), taken
+
+    def _statement_for(self, dialect: str, rows: int) -> str:
         marks = ", ".join(["?" if dialect == "sqlite" else "%s"] * self._width)
         values = ", ".join([f"({marks})"] * rows)
-        sql = f"INSERT INTO {self.table} ({self._columns}) VALUES {values}{self._ending}"
-        return sql, rows * self._width
+        return f"INSERT INTO {self.table} ({self._columns}) VALUES {values}{self._ending}"
 
 
-_ROWS_AT_ONCE = (64, 16, 4, 2, 1)  # few sizes, so that the driver keeps each one prepared
-_LOCK = Query(select(func.pg_advisory_xact_lock(func.hashtextextended(bindparam("name"), 0))))
+_ROWS_AT_ONCE = (64, 16, 4, 2, 1)  # few sizes, so that SQLite's driver keeps each one prepared
+_LOCK = Query(
+    text(
+        "SELECT pg_advisory_xact_lock(hashtextextended(name, 0)) "
+        "FROM unnest(CAST(:names AS text[])) AS name"
+    ),
+    tables=(),
+)
 
 
 class Tx:
@@ -152,11 +189,11 @@ class Tx:
         # By run: its new summary, for the writer to announce after the commit.
         self.changed_runs: dict[str, Any] = {}
         self._cursor, self._dialect, self._clock = cursor, dialect, clock
-        self._locked: set[str] = set()
+        self.locked: set[str] = set()  # the names of its locks, of which SQLite needs none
         self._cached: dict[Query, dict[Row, Sequence[Row]]] = {}
         self._waiting: defaultdict[Append, list[Any]] = defaultdict(list)  # rows, flattened
         # The same object in two transactions only if nobody else wrote between them.
-        self.epoch: object | None = None
+        self.epoch = object()
 
     def add(self, append: Append, /, **row: Any) -> None:
         """Insert a row by the commit, or before the next query that uses its table."""
@@ -164,13 +201,13 @@ class Tx:
 
     def flush(self, tables: Collection[str] | None = None) -> None:
         """Insert the rows that wait for these tables, or for any."""
-        for append in [*self._waiting]:
-            if tables is None or append.table in tables:
-                values = self._waiting.pop(append)
-                while values:
-                    sql, count = append.statement(self.dialect, min(len(values), append.most))
-                    self._cursor.execute(sql, values[:count])
-                    del values[:count]
+        if not self._waiting:
+            return
+        due = [append for append in self._waiting if tables is None or append.table in tables]
+        rows = {append: self._waiting.pop(append) for append in due}
+        while inserts := [append.take(self.dialect, left) for append, left in rows.items() if left]:
+            for sql, values in inserts if self.dialect == "sqlite" else [_together(inserts)]:
+                self._cursor.execute(sql, values)
 
     def run(self, query: Query, /, **values: Any) -> int:
         """Execute, and give the number of rows changed."""
@@ -206,9 +243,20 @@ class Tx:
         rows = self.all(query, **values)
         return rows[0] if rows else None
 
-    def lock(self, name: str) -> None:
-        """Take a named lock until the commit. On SQLite a writer already has the whole ledger."""
-        if self.dialect != "sqlite" and name not in self._locked:
-            self.all(_LOCK, name=name)
-            self._locked.add(name)
+    def lock(self, *names: str) -> None:
+        """Take named locks until the commit. On SQLite a writer already has the whole ledger.
+
+        Several are taken in sorted order, so that two who ask for the same ones cannot deadlock.
+        """
+        if self.dialect != "sqlite" and (new := sorted({*names} - self.locked)):
+            self.all(_LOCK, names=new)
+            self.locked.update(new)
             self.now = self._clock()  # the wait may have been long
+
+
+def _together(inserts: Sequence[tuple[str, list[Any]]]) -> tuple[str, list[Any]]:
+    """Inserts into several tables as one statement of PostgreSQL's, and so one round trip."""
+    *others, (last, _) = inserts
+    first = ", ".join(f"insert_{number} AS ({sql})" for number, (sql, _) in enumerate(others))
+    values = [value for _, own in inserts for value in own]
+    return f"WITH {first} {last}" if others else last, values

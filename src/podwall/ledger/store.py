@@ -22,7 +22,7 @@ class Ledger:
         self.journal = new_journal()  # for use inside writes only
         self.loop = asyncio.get_running_loop()
         self._thread = threading.get_ident()
-        self.writer = Writer(database, self.loop)
+        self.writer = Writer(database, self.loop, self.journal.lock_all)
         self.lost: asyncio.Future[LedgerError] = self.loop.create_future()  # see `give_up`
         # Not the loop's own executor, which users' code may fill.
         self._readers = ThreadPoolExecutor(4, "podwall-reader")
@@ -46,10 +46,18 @@ class Ledger:
         with self.database.read() as tx:
             return read(tx)
 
-    def write(self, write: Callable[[Tx], T], *, retry_forever: bool = False) -> asyncio.Future[T]:
-        """The write is queued at once, and happens even if nobody awaits it."""
+    def write(
+        self,
+        write: Callable[[Tx], T],
+        *,
+        retry_forever: bool = False,
+        run_id: str | None = None,
+        is_new_work: bool = False,
+    ) -> asyncio.Future[T]:
+        """The write is queued at once, and happens even if nobody awaits it. See `Write`."""
         future: asyncio.Future[T] = self.loop.create_future()
-        self.writer.submit(Write(write, partial(complete_future, future), retry_forever))
+        done = partial(complete_future, future)
+        self.writer.submit(Write(write, done, retry_forever, True, run_id, is_new_work))
         return future
 
     def write_blocking(self, write: Callable[[Tx], T], *, retry_forever: bool = False) -> T:

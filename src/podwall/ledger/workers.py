@@ -9,6 +9,9 @@ from podwall.core.values import ACTIVE, ENDED, Status
 from podwall.ledger.schema import declines, places, pulses, rate_tickets, runs, workers
 from podwall.ledger.sql import Query, Tx, upsert
 
+# The wake-up of a run whose work was left by a worker. It is before all others, so it goes first.
+ORPHANED = 0.0
+
 _ME, _RUN = bindparam("me", type_=Text), bindparam("run_id", type_=Text)
 _ACTIVE = runs.c.status.in_([status.value for status in ACTIVE])
 _UNFINISHED = runs.c.status.in_([status.value for status in Status if status not in ENDED])
@@ -40,7 +43,8 @@ _WAKE_BY = Query(
 _DELETE_LEASE = Query(pulses.delete().where(pulses.c.worker == _ME))
 _DELETE_TICKETS = Query(rate_tickets.delete().where(rate_tickets.c.worker == _ME))
 _HELD_AND_ACTIVE = Query(select(runs.c.id, runs.c.pipeline).where(runs.c.worker == _ME, _ACTIVE))
-_RELEASE_ALL = Query(runs.update().where(runs.c.worker == _ME).values(worker=None, due=0.0))
+_RELEASE_ALL = Query(runs.update().where(runs.c.worker == _ME).values(worker=None, due=ORPHANED))
+_WAKE_HELD = Query(runs.update().where(runs.c.worker.is_not(None)).values(due=ORPHANED))
 _JOIN = Query(runs.update().where(runs.c.id == _RUN).values(starter=_ME))
 _DECLINE = upsert(declines, overwrite=False)
 _DECLINERS = Query(select(declines.c.worker).where(declines.c.run == _RUN))
@@ -57,6 +61,7 @@ _WAKE_AFTER_DEPLOY = Query(
     .values(due=bindparam("now"))
 )
 _HOLDER = Query(select(runs.c.worker).where(runs.c.id == _RUN))
+_HOLDER_AND_DUE = Query(select(runs.c.worker, runs.c.due).where(runs.c.id == _RUN))
 _MINE_DUE = Query(select(runs.c.id).where(runs.c.due <= bindparam("now"), runs.c.worker == _ME))
 
 
@@ -101,6 +106,14 @@ def remove(tx: Tx, worker: str) -> None:
     if tx.run(_REMOVE, me=worker) + tx.run(_RELEASE_ALL, me=worker):
         tx.run(_WAKE_DECLINED)
         tx.run(_FORGET_ALL_DECLINES)
+
+
+def remove_and_wake(tx: Tx, worker: str) -> None:
+    """Remove a dead worker that may have had calls of any run, and have the holders look."""
+    was_registered = is_registered(tx, worker)
+    remove(tx, worker)
+    if was_registered:
+        tx.run(_WAKE_HELD)
 
 
 def stop_serving(tx: Tx, worker: str) -> None:
@@ -157,6 +170,11 @@ def wake_after_deploy(tx: Tx, pipeline: str, graph: str) -> None:
 def holder(tx: Tx, run_id: str) -> str | None:
     row = tx.one(_HOLDER, run_id=run_id)
     return row[0] if row else None
+
+
+def holder_and_due(tx: Tx, run_id: str) -> tuple[str | None, float | None]:
+    worker, due = tx.one(_HOLDER_AND_DUE, run_id=run_id) or (None, None)
+    return worker, due
 
 
 def held_and_due(tx: Tx, worker: str) -> list[str]:

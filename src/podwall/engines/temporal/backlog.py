@@ -1,11 +1,12 @@
-"""Holding back the runs that only wait for one limited stage, until a slot is near.
+"""Holding runs back until Temporal, and the limited stage that they wait for, have room.
 
-Handed over all at once, a thousand such runs would only wait in some worker, but their workflows
-would fill the task queue, ahead of every other pipeline's. So for each such stage a worker hands
-over a few, and one more whenever the ledger shows that one of those has moved.
+Handed over all at once, a thousand runs would only fill the task queue, ahead of every other
+pipeline's, and a busy server would time their tasks out and do them again. So a worker hands over a
+few, and one more whenever the ledger shows that one of those has moved.
 """
 
 import asyncio
+import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
@@ -15,38 +16,39 @@ from itertools import islice
 from podwall.ledger import runs
 from podwall.ledger.store import Ledger
 
-_MOST_SENT = 40  # runs that Temporal has, for each stage
+_MOST_SENT = 40  # runs of one backlog that Temporal has, and that have not moved since
 _POLL = 0.1
+_LONGEST_STAY = 90.0  # seconds; a run that neither moves nor is handed over again is damaged
 
-StageKey = tuple[str, str]  # its pipeline's name and its own
+Key = tuple[str, str]  # a pipeline's name, and what its runs wait for
 
 
 @dataclass(slots=True)
-class _StageBacklog:
-    sent: dict[str, int] = field(default_factory=dict)  # by run: its last seq when it was sent
-    withheld: dict[str, None] = field(default_factory=dict)  # in order
+class _Runs:
+    sent: dict[str, tuple[int, float]] = field(default_factory=dict)  # each one's seq, and when
+    withheld: dict[str, bool] = field(default_factory=dict)  # in order: whether it is orphaned
 
 
 class Backlog:
-    def __init__(self, ledger: Ledger, resume: Callable[[str], Awaitable[None]]) -> None:
+    def __init__(self, ledger: Ledger, resume: Callable[[str, bool], Awaitable[None]]) -> None:
         self._ledger, self._resume = ledger, resume
-        self._stages: defaultdict[StageKey, _StageBacklog] = defaultdict(_StageBacklog)
+        self._runs: defaultdict[Key, _Runs] = defaultdict(_Runs)
         self._task: asyncio.Task[None] | None = None
 
-    def admits(self, stage: StageKey, run_id: str, seq: int) -> bool:
+    def admits(self, key: Key, run_id: str, seq: int, is_orphaned: bool) -> bool:
         """Whether to hand the run over now. If not, it is resumed when there is room."""
-        backlog = self._stages[stage]
+        backlog = self._runs[key]
         if run_id in backlog.sent or (len(backlog.sent) < _MOST_SENT and not backlog.withheld):
-            backlog.sent[run_id] = seq
+            backlog.sent[run_id] = seq, time.monotonic()
             return True
-        backlog.withheld[run_id] = None
+        backlog.withheld.setdefault(run_id, is_orphaned)
         if self._task is None or self._task.done():
             self._task = asyncio.create_task(self._keep_releasing())
         return False
 
     def count(self, pipeline: str) -> int:
         return sum(
-            len(backlog.withheld) for (name, _), backlog in self._stages.items() if name == pipeline
+            len(backlog.withheld) for (name, _), backlog in self._runs.items() if name == pipeline
         )
 
     def close(self) -> None:
@@ -54,19 +56,20 @@ class Backlog:
             self._task.cancel()
 
     async def _keep_releasing(self) -> None:
-        while backlogs := [backlog for backlog in self._stages.values() if backlog.withheld]:
+        while backlogs := [backlog for backlog in self._runs.values() if backlog.withheld]:
             await asyncio.gather(*map(self._release, backlogs))
             await asyncio.sleep(_POLL)
 
-    async def _release(self, backlog: _StageBacklog) -> None:
+    async def _release(self, backlog: _Runs) -> None:
         sent = dict(backlog.sent)
         last = await self._ledger.read(partial(runs.last_seqs, ids=sent), retry_forever=True)
-        for run_id, seq in sent.items():
-            if last.get(run_id) != seq:
+        now = time.monotonic()
+        for run_id, (seq, since) in sent.items():
+            if last.get(run_id) != seq or now - since > _LONGEST_STAY:
                 del backlog.sent[run_id]
-        following = list(islice(backlog.withheld, _MOST_SENT - len(backlog.sent)))
-        for run_id in following:
+        following = list(islice(backlog.withheld.items(), _MOST_SENT - len(backlog.sent)))
+        for run_id, _ in following:
             del backlog.withheld[run_id]
             # Reserves a slot, which the next poll frees unless `admits` takes it.
-            backlog.sent[run_id] = -1
-        await asyncio.gather(*map(self._resume, following))
+            backlog.sent[run_id] = -1, now
+        await asyncio.gather(*(self._resume(*each) for each in following))

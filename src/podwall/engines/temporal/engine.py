@@ -5,6 +5,7 @@ import hashlib
 import logging
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
 from temporalio.client import Client
@@ -46,9 +47,15 @@ class TemporalEngine:
         self._activities = Activities(
             worker, self._transactions, self._lease.is_stale, self._skip_run, self._make_due
         )
-        self._backlog = Backlog(self._ledger, self._resume)
+        self._backlog = Backlog(self._ledger, partial(self._resume, was_withheld=True))
         self._poller = Poller(
-            worker, "Temporal", self._lease, self._resume, self._waiting, _BATCH_SIZE
+            worker,
+            "Temporal",
+            self._lease,
+            self._resume,
+            self._waiting,
+            _BATCH_SIZE,
+            workers.remove_and_wake,
         )
         served = [code for name in worker.serves if (code := worker.programs.named(name))]
         self._served = {code.program: code for code in served}
@@ -75,8 +82,10 @@ class TemporalEngine:
             return self._transactions.start(tx, start)
 
         async def start_and_hand_over() -> RunSummary:
-            summary, handover = await self._ledger.write(write)
-            self._hand_over(handover)
+            summary, handover = await self._ledger.write(
+                write, run_id=start.run_id, is_new_work=True
+            )
+            self._hand_over(handover, is_new=True)
             return summary
 
         return await asyncio.shield(start_and_hand_over())
@@ -136,38 +145,45 @@ class TemporalEngine:
     def _queues(self) -> list[Queue]:
         return [queue for queue in (self._shared, self._own) if queue is not None]
 
-    def _hand_over(self, handover: Handover | None) -> None:
+    def _hand_over(self, handover: Handover | None, *, is_new: bool) -> None:
         if handover is None or not self._transactions.may_begin:
             return
         plan = self._activities.without_detached(handover.plan)
         if plan.is_empty and not handover.plan.is_empty:
             return
-        if handover.waits_for is not None:
-            stage = (handover.code.graph.name, handover.waits_for)
-            if not self._backlog.admits(stage, plan.run, plan.seq):
+        if handover.backlog is not None:
+            key = (handover.code.graph.name, handover.backlog)
+            if not self._backlog.admits(key, plan.run, plan.seq, handover.is_orphaned):
                 return
+        if handover.is_orphaned:
+            self._activities.take_over(plan.run, handover.unstarted)
         queue = self._shared if handover.code.program in self._served else None
         if queue is None:
             queue = self._own = self._own or OwnQueue(
                 self._client, self._prefix, self._worker.name, self._activities.activity
             )
-        queue.hand_over(plan, is_new=handover.is_new)
+        queue.hand_over(plan, is_new=is_new, is_under_way=not handover.unstarted)
 
-    def _make_due(self, run_id: str) -> None:
+    def _make_due(self, run_id: str, is_orphaned: bool) -> None:
         """Have the run's holder give its workflow a new plan."""
-        wake = partial(self._transactions.make_due, run_id=run_id)
+        wake = partial(self._transactions.make_due, run_id=run_id, is_orphaned=is_orphaned)
         self._ledger.writer.submit(
-            Write(wake, lambda *_: self._poller.poll_now(), retry_forever=True)
+            Write(wake, lambda *_: self._poller.poll_now(), retry_forever=True, run_id=run_id)
         )
 
     def _on_change(self, summary: RunSummary) -> None:
         if self._own is not None and summary.status in ENDED:
             self._own.forget_later(summary.id)
 
-    async def _resume(self, run_id: str) -> None:
+    async def _resume(
+        self, run_id: str, was_orphaned: bool = False, *, was_withheld: bool = False
+    ) -> None:
         resume = partial(self._transactions.resume, run_id=run_id)
         try:
-            self._hand_over(await self._ledger.write(resume, retry_forever=True))
+            handover = await self._ledger.write(resume, retry_forever=True, run_id=run_id)
+            if handover and was_orphaned:
+                handover = replace(handover, is_orphaned=True)
+            self._hand_over(handover, is_new=was_withheld)
         except Exception as error:
             self._skip_run(run_id, error)
 

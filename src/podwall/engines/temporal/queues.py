@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any
 
@@ -18,17 +19,25 @@ from temporalio.exceptions import TemporalError, WorkflowAlreadyStartedError
 from temporalio.service import RPCError, RPCStatusCode
 from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
-from podwall.engines.temporal.activities import HEARTBEAT_INTERVAL
-from podwall.engines.temporal.workflow import HEARTBEAT, LIFETIME, NAME, Plan, RunWorkflow
+from podwall.engines.temporal.workflow import LIFETIME, NAME, PATIENCE, Plan, RunWorkflow
 
 _MOST_CALLS = 1000  # in one worker at a time
 _SENDERS = 16
 _PAUSE = 1.0
-_RPC_TIMEOUT = timedelta(seconds=10)
+_RPC_TIMEOUT = timedelta(seconds=30)
+# A workflow's task waits so long for the worker that has it in memory, which may be gone.
+_STICKY_TIMEOUT = timedelta(seconds=5)
 
 _log = logging.getLogger("podwall")
 
 Handle = WorkflowHandle[Any, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class _Unsent:
+    plan: Plan
+    is_new: bool
+    is_under_way: bool
 
 
 class Queue:
@@ -39,15 +48,18 @@ class Queue:
     ) -> None:
         self._client, self._prefix, self._activity = client, prefix, activity
         self._name = f"{prefix}/{name}"
-        self._unsent: dict[str, tuple[Plan, bool]] = {}
+        self._unsent: dict[str, _Unsent] = {}
         self._senders: set[asyncio.Task[None]] = set()
         self._is_down = False
         self._stopped = asyncio.Event()
         self.polling = asyncio.create_task(self._keep_polling())
 
-    def hand_over(self, plan: Plan, *, is_new: bool) -> None:
-        """Send a plan to the run's workflow in the background, retrying while Temporal is down."""
-        self._unsent[plan.run] = plan, is_new
+    def hand_over(self, plan: Plan, *, is_new: bool, is_under_way: bool) -> None:
+        """Send a plan to the run's workflow in the background, retrying while Temporal is down.
+
+        A run that `is_new` probably has no workflow. One that `is_under_way` has begun every call.
+        """
+        self._unsent[plan.run] = _Unsent(plan, is_new, is_under_way)
         if len(self._senders) < _SENDERS and not self._stopped.is_set():
             self._senders.add(asyncio.create_task(self._keep_sending()))
 
@@ -83,37 +95,38 @@ class Queue:
             activities=[self._activity],
             workflow_runner=UnsandboxedWorkflowRunner(),  # it runs none of the user's code
             max_concurrent_activities=_MOST_CALLS,
-            sticky_queue_schedule_to_start_timeout=timedelta(seconds=2),
-            max_heartbeat_throttle_interval=HEARTBEAT_INTERVAL,
+            sticky_queue_schedule_to_start_timeout=_STICKY_TIMEOUT,
+            max_heartbeat_throttle_interval=PATIENCE / 3,
             graceful_shutdown_timeout=LIFETIME,  # the engine ends them
         )
 
     async def _keep_sending(self) -> None:
         try:
             while self._unsent:
-                plan, is_new = self._unsent.pop(next(iter(self._unsent)))
+                unsent = self._unsent.pop(next(iter(self._unsent)))
                 try:
-                    await self._send(plan, is_new)
+                    await self._send(unsent)
                     self._is_down = False
                 except TemporalError as error:
                     if not self._is_down:
                         _log.warning("Temporal failed: %s. Trying again.", error)
                     self._is_down = True
-                    self._unsent.setdefault(plan.run, (plan, False))
+                    self._unsent.setdefault(unsent.plan.run, replace(unsent, is_new=False))
                     await asyncio.sleep(_PAUSE)
         finally:
             self._senders.discard(asyncio.current_task())
 
-    async def _send(self, plan: Plan, is_new: bool) -> None:
+    async def _send(self, unsent: _Unsent) -> None:
         """A workflow on another queue is replaced, since that queue may have no worker left."""
+        plan = unsent.plan
         workflow_id = f"{self._prefix}/{plan.run}"
         conflict = WorkflowIDConflictPolicy.FAIL
-        if not is_new:
+        if plan.is_empty or not unsent.is_new:
             handle = self._client.get_workflow_handle(workflow_id)
             try:
                 found = await handle.describe(rpc_timeout=_RPC_TIMEOUT)
                 if found.status is WorkflowExecutionStatus.RUNNING:
-                    if found.task_queue == self._name and _has_every_call(found, plan):
+                    if found.task_queue == self._name and _has_every_call(found, unsent):
                         return
                     if found.task_queue == self._name or plan.is_empty:
                         await handle.signal(RunWorkflow.follow, plan, rpc_timeout=_RPC_TIMEOUT)
@@ -132,23 +145,26 @@ class Queue:
                 task_queue=self._name,
                 id_conflict_policy=conflict,
                 run_timeout=LIFETIME,
-                task_timeout=HEARTBEAT,
+                task_timeout=PATIENCE,
                 request_eager_start=True,
                 rpc_timeout=_RPC_TIMEOUT,
             )
         except WorkflowAlreadyStartedError:
-            await self._send(plan, is_new=False)
+            await self._send(replace(unsent, is_new=False))
         else:
             self._sent(plan.run, handle)
 
 
-def _has_every_call(workflow: WorkflowExecutionDescription, plan: Plan) -> bool:
-    """Whether the plan's calls are all pending.
+def _has_every_call(workflow: WorkflowExecutionDescription, unsent: _Unsent) -> bool:
+    """Whether an activity sees to each of the plan's calls, as its own or as one that followed.
 
     If so, a signal would only lengthen the history, since each activity returns a newer plan.
     """
+    plan = unsent.plan
     pending = {each.activity_id for each in workflow.raw_description.pending_activities}
-    return bool(plan.calls) and plan.wake_in is None and pending >= {c for c, _ in plan.calls}
+    if not (plan.calls and pending and plan.wake_in is None):
+        return False
+    return unsent.is_under_way or pending >= {call for call, _ in plan.calls}
 
 
 class OwnQueue(Queue):

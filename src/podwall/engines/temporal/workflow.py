@@ -17,7 +17,9 @@ from temporalio.exceptions import ActivityError
 NAME = "podwall"
 TIMER = ""  # in place of a call's id: the activity that fires the run's timers
 
-HEARTBEAT = timedelta(seconds=5)
+# For an activity's heartbeat and a workflow's task. The ledger's lease finds lost workers, so this
+# can be long. A short one would time out on a busy server, and add to its load.
+PATIENCE = timedelta(seconds=60)
 # A workflow continues as new long before this, unless its queue has lost all its workers.
 LIFETIME = timedelta(days=30)
 _RENEW_AFTER = timedelta(days=7)
@@ -97,7 +99,7 @@ class RunWorkflow:
                 result_type=Plan,
                 activity_id=_activity_id(call),
                 start_to_close_timeout=LIFETIME,
-                heartbeat_timeout=HEARTBEAT,
+                heartbeat_timeout=PATIENCE,
                 retry_policy=_REDELIVERY,
             ).add_done_callback(lambda handle, call=call: self._on_activity_done(call, handle))  # type: ignore[misc]
 
