@@ -36,6 +36,10 @@ class Nats(Server):
         finally:
             await client.close()
 
+    async def create_stream(self, prefix, **settings):
+        async with self._streams() as streams:
+            await streams.add_stream(name=prefix, subjects=[f"{prefix}.>"], **settings)
+
     async def send(self, subject, *bodies, headers=None):
         async with self._streams() as streams:
             prefix = subject.partition(".")[0]
@@ -90,6 +94,9 @@ class Kafka(Server):
             "num.partitions": 2,
             "offsets.topic.num.partitions": 1,
             "offsets.topic.replication.factor": 1,
+            "transaction.state.log.num.partitions": 1,
+            "transaction.state.log.replication.factor": 1,
+            "transaction.state.log.min.isr": 1,
             "group.initial.rebalance.delay.ms": 0,
             "broker.heartbeat.interval.ms": 500,
             "broker.session.timeout.ms": 4000,
@@ -106,11 +113,20 @@ class Kafka(Server):
         command = [*java, "kafka.Kafka", file]
         super().__init__(command, port=port, log=folder / "kafka.log", patience=300)
 
-    async def send(self, subject, *bodies, headers=None):
+    def producer(self, **options):
         from aiokafka import AIOKafkaProducer
 
+        return AIOKafkaProducer(bootstrap_servers=self.address, acks="all", **options)
+
+    async def create_topic(self, name, settings):
+        from aiokafka.admin import AIOKafkaAdminClient, NewTopic
+
+        async with AIOKafkaAdminClient(bootstrap_servers=self.address) as admin:
+            await admin.create_topics([NewTopic(name, 1, 1, topic_configs=settings)])
+
+    async def send(self, subject, *bodies, headers=None, **options):
         pairs = [(name, value.encode()) for name, value in (headers or {}).items()]
-        async with AIOKafkaProducer(bootstrap_servers=self.address, acks="all") as producer:
+        async with self.producer(**options) as producer:
             sent = [await producer.send(subject, body, headers=pairs) for body in bodies]
             await asyncio.gather(*sent)
 

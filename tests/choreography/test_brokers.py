@@ -1,5 +1,6 @@
 """Between services, through real brokers, with a plain client at both ends."""
 
+import asyncio
 import json
 import signal
 import sqlite3
@@ -9,7 +10,7 @@ from contextlib import closing
 import pytest
 from pydantic import BaseModel
 
-from podwall import Choreography, stage
+from podwall import Choreography, PodwallError, stage
 from podwall.work.bus.brokers import broker_of
 from tests.choreography.brokers import Nats, certify, cloudevent
 from tests.choreography.shop import (
@@ -113,6 +114,101 @@ async def test_an_own_event_comes_back_harmlessly_and_a_huge_one_pages(broker, s
     ((body, _),) = await broker.read(f"{prefix}.Note")
     assert Note(**json.loads(body)["data"]) == odd
     assert trace(site, "odd")["events"][0]["duplicates"] == 0
+
+
+def compressible(n):
+    """A producer leaves a batch uncompressed unless that makes it smaller."""
+    return cloudevent(f"o{n}", {"n": n}, padding="x" * 2000)
+
+
+async def test_kafka_events_are_read_in_every_compression(kafka, service, prefix):
+    site, codecs = service(), ["snappy", "lz4", "zstd", "gzip", None]
+    for n, codec in enumerate(codecs):
+        await kafka.send(f"{prefix}.Order", compressible(n), compression_type=codec)
+    shop = Choreography("c", stages=[reserve])
+    async with site.runtime(shop, broker=f"{kafka.url}/{prefix}") as runtime:
+        await runtime.idle()
+    assert sorted(calls(site)) == [f"reserve {n}" for n in range(len(codecs))]
+
+
+async def test_a_blocked_subscription_pages_and_loses_nothing(
+    kafka, service, prefix, monkeypatch, caplog
+):
+    site, url, topic = service(), f"{kafka.url}/{prefix}", f"{prefix}.Order"
+    await kafka.create_topic(topic, {})
+    for n, codec in enumerate([None, "snappy", None]):
+        await kafka.send(topic, compressible(n), compression_type=codec)
+    await kafka.send(f"{prefix}.Reserved", b'{"n": 7}')
+    monkeypatch.setattr("podwall.work.bus.relay._AFTER_BLOCK", 5)
+    shop = Choreography("c", owner="oncall", stages=[reserve, audit])
+    async with site.runtime(shop, broker=url) as runtime:
+        with monkeypatch.context() as broken:
+            broken.setattr("aiokafka.codec.cramjam", None)
+            with pytest.raises(PodwallError, match=f"cannot get past a message of {topic}"):
+                await runtime.idle()
+            await site.noted("audit 7")
+            [page] = await runtime.inbox()
+            assert page.owner == "oncall" and "snappy" in page.text
+        await site.noted("reserve", 3)
+    assert sorted(calls(site, "reserve")) == ["reserve 0", "reserve 1", "reserve 2"]
+    assert "is back" not in caplog.text
+
+
+async def test_kafka_transactions_leave_no_backlog_and_an_aborted_one_no_event(
+    kafka, service, prefix
+):
+    site, topic = service(), f"{prefix}.Order"
+    await kafka.create_topic(topic, {})
+    async with kafka.producer(transactional_id=prefix) as producer:
+        for n, end in enumerate([producer.commit_transaction, producer.abort_transaction]):
+            await producer.begin_transaction()
+            await producer.send_and_wait(topic, cloudevent(f"o{n}", {"n": n}))
+            await end()
+    shop = Choreography("c", stages=[reserve])
+    async with site.runtime(shop, broker=f"{kafka.url}/{prefix}") as runtime:
+        await site.noted("reserve")
+        await asyncio.wait_for(runtime.idle(), 60)
+    assert calls(site) == ["reserve 0"]
+
+
+@stage
+async def skim(note: Note) -> None: ...
+
+
+async def test_kafka_gets_a_large_event_if_its_topic_allows_that(kafka, service, prefix):
+    await kafka.create_topic(f"{prefix}.Note", {"max.message.bytes": "10000000"})
+    notes = Choreography("c", stages=[skim])
+    async with service().runtime(notes, broker=f"{kafka.url}/{prefix}") as runtime:
+        await runtime.publish(Note(text="x" * 2**21))
+        await runtime.idle()
+        assert await runtime.inbox() == []
+    ((body, _),) = await kafka.read(f"{prefix}.Note")
+    assert len(json.loads(body)["data"]["text"]) == 2**21
+
+
+async def test_a_full_stream_pages_and_is_no_outage(nats, service, prefix, caplog):
+    await nats.create_stream(prefix, max_msgs=1, discard="new")
+    notes = Choreography("c", stages=[skim])
+    async with service().runtime(notes, broker=f"{nats.url}/{prefix}") as runtime:
+        for name in ("fits", "excess"):
+            await runtime.publish(Note(text=name), id=name)
+            await runtime.idle()
+        [page] = await runtime.inbox()
+    assert "refuses the Note 'excess': maximum messages exceeded" in page.text
+    assert "cannot be used" not in caplog.text
+
+
+async def test_a_long_outage_pages_until_it_is_over(service, tmp_path, monkeypatch):
+    async def is_cleared():
+        return not await runtime.inbox()
+
+    monkeypatch.setattr("podwall.work.bus.relay._PAGE_OUTAGE_AFTER", 0)
+    server, notes = Nats(tmp_path), Choreography("c", owner="oncall", stages=[skim])
+    async with service().runtime(notes, broker=server.url) as runtime:
+        [page] = await until(runtime.inbox)
+        assert page.owner == "oncall" and "'c' gets no events" in page.text
+        with server:
+            await until(is_cleared)
 
 
 async def test_nothing_is_acknowledged_before_it_is_durable(broker, service, prefix, caplog):

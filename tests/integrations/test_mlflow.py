@@ -290,8 +290,9 @@ def test_one_bad_row_refuses_the_request_before_anything_runs(shop, row, words):
     assert charges(shop, "never") == 0
 
 
-async def test_a_stage_can_call_a_served_pipeline(shop):
-    @serving_stage(shop.invocations, returns=list[dict[str, Any]], format="inputs")
+@pytest.mark.parametrize("options", [{}, {"format": "inputs"}])
+async def test_a_stage_can_call_a_served_pipeline(shop, options):
+    @serving_stage(shop.invocations, returns=list[dict[str, Any]], **options)
     def order(amount: int) -> list[dict[str, Any]]:
         return [{"input": {"amount": amount}}]
 
@@ -310,6 +311,22 @@ def test_a_killed_server_takes_up_its_runs_and_repeats_no_stage(shop):
     sell(shop, {"id": "other", "input": {"amount": 1}})
     until(lambda: Shell(shop.folder)(*show).json["status"] == "completed")
     assert charges(shop, "slow") == 1
+
+
+def test_a_process_that_has_used_a_model_closes_its_runtime_and_exits_quietly(tmp_path):
+    shell = Shell(tmp_path)
+    shell.write("shop.py", FILES["shop.py"])
+    script = (
+        "from podwall.integrations.mlflow import PipelineModel; from shop import echo; "
+        "print(PipelineModel(echo).predict([{'input': 'a'}])[0]['output'])"
+    )
+    env = shell.env | OFFLINE | {"PODWALL_LEDGER": "ledger.db"}
+    done = subprocess.run(
+        [sys.executable, "-c", script], cwd=tmp_path, env=env, capture_output=True, text=True
+    )
+    assert (done.returncode, done.stdout) == (0, "A\n")
+    assert "Traceback" not in done.stderr
+    assert not (tmp_path / "ledger.db-wal").exists(), "SQLite removes it with the last connection"
 
 
 def test_an_agent_is_served_and_logging_it_ran_nothing(logged, tmp_path_factory):

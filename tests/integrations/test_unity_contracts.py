@@ -169,6 +169,24 @@ async def test_an_unreadable_contract_is_never_taken_for_absent(catalog, body):
         await push(model(points=int))
 
 
+async def test_a_revision_that_is_hidden_is_not_taken_for_absent(catalog):
+    await push(model(points=int))
+    await push(model(points=int, note=(str, "")))
+    del catalog.stored["functions"][f"{SCHEMA}.contract_score_v1_r1"]
+    with pytest.raises(PodwallError, match=r"but not contract_score_v1_r1.*may not execute"):
+        await Registry(SCHEMA).check(app(model(points=int)))
+
+
+async def test_a_push_sees_a_rival_that_the_server_gave_the_same_name(catalog):
+    await push(model(points=str))
+    _, rival = catalog.stored["functions"].popitem()
+    catalog.before_create = lambda: catalog.stored["functions"].update(twin=rival)
+    registry = Registry(SCHEMA)
+    catalog._page = lambda _: (200, {"functions": [*catalog.stored["functions"].values()]})
+    [verdict] = await registry.push(app(model(points=int)))
+    assert (verdict.status, [*registry.written]) == ("incompatible", ["Score@v1"])
+
+
 async def test_a_command_waits_out_a_passing_fault_only(catalog):
     busy = (429, {"error_code": "REQUEST_LIMIT_EXCEEDED"}, {"Retry-After": "0.1"})
     catalog.answers = [(503, b""), None, busy]

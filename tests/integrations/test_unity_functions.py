@@ -60,6 +60,9 @@ def pid_in(file):
     ("language", "body"),
     [
         ("python", "\n  # as Databricks keeps it\n  print('noise')\n  return debt / income\n"),
+        ("python", r"share = debt / income\nreturn share"),
+        ("python", r"share = debt / income  # of one\nreturn share"),
+        ("python", r"return debt / income * len('\n')"),
         ("SQL", "debt / f.`income`"),
         ("SQL", "WITH d AS (SELECT nvl(debt, 0) AS n) SELECT n / income FROM d"),
     ],

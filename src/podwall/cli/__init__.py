@@ -26,7 +26,7 @@ def main() -> int:
     try:
         _parser(sys.argv[1:2])([_as_value(word) for word in sys.argv[1:]], prog_name="podwall")
     except PodwallError as error:
-        output.warn(f"podwall: {output.on_ledger(str(error))}")
+        output.warn(f"podwall: {output.on_ledger(str(error))}", "ERROR")
         return _REFUSED
     return 0
 

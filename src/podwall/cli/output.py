@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import sys
+import time
 from collections.abc import Iterable, Sequence
 from datetime import datetime
 from typing import TextIO
@@ -17,6 +18,7 @@ from podwall.ledger.location import without_password
 
 _reserved: TextIO | None = None
 _ledger: str | None = None
+_formatter: logging.Formatter | None = None
 
 
 def prepare() -> None:
@@ -87,9 +89,21 @@ def emit(data: object) -> None:
     _write(_reserved or sys.stdout, json.dumps(data))
 
 
-def warn(text: object) -> None:
-    """A note or warning, on standard error, where it does not disturb --json."""
-    _write(sys.stderr, safe(text))
+def log_notes_with(formatter: logging.Formatter) -> None:
+    global _formatter
+    _formatter = formatter
+
+
+def warn(text: object, level: str = "WARNING", *, timed: bool = False, **fields: object) -> None:
+    """A note or warning, on standard error, where it does not disturb --json.
+
+    Its `level` and `fields` show only in JSON logs, where every note is timed.
+    """
+    if _formatter is not None:
+        record = {"name": "podwall", "levelname": level, "msg": str(text), **fields}
+        _write(sys.stderr, _formatter.format(logging.makeLogRecord(record)))
+    else:
+        _write(sys.stderr, safe(f"{moment(time.time())}  {text}" if timed else text))
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]], indent: str = "") -> None:

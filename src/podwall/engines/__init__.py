@@ -24,6 +24,9 @@ class Engine(Protocol):
     def holds(self, run_id: str) -> bool:
         """Whether this process is the one that moves the run, and so sees its changes at once."""
 
+    async def is_ready(self) -> bool:
+        """Whether it can dispatch calls now. It may ask a server, and then takes as long."""
+
     async def idle(self) -> None:
         """Return when this worker's runs need an answer, a signal, a timer or an operator."""
 

@@ -58,6 +58,11 @@ class Poller:
         if self._task is not None:
             self._task.cancel()
 
+    @property
+    def is_shut_out(self) -> bool:
+        """Whether it should run stages, but workers of another engine do."""
+        return bool(self._worker.serves) and not self._is_working
+
     def poll_now(self) -> None:
         complete_future(self._wakeup, None, None)
 

@@ -3,12 +3,13 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from podwall.base.errors import LedgerError
 from podwall.define.choreography import Choreography
 from podwall.define.context import Resource
 from podwall.define.schedule import Schedule
@@ -61,6 +62,22 @@ class Worker:
     async def serve(self) -> None:
         """Wait for ever, or raise once the ledger has been deleted or replaced."""
         raise await asyncio.shield(self.ledger.lost)
+
+    async def check(self, timeout: float) -> dict[str, bool]:
+        """For each thing that this worker needs, whether it can be used now."""
+
+        async def passes(check: Awaitable[bool]) -> bool:
+            try:
+                return await asyncio.wait_for(check, timeout)
+            except (LedgerError, TimeoutError):
+                return False
+
+        # A write, since a ledger may be readable while it is locked.
+        checks = self.ledger.write(lambda tx: True), self.engine.is_ready()
+        found = dict(
+            zip(("ledger", "engine"), await asyncio.gather(*map(passes, checks)), strict=True)
+        )
+        return found | ({"broker": self.relay.is_connected} if self.relay else {})
 
     async def idle(self) -> None:
         await self.scheduler.fire_due()

@@ -1,7 +1,6 @@
 """A pipeline as an MLflow model, to log and to serve."""
 
 import asyncio
-import atexit
 import json
 import threading
 from collections.abc import Callable, Coroutine, Iterator
@@ -202,7 +201,8 @@ class _SharedRuntime:
             if self._loop is None:
                 self._loop = asyncio.new_event_loop()
                 threading.Thread(target=self._loop.run_forever, name="podwall", daemon=True).start()
-                atexit.register(lambda: self._await(self._stack.aclose()))
+                # Closing needs thread pools, which have shut down by the time that `atexit` runs.
+                threading._register_atexit(lambda: self._await(self._stack.aclose()))  # type: ignore[attr-defined]
             if self._runtime is None:
                 self._runtime = self._await(self._open())
             return self._runtime

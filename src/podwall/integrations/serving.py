@@ -80,7 +80,8 @@ def serving_stage(
         endpoint: A name in the workspace at `DATABRICKS_HOST`, or a URL.
         returns: The type of the prediction, or of the list of them: the stage's contract.
         format: "dataframe_records", the default, "dataframe_split" or "instances". With "inputs",
-            the request and the predictions pass as they are.
+            the request and the predictions pass as they are. A model that takes only "inputs", as
+            a `PipelineModel` does, is sent its rows that way.
         params: Sent as the request's `params`. Default: none.
         token_env: The name of the environment variable that holds a bearer token, and not the
             token. By default only the Databricks and MLflow hosts get credentials, from their usual
@@ -157,14 +158,17 @@ class _Scoring(_Endpoint):
     def __init__(self, endpoint: str, token_env: str | None, params: Params, form: Format) -> None:
         super().__init__(endpoint, token_env, params)
         self._format = form
+        self._wants_inputs = False  # the model has said so
 
     async def __call__(self, request: Any, contracts: Contracts) -> str:
         if self._format == "inputs":
-            return decimals.dumps((await self._predict(request, contracts))[1]).decode()
+            reply = await self._send("inputs", request)
+            return decimals.dumps(_predictions_in(reply, contracts)).decode()
         rows = request if isinstance(request, list) else [request]
         if not rows:
             return "[]"  # a frame without rows has no columns, which a model's signature refuses
-        reply, predictions = await self._predict(self._framed(rows), contracts)
+        reply = await self._send_rows(rows)
+        predictions = _predictions_in(reply, contracts)
         if not isinstance(predictions, list) or len(predictions) != len(rows):
             raise reply.unexpected(f"other than one prediction for each of {len(rows)} rows")
         return decimals.dumps(predictions if rows is request else predictions[0]).decode()
@@ -179,13 +183,24 @@ class _Scoring(_Endpoint):
         columns = list(dict.fromkeys(name for row in rows for name in row))
         return {"columns": columns, "data": [[row.get(name) for name in columns] for row in rows]}
 
-    async def _predict(self, data: Any, contracts: Contracts) -> tuple[Reply, Any]:
-        params = {"params": self._params} if self._params else {}
-        reply = await self._post({self._format: data} | params)
-        match reply.json(decimals.loads if contracts.result.has_decimals else json.loads):
-            case {"predictions": predictions} | {"outputs": predictions}:  # a model; a function
-                return reply, predictions
-        raise reply.unexpected("neither predictions nor outputs")
+    async def _send_rows(self, rows: list[Any]) -> Reply:
+        """MLflow refuses all but `inputs` for a model with type hints, and does not call it."""
+        if not self._wants_inputs:
+            reply = await self._send(self._format, self._framed(rows))
+            if reply.status != 400 or "with 'inputs' key" not in reply.field("message"):
+                return reply
+            self._wants_inputs = True
+        return await self._send("inputs", rows)
+
+    async def _send(self, form: Format, data: Any) -> Reply:
+        return await self._post({form: data} | ({"params": self._params} if self._params else {}))
+
+
+def _predictions_in(reply: Reply, contracts: Contracts) -> Any:
+    match reply.json(decimals.loads if contracts.result.has_decimals else json.loads):
+        case {"predictions": predictions} | {"outputs": predictions}:  # a model; a function
+            return predictions
+    raise reply.unexpected("neither predictions nor outputs")
 
 
 class _Chat(_Endpoint):

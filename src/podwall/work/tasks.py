@@ -42,7 +42,7 @@ async def perform(attempt: Attempt) -> Ending:
         return Ending(events.Interrupted(call.step, attempt.token, attempt.called))
     except Fault as fault:
         who = "The compensation of stage" if call.task is Task.COMPENSATE else "Stage"
-        fault.log(f"{who} '{call.node.stage}'", attempt.run_id, call.attempt)
+        fault.log(f"{who} '{call.node.stage}'", attempt.run_id, call.node.stage, call.attempt)
         kind = events.CompensationFailed if call.task is Task.COMPENSATE else events.AttemptFailed
         failure = Failure(call.node.stage, fault.kind, fault.message)
         return Ending(

@@ -31,8 +31,13 @@ def push(app: AppName, schema: Schema, as_json: Json = False) -> None:
     """Register the app's contracts. If one is incompatible, write none and exit with 1."""
     from podwall.integrations.unity.registry import Registry
 
-    verdicts = asyncio.run(Registry(schema).push(_programs(app)))
-    ok = all(verdict.status != "incompatible" for verdict in verdicts)
+    registry, ok = Registry(schema), False
+    try:
+        verdicts = asyncio.run(registry.push(_programs(app)))
+        ok = all(verdict.status != "incompatible" for verdict in verdicts)
+    finally:
+        if registry.written and not ok:
+            output.warn(f"A push is not atomic. It has written: {', '.join(registry.written)}.")
     if as_json:
         output.emit({"ok": ok, "contracts": [asdict(verdict) for verdict in verdicts]})
     else:
@@ -57,6 +62,8 @@ def check(app: AppName, schema: Schema, as_json: Json = False) -> None:
     else:
         _show(verdicts, fits)
         output.say(f"This code {'fits' if ok else 'does not fit'} the catalog.")
+        if ok:
+            output.say("Revisions that you may not execute are hidden, and were not compared.")
     raise typer.Exit(0 if ok else 1)
 
 

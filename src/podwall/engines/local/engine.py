@@ -83,6 +83,9 @@ class LocalEngine:
     def holds(self, run_id: str) -> bool:
         return run_id in self._held
 
+    async def is_ready(self) -> bool:
+        return not self._poller.is_shut_out
+
     async def idle(self) -> None:
         await self._poller.idle()
 
@@ -211,7 +214,9 @@ class LocalEngine:
         """One damaged run must not stop the others. It is tried again by the next worker."""
         if not self._closed:
             if not isinstance(error, ReplacedError):  # that is said once, for all runs
-                _log.error("Run %r cannot go on in this worker: %s", run_id, error)
+                _log.error(
+                    "Run %r cannot go on in this worker: %s", run_id, error, extra={"run": run_id}
+                )
             self._watcher.fail(run_id, error)
             self._poller.ignore(run_id)
             if held := self._held.get(run_id):

@@ -14,6 +14,7 @@ import asyncio
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AsyncExitStack, contextmanager, suppress
+from contextvars import Context
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -141,13 +142,14 @@ class Activities:
 
     def _add(self, run_id: str, call_id: str, begun: Claim | None = None) -> _TrackedCall:
         call = self._calls[run_id, call_id] = _TrackedCall(run_id, call_id)
+        fresh = Context()  # a call must not see the context variables of the one before it
         if begun is None:
-            call.task = asyncio.create_task(self._run_call(call))
+            call.task = asyncio.create_task(self._run_call(call), context=fresh)
         else:
             assert begun.attempt is not None
             call.claim, call.seen = begun, begun.seq
             self._worker.limiter.enter()
-            call.task = asyncio.create_task(self._perform(call, begun.attempt))
+            call.task = asyncio.create_task(self._perform(call, begun.attempt), context=fresh)
             call.task.add_done_callback(lambda _: self._worker.limiter.leave())
         call.task.add_done_callback(partial(self._remove, call))
         if self._watcher is None or self._watcher.done():

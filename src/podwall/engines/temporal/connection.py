@@ -41,8 +41,7 @@ async def connect(address: str, namespace: str, identity: str) -> Client:
         runtime = _runtime(os.getpid())
         async with asyncio.timeout(_PATIENCE.total_seconds()):
             client = await Client.connect(**options, identity=identity, runtime=runtime)
-            request = DescribeNamespaceRequest(namespace=namespace)
-            await client.workflow_service.describe_namespace(request, timeout=_PATIENCE)
+            await _describe_namespace(client)
     except (RPCError, RuntimeError, OSError, ValueError) as error:
         if isinstance(error, RPCError) and error.status is RPCStatusCode.NOT_FOUND:
             raise InputError(
@@ -54,6 +53,19 @@ async def connect(address: str, namespace: str, identity: str) -> Client:
             f"Check the address and that the server runs. If it needs them, set {_CREDENTIALS}."
         ) from None
     return client
+
+
+async def answers(client: Client) -> bool:
+    try:
+        await _describe_namespace(client)
+    except RPCError:
+        return False
+    return True
+
+
+async def _describe_namespace(client: Client) -> None:
+    request = DescribeNamespaceRequest(namespace=client.namespace)
+    await client.workflow_service.describe_namespace(request, timeout=_PATIENCE)
 
 
 @cache

@@ -96,6 +96,9 @@ class TemporalEngine:
     def holds(self, run_id: str) -> bool:
         return self._own is not None and run_id in self._own
 
+    async def is_ready(self) -> bool:
+        return not self._poller.is_shut_out and await connection.answers(self._client)
+
     async def idle(self) -> None:
         """Also waits for runs that other workers hold, since those workers may be dead."""
         available = workers.AvailableRuns(self._worker.name, self._worker.serves)
@@ -190,7 +193,9 @@ class TemporalEngine:
     def _skip_run(self, run_id: str, error: BaseException) -> None:
         """One damaged run must not stop the others. It is tried again by the next worker."""
         if self._is_open:
-            _log.error("Run %r cannot go on in this worker: %s", run_id, error)
+            _log.error(
+                "Run %r cannot go on in this worker: %s", run_id, error, extra={"run": run_id}
+            )
             self._watcher.fail(run_id, error)
             self._poller.ignore(run_id)
             self._ignored.add(run_id)

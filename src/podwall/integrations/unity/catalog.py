@@ -46,7 +46,7 @@ class Catalog:
         return _json_object(await self._send("GET", f"{kind}/{quote(full_name)}"))
 
     async def create(self, kind: str, body: JsonObject) -> bool:
-        """Create an object. False if the name is taken, so only one of two racing callers wins."""
+        """Create an object. False if the name is taken."""
         reply = await self._send("POST", kind, json=body)
         if _is_taken(reply):
             return False

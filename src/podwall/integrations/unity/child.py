@@ -44,18 +44,33 @@ def _end_with(parent: int) -> None:
 
 
 def _python(body: str, arguments: dict[str, Any]) -> str:
-    """The catalog holds a body without its `def`. Indenting it would change its long strings."""
-    try:
-        statements = ast.parse(body, _FILE).body
-    except IndentationError:
-        block = ast.increment_lineno(ast.parse(f"if True:\n{body}", _FILE), -1).body
-        statements = [*block[0].body, *block[1:]]  # type: ignore[attr-defined]
+    statements = _statements(body if _is_whole(body) else body.replace("\\n", "\n"))
     module = ast.parse("def function(): pass")
     definition: Any = module.body[0]
     definition.body, definition.args.args = statements, [ast.arg(name) for name in arguments]
     names: dict[str, Any] = {}
     exec(compile(ast.fix_missing_locations(module), _FILE, "exec"), names)
     return json.dumps({"value": names["function"](*arguments.values())}, default=_json_default)
+
+
+def _is_whole(body: str) -> bool:
+    """Whether it can run as it is. The catalog's own samples have a backslash and n between lines.
+
+    Those are a syntax error, unless a comment comes first and swallows the `return`.
+    """
+    with suppress(SyntaxError):
+        nodes = (node for statement in _statements(body) for node in ast.walk(statement))
+        return any(isinstance(node, ast.Return | ast.Raise) for node in nodes) or "#" not in body
+    return False
+
+
+def _statements(body: str) -> list[ast.stmt]:
+    """The catalog holds a body without its `def`. Indenting it would change its long strings."""
+    try:
+        return ast.parse(body, _FILE).body
+    except IndentationError:
+        block = ast.increment_lineno(ast.parse(f"if True:\n{body}", _FILE), -1).body
+        return [*block[0].body, *block[1:]]  # type: ignore[attr-defined]
 
 
 def _json_default(value: Any) -> Any:

@@ -2,7 +2,11 @@
 
 A function cannot be updated, so each schema is a function of its own that returns it:
 `contract_credit_score_v2_r1` is the first revision of CreditScore@v2. A compatible change adds a
-revision. Taking the next name is a compare-and-swap, so no push skips the check.
+revision. A push that finds the next name taken is judged again. The server does not promise that
+only one of two racing pushes gets a name, so a push also reads back what it wrote.
+
+The catalog lists only the functions that the caller may execute. A gap in the revisions shows that
+some are hidden, but nothing shows that the last ones are.
 """
 
 import ast
@@ -60,6 +64,7 @@ class Registry:
     def __init__(self, schema: str) -> None:
         self._place = parts_of(schema, "CATALOG.SCHEMA")
         self._catalog = Catalog()
+        self.written: dict[str, ContractCheck] = {}  # by label; a push may end halfway
 
     async def pull(self) -> list[Revision]:
         """The latest revision of each version."""
@@ -70,27 +75,24 @@ class Registry:
 
     async def push(self, programs: Sequence[Program]) -> list[ContractCheck]:
         """Nothing is written while any contract is incompatible."""
-        written: dict[str, ContractCheck] = {}
         for _ in range(_MAX_PUSH_TRIES):
             compared = await self._compare(programs)
-            if all(result.status != "incompatible" for result, _ in compared):
-                due = [pair for pair in compared if pair[0].status != "unchanged"]
-                if not await self._write(due, written):
-                    continue
-            return [written.get(_label(result), result) for result, _ in compared]
+            results = [result for result, _ in compared]
+            if any(result.status == "incompatible" for result in results):
+                return results
+            if not (due := [pair for pair in compared if pair[0].status != "unchanged"]):
+                return [self.written.get(_label(result), result) for result in results]
+            await self._write(due)
         raise ConflictError(
             "The names that this push needs are taken, by other pushes or by functions that you "
-            "may not list. Check your grants on the schema, and push again."
+            "may not execute. Check your grants on the schema, and push again."
         )
 
-    async def _write(
-        self, due: list[tuple[ContractCheck, Revision]], written: dict[str, ContractCheck]
-    ) -> bool:
+    async def _write(self, due: list[tuple[ContractCheck, Revision]]) -> None:
         for result, revision in due:
             if not await self._catalog.create("functions", self._function_of(revision)):
-                return False
-            written[_label(result)] = result
-        return True
+                return
+            self.written[_label(result)] = result
 
     async def _compare(self, programs: Sequence[Program]) -> list[tuple[ContractCheck, Revision]]:
         classes = _classes_in(programs)
@@ -117,6 +119,16 @@ class Registry:
         stored: dict[tuple[str, int], list[Revision]] = {}
         for one in sorted(found, key=lambda one: (one.contract, one.version, one.revision)):
             stored.setdefault((one.contract, one.version), []).append(one)
+        for revisions in stored.values():
+            last = revisions[-1]
+            if missing := set(range(1, min(last.revision, len(revisions) + 2))) - {
+                one.revision for one in revisions
+            }:
+                hidden = last.model_copy(update={"revision": min(missing)}).function
+                raise PodwallError(
+                    f"The catalog shows {last.function} but not {hidden}, so {_label(last)} cannot "
+                    "be judged. It hides the functions that you may not execute: check your grants."
+                )
         return stored
 
     def _function_of(self, revision: Revision) -> JsonObject:

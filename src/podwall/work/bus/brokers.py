@@ -32,10 +32,14 @@ class RefusedError(PodwallError):
     """The broker is there, but rejects this message."""
 
 
+class BlockedError(PodwallError):
+    """The broker is there, but a group cannot get past its next message."""
+
+
 class Connection(Protocol):
     """A connection to a broker.
 
-    Any exception but `RefusedError` means that it is lost, and the relay replaces it.
+    Any exception but those two means that it is lost, and the relay replaces it.
     """
 
     async def open(self) -> None: ...

@@ -10,9 +10,12 @@ from typing import Any
 from aiokafka import AIOKafkaClient, TopicPartition  # type: ignore[import-untyped]
 from aiokafka.errors import (  # type: ignore[import-untyped]
     CommitFailedError,
+    ConsumerStoppedError,
     IllegalStateError,
+    InvalidTopicError,
     KafkaConnectionError,
     MessageSizeTooLargeError,
+    RecordListTooLargeError,
     TopicAuthorizationFailedError,
     UnknownTopicOrPartitionError,
 )
@@ -21,14 +24,21 @@ from faststream.kafka import KafkaBroker
 from faststream.kafka.security import parse_security
 from faststream.security import BaseSecurity, SASLPlaintext, SASLScram256, SASLScram512
 
-from podwall.work.bus.brokers import Broker, Handler, RefusedError
+from podwall.core.limits import PAYLOAD_BYTES
+from podwall.work.bus.brokers import BlockedError, Broker, Handler, RefusedError
 from podwall.work.bus.cloudevents import BrokerMessage
 
 _BATCH_SIZE = 100
 _PROBE_INTERVAL = 5.0
 _PROBE_TIMEOUT = 10.0
 _LOGINS = {"plain": SASLPlaintext, "scram-sha-256": SASLScram256, "scram-sha-512": SASLScram512}
-_REFUSALS = (MessageSizeTooLargeError, TopicAuthorizationFailedError, UnknownTopicOrPartitionError)
+_REFUSALS = (
+    InvalidTopicError,
+    MessageSizeTooLargeError,
+    RecordListTooLargeError,
+    TopicAuthorizationFailedError,
+    UnknownTopicOrPartitionError,
+)
 
 # In an outage it logs dozens of lines a second, which Python would print for lack of a handler.
 logging.getLogger("aiokafka").addHandler(logging.NullHandler())
@@ -42,6 +52,7 @@ class KafkaConnection:
             security=self._security,
             client_id="podwall",
             acks="all",
+            max_request_size=2 * PAYLOAD_BYTES,  # so that only the broker's own limit refuses
             request_timeout_ms=15_000,
             metadata_max_age_ms=5_000,
             # FastStream would make topics with one replica. The cluster's own defaults are safer.
@@ -86,6 +97,7 @@ class KafkaConnection:
         # FastStream's own loop would skip a whole batch for one header that is not text.
         consumer = self._members[group][1].consumer
         probed = time.monotonic()
+        committed: dict[Any, int] = {}
         while True:
             # The consumer raises nothing during an outage, so probe the broker now and then.
             if time.monotonic() > probed + _PROBE_INTERVAL:
@@ -93,14 +105,23 @@ class KafkaConnection:
                     consumer.end_offsets([*consumer.assignment()]), _PROBE_TIMEOUT
                 )
                 probed = time.monotonic()
-            batches = await consumer.getmany(timeout_ms=1000, max_records=_BATCH_SIZE)
+            try:
+                batches = await consumer.getmany(timeout_ms=1000, max_records=_BATCH_SIZE)
+            except (ConsumerStoppedError, KafkaConnectionError):
+                raise
+            except Exception as error:  # a batch that is corrupt, or a topic that is forbidden
+                raise BlockedError(str(error) or type(error).__name__) from None
             await asyncio.gather(
                 *(handle(_message_of(r)) for each in batches.values() for r in each)
             )
             # After a rebalance, the partition's new reader takes the same messages, harmlessly.
             with suppress(CommitFailedError, IllegalStateError):
-                if batches:
-                    await consumer.commit({p: each[-1].offset + 1 for p, each in batches.items()})
+                # A position is also past the markers of transactions, and their aborted records.
+                async with asyncio.timeout(_PROBE_TIMEOUT):
+                    positions = {p: await consumer.position(p) for p in consumer.assignment()}
+                if positions and positions != committed:
+                    await consumer.commit(positions)
+                    committed = positions
 
     async def has_backlog(self, group: str) -> bool:
         topic, subscriber = self._members[group]

@@ -7,7 +7,7 @@ from faststream import AckPolicy
 from faststream.nats import ConsumerConfig, JStream, NatsBroker
 from faststream.security import SASLPlaintext
 from nats.errors import ConnectionClosedError, MaxPayloadError
-from nats.js.errors import BadRequestError, NotFoundError
+from nats.js.errors import BadRequestError, NotFoundError, ServiceUnavailableError
 
 from podwall.work.bus.brokers import Broker, Handler, RefusedError
 from podwall.work.bus.cloudevents import BrokerMessage
@@ -15,6 +15,7 @@ from podwall.work.bus.cloudevents import BrokerMessage
 _RETENTION = 7 * 86_400  # seconds, in a stream that podwall makes
 _ACK_WAIT = 10  # seconds after which a lost worker's messages go to another
 _BATCH_SIZE = 64
+_NOT_STORED = 10077  # JetStream's code for a stream that is full and discards new messages
 _HEADER_ROOM = 1024  # the client counts only the body, and the server disconnects on any excess
 
 
@@ -57,6 +58,10 @@ class NatsConnection:
             )
         except (BadRequestError, MaxPayloadError) as error:
             raise RefusedError(str(error)) from None
+        except ServiceUnavailableError as error:
+            if error.err_code != _NOT_STORED:
+                raise
+            raise RefusedError(f"{error.description} (stream {self._prefix})") from None
 
     async def join(self, subject: str, group: str) -> None:
         subscriber = self._subscribers[group] = self._broker.subscriber(

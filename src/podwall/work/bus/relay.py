@@ -14,10 +14,12 @@ from podwall.base.errors import PodwallError
 from podwall.base.extras import needs_extra
 from podwall.choreography.rules import Message
 from podwall.define.choreography import Choreography
+from podwall.ledger import inbox
 from podwall.ledger.bus import outbox
 from podwall.ledger.writer import OUTAGE_TIMEOUT
 from podwall.work.bus import cloudevents
-from podwall.work.bus.brokers import Broker, Connection, RefusedError
+from podwall.work.bus.brokers import BlockedError, Broker, Connection, RefusedError
+from podwall.work.bus.cloudevents import BrokerMessage
 from podwall.work.bus.publisher import Publisher
 from podwall.work.worker_context import WorkerContext
 
@@ -25,6 +27,8 @@ _POLL = 0.05
 _LONGEST_PAUSE = 2.0
 _CONNECT_TIMEOUT = 30.0
 _CLOSE_TIMEOUT = 3.0
+_AFTER_BLOCK = 60.0  # seconds after which a blocked group is tried again
+_PAGE_OUTAGE_AFTER = 300.0
 _LOST = "the connection was lost"
 
 _log = logging.getLogger("podwall")
@@ -48,24 +52,35 @@ class Relay:
         }
         self._connection: Connection | None = None
         self._outage: tuple[float, str] | None = None  # since when, and why
+        self._outage_pages: set[str] = set()  # their causes
+        self._blocked: dict[str, str] = {}  # by group: why, on this connection
         self._task: asyncio.Task[None] | None = None
         self._closings: set[asyncio.Task[None]] = set()
 
     def open(self) -> None:
         self._task = asyncio.create_task(self._stay_connected())
 
+    @property
+    def is_connected(self) -> bool:
+        return self._connection is not None and self._outage is None
+
     async def is_quiet(self) -> bool:
-        """Whether nothing waits to leave or to come in. It raises if the broker stays away."""
+        """Whether nothing waits to leave or to come in. It raises if that cannot come about."""
         if self._outage and time.monotonic() - self._outage[0] > OUTAGE_TIMEOUT:
             raise PodwallError(f"{self._outage[1]} Events for it wait in the ledger.")
         if (connection := self._connection) is None or await self._ledger.read(outbox.is_busy):
             return False
         try:
             async with asyncio.timeout(_CONNECT_TIMEOUT):
-                return not any(await asyncio.gather(*map(connection.has_backlog, self._groups)))
+                free = [group for group in self._groups if group not in self._blocked]
+                if any(await asyncio.gather(*map(connection.has_backlog, free))):
+                    return False
         except Exception as error:
             self._record_outage(error)
             return False
+        if self._blocked:
+            raise PodwallError(" ".join(self._blocked.values()))
+        return True
 
     async def flush(self, timeout: float) -> None:
         """Wait for an empty outbox, unless the broker is away."""
@@ -90,12 +105,16 @@ class Relay:
             connection = self._connect(self.broker)
             try:
                 await self._use(connection)
+            except BlockedError:
+                pause = 0.0
             except Exception as error:
                 pause = min(pause * 2, _LONGEST_PAUSE) if self._outage and pause else 0.1
                 self._record_outage(error)
             finally:
                 self._connection = None
                 await self._disconnect(connection)
+            if self._outage and time.monotonic() - self._outage[0] > _PAGE_OUTAGE_AFTER:
+                await self._page_outage(self._outage[1])
 
     async def _disconnect(self, connection: Connection) -> None:
         """Close a connection.
@@ -114,20 +133,60 @@ class Relay:
             await connection.open()
             for group, (_, contract) in self._groups.items():
                 await connection.join(self.broker.subject(contract), group)
-        self._connection = connection
+        self._connection, self._blocked = connection, {}
         tasks = [asyncio.create_task(self._keep_sending(connection))]
-        for group, (choreography, contract) in self._groups.items():
-            handle = partial(self._publisher.receive, choreography, contract)
-            tasks.append(asyncio.create_task(connection.listen(group, handle)))
+        tasks += [asyncio.create_task(self._listen(connection, group)) for group in self._groups]
         try:
             (first, *_), _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         finally:
             await _stop(tasks, every=_POLL)
         raise _error_of(first)
 
+    async def _listen(self, connection: Connection, group: str) -> None:
+        """A blocked group lets the others go on for a while, and then asks for a new connection."""
+        choreography, contract = self._groups[group]
+
+        async def handle(message: BrokerMessage) -> None:
+            try:
+                await self._publisher.receive(choreography, contract, message)
+            except Exception as error:
+                raise BlockedError(f"{type(error).__name__}: {error}") from None
+
+        try:
+            await connection.listen(group, handle)
+        except Exception as raised:
+            if not isinstance(error := _first_of(raised), BlockedError):
+                raise
+            text = (
+                f"'{choreography.name}' cannot get past a message of "
+                f"{self.broker.subject(contract)} on {self.broker}: {str(error).rstrip('.'):.300}. "
+                f"Remove the cause, or move the group {group} past it."
+            )
+            _log.error("%s", text)
+            await self._page(choreography, f"blocked:{group}", text)
+            self._blocked[group] = text
+            await asyncio.sleep(_AFTER_BLOCK)
+            raise error from None
+
+    async def _page_outage(self, text: str) -> None:
+        for choreography in {each.name: each for each, _ in self._groups.values()}.values():
+            cause = f"broker:{choreography.name}"
+            if cause not in self._outage_pages:
+                self._outage_pages.add(cause)
+                await self._page(
+                    choreography, cause, f"{text} '{choreography.name}' gets no events."
+                )
+
+    async def _page(self, choreography: Choreography, cause: str, text: str) -> None:
+        owner = choreography.owner
+        page = partial(
+            inbox.page, run_id=None, owner=owner, cause=cause, text=f"{text}\nOwner: {owner}."
+        )
+        with suppress(PodwallError):  # the ledger may be what has failed
+            await self._ledger.write(page)
+
     def _record_outage(self, error: BaseException) -> None:
-        while isinstance(error, BaseExceptionGroup):
-            error = error.exceptions[0]
+        error = _first_of(error)
         cause = str(error).rstrip(".") or type(error).__name__
         text = f"The broker {self.broker} cannot be used: {cause}."
         if self._outage is None:
@@ -143,6 +202,9 @@ class Relay:
             if self._outage:
                 _log.warning("The broker %s is back.", self.broker)
                 self._outage = None
+                while self._outage_pages:
+                    clear = partial(inbox.clear, run_id=None, cause=self._outage_pages.pop())
+                    await self._ledger.write(clear, retry_forever=True)
 
     async def _send_some(self, connection: Connection) -> None:
         async def send(message: Message, raw: bytes) -> None:
@@ -186,6 +248,12 @@ async def _stop(tasks: list[asyncio.Task[None]], every: float) -> None:
         await asyncio.wait(running, timeout=every)
     for task in tasks:
         _error_of(task)  # or asyncio would log it
+
+
+def _first_of(error: BaseException) -> BaseException:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return error
 
 
 def _error_of(task: asyncio.Task[None]) -> BaseException:

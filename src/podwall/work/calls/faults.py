@@ -50,12 +50,14 @@ class Fault(Exception):
         self.trace = trace and storable(_masked(trace), _TRACEBACK_LENGTH)
         self.expected = expected  # raised on purpose, so its traceback shows no bug
 
-    def log(self, who: str, run_id: str, attempt: int) -> None:
+    def log(self, who: str, run_id: str, stage: str, attempt: int) -> None:
         """Log the masked traceback as text, since `exc_info` would show secrets."""
         if self.trace:
             level = logging.INFO if self.expected else logging.WARNING
             trace = self.trace.rstrip()
-            _log.log(level, "%s raised in attempt %d of run %r:\n%s", who, attempt, run_id, trace)
+            extra = {"run": run_id, "stage": stage, "attempt": attempt}
+            text = "%s raised in attempt %d of run %r:\n%s"
+            _log.log(level, text, who, attempt, run_id, trace, extra=extra)
 
 
 class ProviderError(PodwallError):

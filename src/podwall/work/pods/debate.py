@@ -184,7 +184,9 @@ class _Debate:
             attempt.code.functions[name].fn,
             pod.proposal.read(self._proposal.raw, pod.proposal.versions),
             handoff.read(attempt, pod.case, attempt.call.inputs[0], self._case, require=False),
-            lambda error: fault_of(error).log(f"'{name}'", attempt.run_id, attempt.call.attempt),
+            lambda error: fault_of(error).log(
+                f"'{name}'", attempt.run_id, name, attempt.call.attempt
+            ),
         ]
         invocation = Invocation(call_checkpoint, arguments)
         await invocation.wait()

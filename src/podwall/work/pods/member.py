@@ -81,7 +81,8 @@ class MemberHost:
                 position, stance = await self._call_member(case, transcript, number)
                 write = partial(self._taken, position=position, stance=stance)
             except Fault as fault:
-                fault.log(f"'{self._pod.part(self._member)}'", self._attempt.run_id, number)
+                part = self._pod.part(self._member)
+                fault.log(f"'{part}'", self._attempt.run_id, part, number)
                 write = partial(self._failed, fault=fault, number=number)
             ledger = self._attempt.worker.ledger
             last = await ledger.write(partial(self._end, write, number, began), retry_forever=True)
