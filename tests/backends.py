@@ -4,8 +4,12 @@ import os
 import shutil
 import signal
 import subprocess
+import sys
 import tempfile
+import threading
+import time
 import uuid
+from contextlib import contextmanager
 from pathlib import Path
 
 from tests.servers import Server, free_port, program
@@ -59,6 +63,37 @@ class Postgres(Server):
     def drop_database(self, url):
         self.execute(f"DROP DATABASE {url.rpartition('/')[2]} WITH (FORCE)")
 
+    @contextmanager
+    def delayed(self, url, seconds):
+        """The URL of the same database behind a proxy that adds so much to each round trip."""
+        port = free_port()
+        command = [
+            sys.executable,
+            "-P",
+            Path(__file__).with_name("delay.py"),
+            port,
+            self.port,
+            seconds,
+        ]
+        with Server(command, port=port, log=self._folder / "delay.log"):
+            yield url.replace(f":{self.port}/", f":{port}/")
+
+    @contextmanager
+    def pooled(self, url):
+        """The same behind PgBouncer, which gives each transaction any of three connections."""
+        port, users, settings = free_port(), self._folder / "users", self._folder / "pooler.ini"
+        users.write_text('"podwall" ""\n')
+        settings.write_text(
+            f"[databases]\n* = host=127.0.0.1 port={self.port}\n[pgbouncer]\n"
+            f"listen_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\n"
+            f"auth_type = trust\nauth_file = {users}\n"
+            "pool_mode = transaction\ndefault_pool_size = 3\nserver_round_robin = 1\n"
+        )
+        user = {"user": "nobody"} if os.geteuid() == 0 else {}
+        command = [program("pgbouncer"), settings]
+        with Server(command, port=port, log=self._folder / "pooler.log", **user):
+            yield url.replace(f":{self.port}/", f":{port}/")
+
     def _answers(self):
         import psycopg
 
@@ -87,6 +122,26 @@ class Temporal(Server):
             ready=self._answers,
             env={"TEMPORAL_VERSION_CHECK_DISABLED": "1"},
         )
+
+    @contextmanager
+    def starved(self, share):
+        """Let the server run for only this share of each tenth of a second."""
+        process, over = self.process, threading.Event()
+
+        def starve():
+            while not over.is_set():
+                process.send_signal(signal.SIGSTOP)
+                time.sleep(0.1 * (1 - share))
+                process.send_signal(signal.SIGCONT)
+                time.sleep(0.1 * share)
+
+        thread = threading.Thread(target=starve)
+        thread.start()
+        try:
+            yield
+        finally:
+            over.set()
+            thread.join()
 
     def _answers(self):
         ask = [self.command[0], "workflow", "count", "--address", self.address]

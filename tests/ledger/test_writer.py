@@ -3,6 +3,7 @@
 import asyncio
 import threading
 from contextlib import closing
+from functools import partial
 
 import pytest
 from sqlalchemy import text
@@ -60,6 +61,37 @@ async def test_one_jobs_bad_write_never_fails_another(ledger, ledger_location):
     ]
     written = execute(ledger_location, "SELECT name FROM rates ORDER BY name")
     assert written == [("a",), ("b",), ("c",), ("refused",)]
+
+
+async def commits_of(ledger, *writes):
+    """Queue named writes behind a busy writer. Gives their names, grouped by commit."""
+    gate, busy, commits = threading.Event(), threading.Event(), {}
+
+    def run(name, then, tx):
+        then(tx)
+        commits.setdefault(tx, []).append(name)
+
+    queued = [ledger.write(lambda tx: busy.set() or gate.wait())]
+    busy.wait()
+    queued += [ledger.write(partial(run, name, then), **how) for name, then, how in writes]
+    gate.set()
+    await asyncio.gather(*queued)
+    return list(commits.values())
+
+
+async def test_begun_work_overtakes_new_work_which_keeps_its_order(ledger):
+    new = [(n, lambda tx: None, {"is_new_work": True}) for n in range(20)]
+    commits = await commits_of(ledger, *new, ("begun", lambda tx: None, {}))
+    assert commits == [["begun", *range(16)], [16, 17, 18, 19]]
+
+
+async def test_on_a_server_a_lock_that_was_not_announced_ends_the_shared_commit(ledger):
+    def locking(name, run_id=None):
+        return name, lambda tx: tx.lock(name), {"run_id": run_id}
+
+    writes = locking("run:b", "b"), locking("run:a", "a"), locking("queue:q"), locking("run:c", "c")
+    sizes = [len(commit) for commit in await commits_of(ledger, *writes)]
+    assert sizes == ([4] if ledger.database.path else [3, 1])
 
 
 async def test_a_locked_ledger_fails_a_caller_but_not_a_worker(tmp_path, monkeypatch):

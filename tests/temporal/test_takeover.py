@@ -60,6 +60,29 @@ async def test_a_kill_in_a_compensation_is_made_good_within_fifteen_seconds(site
     assert site.world.notes("undo") == ["undo b 2", "undo b 2", "undo a 1"]
 
 
+def never_answer(site):
+    async def swallow(self, call):
+        site.world.note("swallowed")
+        await asyncio.Future()
+
+    Activities._run_call = swallow
+
+
+async def test_tasks_that_a_killed_worker_had_only_received_are_made_by_the_runs_holder(site):
+    lost = site.spawn(chain, prepare=never_answer)
+    await site.noted("worker ready")
+    async with site.runtime(chain) as holder:
+        ids = []
+        while not site.world.notes("swallowed"):
+            ids.append(f"r{len(ids)}")
+            await holder.start(chain, 0, id=ids[-1])
+            await asyncio.sleep(0.05)
+        lost.kill()
+        async with asyncio.timeout(15):
+            assert {(await holder.wait(run_id)).output for run_id in ids} == {3}
+    assert len(site.world.notes("a ")) == len(ids)
+
+
 def forget(result: int | None) -> None:
     world().note("forgotten")
 
@@ -87,7 +110,8 @@ async def test_a_frozen_worker_that_wakes_cannot_write_and_then_serves_again(sit
     await site.noted("sign ")
     async with site.runtime(signing) as other:
         frozen.popen.send_signal(signal.SIGSTOP)
-        await site.noted("sign ", 2)
+        async with asyncio.timeout(15):  # although Temporal gives tasks to its open polls
+            await site.noted("sign ", 2)
         site.world.set("go on")
         await site.noted("a ")
         before = site.history("r").entries
