@@ -75,6 +75,7 @@ def test_a_worker_is_ready_until_it_drains_and_logs_only_json(tmp_path):
     assert (ended["status"], ended["level"]) == ("failed", "warning")
 
 
+@pytest.mark.servers
 async def test_a_locked_ledger_or_an_absent_broker_is_unready_but_healthy(tmp_path, monkeypatch):
     monkeypatch.setattr("podwall.cli.health._CHECK_TIMEOUT", 0.2)
     port, path = free_port(), tmp_path / "ledger.db"
