@@ -52,7 +52,10 @@ services:
 
   worker:
     <<: *podwall
-    command: [worker, "/app/app.py:loan", --drain, "30"]
+    command: [worker, "/app/app.py:loan", --drain, "30", --health, "8080", --log-format, json]
+    healthcheck:
+      test: [CMD, python, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:8080/readyz')"]
+      timeout: 5s
     restart: unless-stopped
     stop_grace_period: 45s
     deploy:

@@ -121,8 +121,12 @@ class Kafka(Server):
     async def create_topic(self, name, settings):
         from aiokafka.admin import AIOKafkaAdminClient, NewTopic
 
-        async with AIOKafkaAdminClient(bootstrap_servers=self.address) as admin:
+        admin = AIOKafkaAdminClient(bootstrap_servers=self.address)
+        await admin.start()
+        try:
             await admin.create_topics([NewTopic(name, 1, 1, topic_configs=settings)])
+        finally:
+            await admin.close()
 
     async def send(self, subject, *bodies, headers=None, **options):
         pairs = [(name, value.encode()) for name, value in (headers or {}).items()]
