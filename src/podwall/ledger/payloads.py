@@ -24,12 +24,13 @@ _SIZE = select(payloads.c.digest, func.length(payloads.c.data))
 _SIZES = Query(_SIZE)
 
 # PostgreSQL's advisory lock for a digest. Digests share them, since the server has room for few.
+# They are taken in the digests' order, as inserts take them.
 LOCK_KEY = "hashtextextended('payload:' || left({}, 3), 0)"
 _LOCK = Query(
     text(
-        f"SELECT pg_advisory_xact_lock(key) FROM "
-        f"(SELECT DISTINCT {LOCK_KEY.format('digest')} AS key "
-        "FROM unnest(CAST(:digests AS text[])) AS digest ORDER BY key) AS keys"
+        f"SELECT pg_advisory_xact_lock({LOCK_KEY.format('prefix')}) FROM "
+        "(SELECT DISTINCT left(digest, 3) AS prefix "
+        "FROM unnest(CAST(:digests AS text[])) AS digest ORDER BY prefix) AS prefixes"
     )
 )
 

@@ -149,6 +149,12 @@ class Append:
         self._ending = " ON CONFLICT DO NOTHING" if keep_first else ""
         self._statement = cache(self._statement_for)
 
+    def in_lock_order(self, waiting: list[Any]) -> list[Any]:
+        """Others may insert the same rows. If all do so in one order, they cannot deadlock."""
+        if not self._ending:
+            return waiting
+        return [value for row in sorted(chunks(waiting, self._width)) for value in row]
+
     def take(self, dialect: str, waiting: list[Any]) -> tuple[str, list[Any]]:
         """A statement for the first of the waiting values, and those, which it removes."""
         rows = min(len(waiting) // self._width, _ROWS_AT_ONCE[0])
@@ -205,6 +211,8 @@ class Tx:
             return
         due = [append for append in self._waiting if tables is None or append.table in tables]
         rows = {append: self._waiting.pop(append) for append in due}
+        if self.dialect != "sqlite":
+            rows = {append: append.in_lock_order(values) for append, values in rows.items()}
         while inserts := [append.take(self.dialect, left) for append, left in rows.items() if left]:
             for sql, values in inserts if self.dialect == "sqlite" else [_together(inserts)]:
                 self._cursor.execute(sql, values)
