@@ -27,6 +27,7 @@ from podwall import (
     wait_for,
 )
 from podwall.ledger import journal, runs
+from podwall.work.orchestrators.execution import Execution
 from tests.conformance.effects import at_service, bystander, effect, error_of, refuse
 from tests.conformance.site import until
 from tests.conformance.test_crashes import die_at_a_write
@@ -229,6 +230,27 @@ async def test_its_bound_cannot_be_caught(site, runtime):
     run = await runtime.run(around(plan, a, at_most=2), 0)
     assert error_of(run) == ("failed", "plan", "limit")
     assert site.world.notes() == ["a 0", "a 1", "undo a 2", "undo a 1"]
+
+
+def test_a_function_that_swallows_every_cancellation_is_not_resumed_by_the_collector():
+    raised = []
+
+    async def plan(n: int) -> int:
+        while not raised:
+            try:
+                n = await a.call(n)
+            except asyncio.CancelledError:
+                continue
+            except BaseException as error:
+                raised.append(error)
+        return n
+
+    execution = Execution(orchestrator(uses=[a], at_most=1)(plan)._function, 1, "r", "plan")
+    execution.start([0], None)
+    execution.close()
+    del execution
+    gc.collect()
+    assert raised == []
 
 
 async def test_a_parked_run_lets_siblings_end_and_its_finally_makes_no_call(site):

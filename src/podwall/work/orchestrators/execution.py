@@ -1,6 +1,7 @@
 """One living run of an orchestrator's function. It knows nothing of the ledger."""
 
 import asyncio
+import ctypes
 import zlib
 from collections.abc import Coroutine, Generator, Mapping, Sequence
 from contextvars import copy_context
@@ -101,7 +102,11 @@ class Execution:
             if not [task.cancel() for task in list(self._loop.tasks)]:
                 return
             if not self._loop.run_until_blocked():
-                return
+                break
+        if self._loop.tasks:
+            # It catches every cancellation. Freeing it would resume it outside this execution,
+            # where a call raises at once, so its loop would spin. Not even the exit may free it.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
 
     def prepare(self, wireable: Any, values: tuple[Any, ...]) -> Coroutine[Any, Any, Any]:
         """`x.call(...)`. It checks at once, while the user's line is still on the stack."""
