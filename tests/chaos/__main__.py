@@ -25,6 +25,12 @@ SHOWN = [
     "resolved",
     "wall_decided",
     "effects",
+    "call_made",
+    "requests",
+    "approvals",
+    "admitted",
+    "scheduled",
+    "erased",
     "forked",
     "unlocked",
 ]

@@ -1,11 +1,14 @@
 """Three workers on one ledger, of which one after another gets `kill -9` and is replaced.
 
 The seed fixes the graphs, the failures and the order of the kills. Where each kill lands is up to
-the operating system. Workers are forks, so that a new one costs no imports. Some fork again with
-their Runtime open, and now and then the folder of lock files is removed.
+the operating system. Workers are forks of a warm parent that has no ledger open, so a new one is
+cheap. Some fork again with their Runtime open, some erase a run, and now and then the folder of
+lock files is removed.
 """
 
 import asyncio
+import gc
+import logging
 import multiprocessing
 import os
 import shutil
@@ -29,6 +32,9 @@ def campaign(setup, seed, kills, plant):
     rng, last_round = Random(seed), FORKS.Event()
     with closing(setup.outside()) as outside:
         outside.create()
+    logging.getLogger("podwall.attempts").disabled = True  # stages fail here all the time
+    asyncio.run(roles.warm_up(setup))
+    gc.freeze()
     names = [f"{seed}-{number}" for number in range(kills + WORKERS)]
     ids = iter(names)
     operator = _fork(roles.operate, setup, last_round)
@@ -81,8 +87,8 @@ def _let_them_work(setup, rng):
     """Kills follow the work done, not the time, so that a slow machine runs the same campaign."""
     with closing(setup.outside()) as outside:  # a fork must inherit no SQLite connection
         calls = partial(outside.sql, "SELECT coalesce(max(id), 0) FROM calls")
-        target = calls()[0][0] + rng.randint(1, 12)
-        _within(1, lambda: calls()[0][0] >= target)
+        target = calls()[0][0] + rng.randint(1, 6)
+        _within(0.3, lambda: calls()[0][0] >= target)
     time.sleep(rng.random() * 0.02)
 
 

@@ -11,30 +11,40 @@ from itertools import count
 from random import Random
 
 from pydantic import BaseModel
+from pydantic_ai import Agent
+from pydantic_ai.messages import ModelResponse, TextPart, ToolCallPart
+from pydantic_ai.models.function import FunctionModel
 
 from podwall import (
     Artifact,
     Budget,
+    CallError,
     Claim,
     Outcome,
     Pod,
     Position,
     Proposal,
+    Queue,
     Ref,
     Retry,
     Transcript,
+    agent_loop,
     ask,
     branch,
     context,
     each,
+    orchestrator,
     pipeline,
     recover,
     repeat,
     stage,
+    tool,
 )
 from tests.chaos.outside import OUTSIDE
 
 TURN_TOKENS, POD_TOKENS, RUN_TOKENS = 100, 500, 1200
+QUEUE = Queue("chaos", concurrency=2)
+SMALL, LARGE, FORBIDDEN = 1, 2, 3  # the amounts of tool calls. A large one needs approval
 RETRY = Retry(2, delay=0.01)
 
 
@@ -142,24 +152,81 @@ POD = {
 }
 
 
+def new_loop(name):
+    async def model(messages, info):
+        number = OUTSIDE.get().request(context().run_id, context()._step)
+        amounts = (SMALL, LARGE, FORBIDDEN) if len(messages) == 1 else ()
+        parts = [ToolCallPart(f"{name}_hold", {"amount": amount}) for amount in amounts]
+        await asyncio.sleep(0.02)
+        return ModelResponse(parts or [TextPart("Done.")], provider_response_id=str(number))
+
+    def note(passed, case, amount):
+        OUTSIDE.get().tool(passed, context().run_id, f"{name}_hold", dict(case), amount)
+
+    async def hold(case: Receipt, amount: int) -> Receipt:
+        note("made", case, amount)
+        call = Call(case, Receipt(call=0, item=amount))
+        call.take_effect("hold")
+        await asyncio.sleep(call.seconds)
+        return call.result()
+
+    def check(case: Receipt, amount: int) -> str | None:
+        if amount == FORBIDDEN:
+            return "That is too much."
+        note("check", case, amount)
+        return None
+
+    def is_large(case: Receipt, amount: int) -> bool:
+        return amount == LARGE
+
+    def prompt(case: Receipt) -> str:
+        return case.evidence.text
+
+    held = stage(hold, name=f"{name}_hold", compensate=release)
+    guarded = tool(held, given=["case"], check=check, ask="approver", ask_when=is_large)
+    agent = Agent(FunctionModel(model))
+    return agent_loop(agent, name=name, prompt=prompt, at_most=2, tools=[guarded])
+
+
+def after_loop(reply: str, case: Receipt) -> Receipt:
+    return Receipt(call=Call(case).id)
+
+
 def random_pipelines(seed, number):
-    return [_RandomPipeline(Random(f"{seed} {n}")).pipeline(f"graph{n}") for n in range(number)]
+    """Every third has agent loops in place of pods. Some are in the queue, a sequence, or both."""
+    gates = [
+        {},
+        {"queue": QUEUE},
+        {"one_at_a_time": "item"},
+        {"queue": QUEUE, "one_at_a_time": "item"},
+        {},
+    ]
+    return [
+        _RandomPipeline(Random(f"{seed} {n}"), has_loops=n % 3 == 1).pipeline(
+            f"graph{n}", gates[n % 5]
+        )
+        for n in range(number)
+    ]
 
 
 class _RandomPipeline:
     """A step's first input is always made in its own item or iteration, so its work is its own."""
 
-    def __init__(self, rng):
-        self.rng, self.numbers = rng, count()
+    def __init__(self, rng, *, has_loops):
+        self.rng, self.numbers, self.has_loops = rng, count(), has_loops
 
-    def pipeline(self, name):
+    def pipeline(self, name, gates):
         def draw(given: Ref[Receipt]) -> Ref[Receipt]:
             return self.block([given], [], depth=2, steps=self.rng.randint(3, 5))
 
-        return pipeline(name=name, owner="chaos", tokens=RUN_TOKENS)(draw)
+        cap = {} if self.has_loops else {"tokens": RUN_TOKENS}
+        return pipeline(
+            name=name, owner="chaos", labels=lambda r: {"item": r.item}, **cap, **gates
+        )(draw)
 
     def block(self, own, outer, depth, steps=None):
-        own, kinds = list(own), [self.stage] * 7 + [self.ask, self.pod]
+        own, kinds = list(own), [self.stage] * 7 + [self.ask, self.orchestrator]
+        kinds += [self.loop] * 3 if self.has_loops else [self.pod]
         if depth:
             kinds += [self.branch, self.each, self.repeat, self.recover]
         for _ in range(steps or self.rng.randint(1, 2)):
@@ -185,6 +252,25 @@ class _RandomPipeline:
     def pod(self, own, outer, _):
         case = self.rng.choice(own)
         return stage(conclude, name=self.name("conclude"))(Pod(self.name("pod"), **POD)(case), case)
+
+    def loop(self, own, outer, _):
+        case = self.rng.choice(own)
+        return stage(after_loop, name=self.name("after"))(new_loop(self.name("loop"))(case), case)
+
+    def orchestrator(self, own, outer, _):
+        left, right, spare, last = (self.any_stage() for _ in range(4))
+
+        async def either(given):
+            try:
+                return await left.call(given, given)
+            except CallError:
+                return await spare.call(given, given)
+
+        async def plan(given: Receipt) -> Receipt:
+            return await last.call(*await asyncio.gather(either(given), right.call(given, given)))
+
+        made = orchestrator(uses=[left, right, spare, last], at_most=4, name=self.name("plan"))
+        return made(plan)(self.rng.choice(own))
 
     def branch(self, own, outer, depth):
         def arm():

@@ -18,6 +18,10 @@ CREATE TABLE calls (id INTEGER PRIMARY KEY, run, step, work, inputs);
 CREATE TABLE effects (key UNIQUE, run, step, work, call, undone DEFAULT 0);
 CREATE INDEX effects_by_step ON effects (run, step);
 CREATE TABLE tokens (run, work, tokens);
+CREATE TABLE requests (id INTEGER PRIMARY KEY, run, step);
+CREATE TABLE tools (passed, run, tool, given, amount);
+CREATE TABLE crowds (runs);
+CREATE TABLE erasures (run PRIMARY KEY, done);
 """
 
 
@@ -58,3 +62,11 @@ class Outside:
 
     def spend(self, run, work, tokens):
         self.sql("INSERT INTO tokens VALUES (?, ?, ?)", run, work, tokens)
+
+    def request(self, run, step):
+        return self.sql("INSERT INTO requests VALUES (NULL, ?, ?) RETURNING id", run, step)[0][0]
+
+    def tool(self, passed, run, tool, given, amount):
+        """A tool call has passed its "check" or its "approval", or has been "made"."""
+        row = (passed, run, tool, f"{given['call']} {given['item']}", amount)
+        self.sql("INSERT INTO tools VALUES (?, ?, ?, ?, ?)", *row)

@@ -2,13 +2,19 @@
 
 import asyncio
 import os
+from dataclasses import replace
 from random import Random
+
+from pydantic_ai.models.function import FunctionModel
 
 from podwall import Runtime
 from podwall.core import events
 from podwall.core.budget import Spending
 from podwall.core.commands import Task
 from podwall.define.context import Context
+from podwall.integrations.loops.calls import ToolCall
+from podwall.ledger.erasure import erase
+from podwall.ledger.queues import gate, lanes
 from podwall.work import tasks
 from podwall.work.calls.attempt import Ending
 
@@ -23,6 +29,11 @@ def everything():
     change_keys_with_the_worker()
     skip_undoing_without_a_result()
     forget_what_was_spent()
+    ask_the_model_twice()
+    skip_approvals()
+    pass_over_the_sequence()
+    admit_past_the_bound()
+    erase_nothing()
 
 
 def acknowledge_too_early():
@@ -70,3 +81,35 @@ def skip_undoing_without_a_result():
 def forget_what_was_spent():
     settle = Spending.settle
     Spending.settle = lambda self, step, seq, tokens: settle(self, step, seq, 0)
+
+
+def ask_the_model_twice():
+    request = FunctionModel.request
+
+    async def twice(self, *arguments):
+        reply = await request(self, *arguments)
+        await request(self, *arguments)
+        return reply
+
+    FunctionModel.request = twice
+
+
+def skip_approvals():
+    async def without_asking(self, arguments, label):
+        pass
+
+    ToolCall._approve = without_asking
+
+
+def pass_over_the_sequence():
+    entered = gate._entered
+    gate._entered = lambda tx, run, sequence, queue: entered(tx, run, None, queue)
+
+
+def admit_past_the_bound():
+    lock = lanes.lock
+    lanes.lock = lambda tx, spec: replace(lock(tx, spec), concurrency=100)
+
+
+def erase_nothing():
+    erase._erase_runs = lambda *_: (0, 0)

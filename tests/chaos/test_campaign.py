@@ -26,9 +26,8 @@ def test_random_kills_lose_double_and_leave_nothing(engine):
 
 
 def test_every_count_finds_the_fault_that_was_planted_for_it():
-    counts = counts_after("--engine", "local", "--kills", "40", "--planted", code=1)
-    assert counts["runs lost"]
-    assert counts["sealed stages run again"]
-    assert counts["effects doubled"]
-    assert counts["effects left or missing"]
-    assert counts["budgets exceeded"]
+    counts = counts_after("--engine", "local", "--kills", "120", "--planted", code=1)
+    names = list(counts)
+    faults = names[names.index("runs lost") : names.index("ledger problems")]
+    assert len(faults) == 10
+    assert [name for name in faults if not counts[name]] == []
