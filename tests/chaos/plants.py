@@ -80,7 +80,7 @@ def skip_undoing_without_a_result():
 
 def forget_what_was_spent():
     settle = Spending.settle
-    Spending.settle = lambda self, step, seq, tokens: settle(self, step, seq, 0)
+    Spending.settle = lambda self, step, seq, tokens, *rest: settle(self, step, seq, 0, *rest)
 
 
 def ask_the_model_twice():
