@@ -80,7 +80,9 @@ def skip_undoing_without_a_result():
 
 def forget_what_was_spent():
     settle = Spending.settle
-    Spending.settle = lambda self, step, seq, tokens, *rest: settle(self, step, seq, 0, *rest)
+    Spending.settle = lambda self, step, seq, cost, *rest: settle(
+        self, step, seq, cost.plus(cost, -1), *rest
+    )
 
 
 def ask_the_model_twice():

@@ -9,13 +9,23 @@ from tests.compatibility.release import Release
 HERE = Path(__file__).parent
 
 
+def shell_on(folder, number, program):
+    """The command, on a copy of a committed ledger, beside the program that wrote it."""
+    folder.mkdir(exist_ok=True)
+    shutil.copy(HERE / program, folder / "app.py")
+    shutil.copy(HERE / f"format-{number}.db", folder / "ledger.db")
+    shutil.copy(HERE / f"format-{number}.calls", folder / "calls-before.log")
+    return WarmShell(folder, PODWALL_LEDGER="ledger.db")
+
+
 @pytest.fixture
 def podwall(tmp_path):
-    """The command, on a copy of the format-1 ledger, beside the program that wrote it."""
-    shutil.copy(HERE / "app.py", tmp_path)
-    shutil.copy(HERE / "format-1.db", tmp_path / "ledger.db")
-    shutil.copy(HERE / "format-1.calls", tmp_path / "calls-before.log")
-    return WarmShell(tmp_path, PODWALL_LEDGER="ledger.db")
+    return shell_on(tmp_path, 1, "app.py")
+
+
+@pytest.fixture
+def on_format_2(tmp_path):
+    return shell_on(tmp_path / "second", 2, "app_2.py")
 
 
 @pytest.fixture(scope="session")

@@ -100,6 +100,18 @@ AGENTS = [
     "fork agents.py looped --from support --dry-run",
     "drill agents.py",
 ]
+# And these, on the ledger of format 2.
+ON_FORMAT_2 = [
+    "queues",
+    "schedules",
+    "schedules closing",
+    "why behind",
+    "graph app.py:chat",
+    "erase --history",
+    "cancel behind",
+    "cancel asks",
+    "erase --run first",
+]
 _GOVERNED = """
     from app import Receipt, Ref, pipeline
     from podwall.integrations.unity import function_stage
@@ -112,7 +124,17 @@ _GOVERNED = """
     def banded(receipt: Ref[Receipt]) -> Ref[str]:
         return band(receipt)
 """
-_USERS_DATA = {"data", "output", "schema", "about", "arms", "arguments", "proposed", "result"}
+_USERS_DATA = {
+    "labels",
+    "data",
+    "output",
+    "schema",
+    "about",
+    "arms",
+    "arguments",
+    "proposed",
+    "result",
+}
 
 
 def python():
@@ -223,6 +245,11 @@ def json_places(podwall):
         yield from _printed(podwall, line, env=agents)
     for line in TROUBLES:
         yield from _printed(podwall, line, env={"PODWALL_LEDGER": "troubles.db"})
+
+
+def json_places_on_format_2(podwall):
+    for line in ON_FORMAT_2:
+        yield from _printed(podwall, line)
 
 
 def _make_trouble(podwall):

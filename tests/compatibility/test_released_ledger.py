@@ -201,3 +201,17 @@ def test_the_ledger_is_not_migrated_while_a_worker_of_the_release_lives(shells):
     today("worker", "app.py", "--until-idle")
     assert runs_of(today)["waits"]["output"] == "at the door"
     assert "from a newer podwall" in released("runs", code=2).err
+
+
+def test_a_kill_at_any_statement_of_the_migration_leaves_one_format_or_the_other(shells):
+    released, today = shells
+    released("run", "app.py:refund", '{"id": "note", "text": "signed"}', "--id=accepted")
+    released("run", "app.py:sale", '{"fate": "paid", "items": [1]}', "--id=paid")
+    released("fork", "app.py", "paid", "--from=pay", "--force", "--id=forked")
+    ledger = today.env["PODWALL_LEDGER"]
+    location = ledger if "://" in ledger else today.folder / ledger
+    command = [sys.executable, "-m", "tests.compatibility.migration_kills", location]
+    assert int(subprocess.check_output(command, cwd=Path(__file__).parents[2])) > 50
+    assert today("verify", "--json").json["ok"]
+    assert today("costs", "--json").json[0]["tokens"] == 160
+    assert today("erase", "--run=paid", "--json").json["runs"] == 2

@@ -11,8 +11,6 @@ from tests.compatibility import surface
 from tests.integrations.calls import no_real_accounts  # noqa: F401
 
 LISTS_WITHOUT_KEYS = {
-    "graph .labels",
-    "graph .one_at_a_time",
     "fork .tools",
     "why .causes[].refused",
     "bisect .first.inputs[].path",
@@ -40,8 +38,8 @@ def test_names_signatures_flags_and_routes_stay(part):
     hold_to(part.__name__, part())
 
 
-def test_json_keys_stay(podwall):
-    places = list(surface.json_places(podwall))
+def test_json_keys_stay(podwall, on_format_2):
+    places = [*surface.json_places(podwall), *surface.json_places_on_format_2(on_format_2)]
     hold_to("json", (path for path, _ in places))
     empty = {path for path, value in places if value == []}
     never_filled = empty - {path for path, value in places if value}

@@ -69,4 +69,4 @@ def test_only_the_payload_store_uses_the_payloads_table():
         if "payloads" in (source := path.read_text(encoding="utf-8"))
         and any(map(uses_payloads_table, ast.walk(ast.parse(source))))
     }
-    assert users == {"ledger/payloads.py"}
+    assert {user for user in users if "migrations" not in user} == {"ledger/payloads.py"}

@@ -8,7 +8,7 @@ import json
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from sqlalchemy import bindparam, func, select, text
+from sqlalchemy import Column, bindparam, exists, func, select, text
 
 from podwall.base.errors import ContractError, LedgerError
 from podwall.core.graph import Path
@@ -105,6 +105,14 @@ def sizes(tx: Tx) -> Iterator[tuple[str, int]]:
 def sizes_of(tx: Tx, digests: Iterable[str]) -> dict[str, int]:
     queries = (_SIZE.where(payloads.c.digest.in_(chunk)) for chunk in chunks(digests))
     return {digest: size for query in queries for digest, size in tx.all(Query(query))}
+
+
+def unused(tx: Tx, digests: Iterable[str], users: Sequence[Column[Any]]) -> list[str]:
+    """Those that are stored, and that none of these columns names."""
+    stored = payloads.c.digest
+    query = select(stored).where(*(~exists().where(column == stored) for column in users))
+    queries = (query.where(stored.in_(chunk)) for chunk in chunks(digests))
+    return [digest for one in queries for (digest,) in tx.all(Query(one))]
 
 
 def lock(tx: Tx, digests: Sequence[str]) -> None:

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Collection, Container, Iterable
 from typing import TypeVar
 
-from sqlalchemy import bindparam, exists, func, select
+from sqlalchemy import bindparam, func, select
 
 from podwall.ledger import costs, payloads, references, runs, schema
 from podwall.ledger.database import Database, UnavailableError
@@ -18,6 +18,7 @@ from podwall.ledger.writer import OUTAGE_TIMEOUT
 
 T = TypeVar("T")
 
+_USERS = (events.c.payload, *references.PAYLOAD_COLUMNS)
 _LIFT = Query(pruning.insert().values(actor="prune"))
 _RESTORE = Query(pruning.delete())
 _BURY = Query(tombstones.insert())
@@ -70,10 +71,12 @@ def remove_runs(tx: Tx, ids: Collection[str], actor: str, *, fate: str | None = 
 
 def remove_unused(tx: Tx, digests: Iterable[str]) -> dict[str, int]:
     """Delete those payloads that nothing names any more, and give their sizes."""
-    unused = _unused(tx, digests)
+    unused = payloads.unused(tx, digests, _USERS)
     if unused and tx.dialect != "sqlite":
         payloads.lock(tx, unused)
-        unused = _unused(tx, unused)  # a worker may have made the same value meanwhile
+        unused = payloads.unused(
+            tx, unused, _USERS
+        )  # a worker may have made the same value meanwhile
     sizes = payloads.sizes_of(tx, unused)
     payloads.delete(tx, unused)
     return sizes
@@ -100,11 +103,3 @@ def other_users(
                 if user not in gone:
                     found[digest] = f"{noun} '{user}'"
     return found
-
-
-def _unused(tx: Tx, digests: Iterable[str]) -> list[str]:
-    stored = schema.payloads.c.digest
-    users = (events.c.payload, *references.PAYLOAD_COLUMNS)
-    unused = select(stored).where(*(~exists().where(column == stored) for column in users))
-    queries = (unused.where(stored.in_(chunk)) for chunk in chunks(digests))
-    return [digest for query in queries for (digest,) in tx.all(Query(query))]
