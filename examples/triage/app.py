@@ -57,7 +57,7 @@ def open_checkout(job: Job) -> Checkout:
 
 @stage
 def read_report(job: Job) -> list[Suspect]:
-    names = junit.Names(repository.python_files(job.repo), job.repo.parts[1:])
+    names = junit.Names(repository.pytest_files(job.repo), job.repo.parts[1:])
     suspects: dict[str, Suspect] = {}
     for result in junit.read_all(job.report, but=job.history):
         if result.status == "failed" and (test := names.of(result)) not in suspects:

@@ -1,8 +1,9 @@
 """JUnit reports, as pytest, Surefire, Gradle, Jest, Go and others write them."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -17,6 +18,10 @@ except ModuleNotFoundError:
 
 Status = Literal["passed", "failed", "skipped"]
 
+# A project can rename pytest's suite, but not the order of its attributes.
+_PYTEST_SUITE = ["name", "errors", "failures", "skipped", "tests"]
+_XDIST_GROUP = re.compile(r"@[^\]]*$")  # as in test_write[a@b]@db
+
 
 @dataclass(frozen=True)
 class Result:
@@ -26,7 +31,7 @@ class Result:
     suite: str
     file: str
     log: str
-    retries: int  # failures after which the runner tried again, and it passed
+    retries: int  # failures after which the runner tried again
     uncollected: bool = False  # pytest's entry for a file whose tests it could not load
 
 
@@ -75,10 +80,33 @@ def _reports_in(folder: Path) -> list[Path]:
 
 def _results(parent: Element, suite: str) -> Iterator[Result]:
     # Suites nest, and Node's runner puts cases straight under the root.
-    for case in parent.iterchildren(TestCase):
-        yield _result(case, suite)
+    results = [_result(case, suite) for case in parent.iterchildren(TestCase)]
+    attributes = parent._elem.attrib
+    if suite == "pytest" or list(attributes)[:5] == _PYTEST_SUITE:
+        results = [replace(r, name=_XDIST_GROUP.sub("", r.name)) for r in results]
+        results = _with_retries(results, all_counted=attributes.get("tests") == str(len(results)))
+    yield from results
     for child in (*parent.iterchildren(TestSuite), *parent.iterchildren(JUnitXml)):
         yield from _results(child, child.name or suite)
+
+
+def _with_retries(results: list[Result], all_counted: bool) -> list[Result]:
+    """pytest-rerunfailures writes each failure that it retries as an empty case, like a pass.
+
+    The suite's total leaves those out. That tells them from a test that really passed twice.
+    """
+    last = {(result.group, result.name): result for result in results}
+    retries: Counter[tuple[str, str]] = Counter()
+    kept = []
+    for result in results:
+        final = last[test := (result.group, result.name)]
+        if result is final:
+            kept.append(replace(result, retries=result.retries + retries[test]))
+        elif result.status == "passed" and (final.status == "failed" or not all_counted):
+            retries[test] += 1
+        else:
+            kept.append(result)
+    return kept
 
 
 def _result(case: TestCase, suite: str) -> Result:
@@ -104,14 +132,14 @@ def _result(case: TestCase, suite: str) -> Result:
 class Names:
     """pytest writes tests/test_a.py::TestB as the class tests.test_a.TestB. This goes back."""
 
-    def __init__(self, python_files: Iterable[str], folders: Sequence[str] = ()) -> None:
+    def __init__(self, test_files: Iterable[str], folders: Sequence[str] = ()) -> None:
         """The files are relative to the last of `folders`, each of which lies in the one before."""
-        self._files = set(python_files)
+        self._files = set(test_files)
         modules = {file.removesuffix(".py").replace("/", "."): file for file in self._files}
         others = defaultdict(list)  # pytest's root may lie below that folder, or above it
         for module, file in modules.items():
             parts = module.split(".")
-            for start in range(1, len(parts)):
+            for start in range(1, len(parts) - (not file.endswith(".py"))):
                 others[".".join(parts[start:])].append(file)
             for start in range(len(folders)):
                 others[".".join([*folders[start:], module])].append(file)

@@ -6,6 +6,7 @@ Copy it into conftest.py.
 import functools
 import json
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -18,10 +19,11 @@ def pytest_mark_quarantined(items: list[pytest.Item]) -> None:
         return
     listed_in = functools.cache(_quarantined)
     for item in items:
+        name = re.sub(r"@[^\]]*$", "", item.nodeid.partition("::")[2])  # without xdist's group
         for folder in item.path.parents:
             if reasons := listed_in(folder):
                 file = item.path.relative_to(folder).as_posix()
-                if reason := reasons.get(f"{file}::{item.nodeid.partition('::')[2]}"):
+                if reason := reasons.get(f"{file}::{name}"):
                     item.add_marker(pytest.mark.xfail(reason=reason, strict=False))
 
 

@@ -27,8 +27,10 @@ def base_of(folder: Path, base: str | None) -> str | None:
     return parents[0] if parents else None
 
 
-def python_files(folder: Path) -> list[str]:
-    return _names(_git(folder, "ls-files", "-z", "--", "*.py"))
+def pytest_files(folder: Path) -> list[str]:
+    """The tracked files from which pytest, its doctests or a common plugin may collect tests."""
+    kinds = ("*.py", "*.txt", "*.rst", "*.md", "*.ipynb", "*.yaml", "*.yml")
+    return _names(_git(folder, "ls-files", "-z", "--", *kinds))
 
 
 def uncommitted(folder: Path, but: list[Path]) -> list[str]:

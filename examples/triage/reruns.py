@@ -100,6 +100,8 @@ def _reported(report: Path, suspect: Suspect) -> bool | None:
         raise NotRun("it was skipped.")
     if any(result.uncollected for result in named):
         raise NotRun(f"it cannot be collected. {named[0].log.strip().splitlines()[-1]:.200}")
+    if any(result.retries for result in named):  # the runner's own retries would hide a flaky test
+        return False
     return "failed" not in statuses if statuses else None
 
 
