@@ -62,6 +62,24 @@ def test_cells_take_the_types_of_their_fields(read):
     assert order.gift is True and order.tags == ["x"]
 
 
+@pytest.mark.parametrize("cell", ["1.2E+01", "1,20E+01", "120e-1", "12e0"])
+def test_scientific_notation_with_every_digit_is_an_integer(read, cell):
+    assert read("a.csv", f"order_id;units\na;{cell}") == [Order(order_id="a", units=12)]
+
+
+def test_between_tabs_only_quotes_around_a_whole_cell_are_not_text(read):
+    cells = ['"Best" shop', '"open', '5" nail', '"""Best"" shop"', '"two\nlines"', '"last']
+    orders = read("a.tsv", "order_id\tunits\n" + "".join(f"{cell}\t1\r\n" for cell in cells))
+    wanted = ['"Best" shop', '"open', '5" nail', '"Best" shop', "two\nlines", '"last']
+    assert [order.order_id for order in orders] == wanted
+
+
+def test_csv_rows_that_two_stray_quotes_may_have_joined_are_pointed_out(read, capsys):
+    assert len(read("a.csv", 'order_id,units\n"two\nlines",1\n"a,1\n12",3')) == 2
+    [warning] = capsys.readouterr().err.splitlines()
+    assert "a.csv, line 4: a quote joins" in warning
+
+
 def test_a_float_is_rounded_and_a_decimal_keeps_its_digits(read):
     long, fitting = "12345678901234567.89", "0.30000000000000004"
     fees = f'{{"x":[{fitting},{long},"{long}"]}}'
@@ -104,6 +122,10 @@ def test_a_line_separator_inside_a_string_does_not_end_the_line(read):
         ("a.csv", "order_id,units,due\na,1,01/02/2024", "date 01/02/2024 as YYYY-MM-DD"),
         ("a.csv", "order_id,units,due\na,1,20240131", "date 20240131 as YYYY-MM-DD"),
         ("a.csv", "order_id,units\na,1.23457E+11", "'units': 1.23457E+11 may be rounded"),
+        ("a.csv", "order_id,units\na,1.2E+03", "'units': 1.2E+03 may be rounded"),
+        ("a.csv", "order_id,units\na,1.25E+01", "line 2: field 'units'"),
+        ("a.tsv", 'order_id\tunits\n"a\t1\nb\t2\n12"\t3', "line 2: a quote joins the next lines"),
+        ("a.tsv", 'order_id\tunits\n"a\t1\nb\tx', "line 3: field 'units'"),
         ("a.csv", "order_id;units\na;2,000", "Write 2000 or 2."),
         ("a.csv", "order_id,units,weight\na,1,1e999", "line 2: field 'weight'"),
         ("a.csv", "order_id,units\na,1,000", "line 2: the row has 3 cells"),

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from _csv import Reader
 
 ROUNDED = "may be rounded, as spreadsheets do to long numbers. Write out all its digits"
+JOINED = "a quote joins the next lines to this one, though each looks like a row of its own"
 
 _DELIMITERS = ",;\t|"
 # With neither a point nor a plus, as in 1e23, it may be a hexadecimal id.
@@ -70,3 +71,12 @@ def may_be_rounded(text: str) -> bool:
         return False
     written, length = 1 + len(found[1] or ""), 1 + int(found[2])
     return length >= _LONG and written < min(length, _KEPT_BY_A_FLOAT)
+
+
+def may_be_several_rows(cells: list[str], delimiter: str) -> bool:
+    """Whether a row spans lines, each of which would be a whole row without the quotes.
+
+    Two stray quotes in one column join the rows between them into one that is still valid.
+    """
+    lines = [line for line in re.split(r"[\r\n]", delimiter.join(cells)) if line.strip()]
+    return len(lines) > 1 and all(line.count(delimiter) == len(cells) - 1 for line in lines)

@@ -6,10 +6,17 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from decimal import Decimal
 from itertools import islice
 
 from podwall.base.errors import ContractError, InputError
-from podwall.base.spreadsheets import ROUNDED, csv_reader, find_header, may_be_rounded
+from podwall.base.spreadsheets import (
+    JOINED,
+    ROUNDED,
+    csv_reader,
+    find_header,
+    may_be_several_rows,
+)
 from podwall.cli import output
 from podwall.core.limits import PAYLOAD_BYTES
 from podwall.define import decimals
@@ -17,8 +24,9 @@ from podwall.define.compatibility import Schema, options_of
 from podwall.define.contracts import Contract
 
 _TITLE_ROWS = 10  # how far down the header may be
+_EXACT_BELOW = 10**15  # a spreadsheet keeps 15 digits
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d{1,3})?", re.ASCII)
-_DECIMAL_COMMA = re.compile(r"[+-]?\d+,\d+", re.ASCII)
+_DECIMAL_COMMA = re.compile(r"[+-]?\d+,\d+([eE][+-]?\d+)?", re.ASCII)
 _MAYBE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}", re.ASCII)
 # A shorter number, such as 20240131 or a spreadsheet's count of days, is not seconds since 1970.
 _PLAIN_DATE = re.compile(r"\d{4}-\d\d-\d\d|\d{9}", re.ASCII)
@@ -74,9 +82,15 @@ class _Column:
             return text  # a Decimal among them, which a float would round
         if text.lstrip("+-").isdigit():
             return int(text)
-        if whole and may_be_rounded(text):
+        if not whole:
+            return float(text)
+        if "e" not in text.lower():
+            return text
+        # 1.2E+01 has every digit of 12, but 1.2E+03 is also how a spreadsheet shows 1234.
+        number = Decimal(text)
+        if int(number.as_tuple().exponent) > 0 or abs(number) >= _EXACT_BELOW:
             raise ContractError(f"field '{self.field}': {text} {ROUNDED}")
-        return text if whole else float(text)
+        return int(number) if number == int(number) else float(number)
 
 
 def rows(name: str, text: str, contract: Contract) -> Iterator[tuple[int, str | ContractError]]:
@@ -108,6 +122,11 @@ def rows(name: str, text: str, contract: Contract) -> Iterator[tuple[int, str | 
     for line, cells in _records(name, text, delimiter):
         if line > header_line and cells != header:
             try:
+                if may_be_several_rows(cells, delimiter):
+                    # CSV defines its quotes, but many programs write tabs and quote nothing.
+                    if delimiter == "\t":
+                        raise ContractError(f"{JOINED}. Remove the quote, or use a .jsonl file")
+                    output.warn(f"{name}, line {line}: {JOINED}.")
                 yield line, decimals.dumps(_fields(cells, columns, delimiter)).decode()
             except ContractError as error:
                 yield line, error
@@ -115,15 +134,26 @@ def rows(name: str, text: str, contract: Contract) -> Iterator[tuple[int, str | 
 
 def _records(name: str, text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
     """The rows that are not blank, each with the line on which it starts."""
-    reader, start = csv_reader(io.StringIO(text, newline=""), delimiter), 1
-    try:
-        for cells in reader:
-            if any(cell.strip() for cell in cells):
-                yield start, cells
-            start = reader.line_num + 1
-    except csv.Error as error:
-        hint = "a cell is past the limit of 16 MiB" if "limit" in str(error) else "check its quotes"
-        raise InputError(f"{name}, line {start}: this is not CSV ({error}): {hint}.") from None
+    file, start = io.StringIO(text, newline=""), 1
+    reader = csv_reader(file, delimiter)
+    while (offset := file.tell()) < len(text):
+        lines_before = reader.line_num
+        try:
+            cells = next(reader)
+            lines = reader.line_num - lines_before
+        except csv.Error as error:
+            too_long = "limit" in str(error)
+            if too_long or delimiter != "\t":
+                hint = "a cell is past the limit of 16 MiB" if too_long else "check its quotes"
+                raise InputError(
+                    f"{name}, line {start}: this is not CSV ({error}): {hint}."
+                ) from None
+            # Between tabs, quotes that enclose no whole cell are part of the text.
+            file.seek(offset)
+            cells, lines = file.readline().rstrip("\r\n").split("\t"), 1
+        if any(cell.strip() for cell in cells):
+            yield start, cells
+        start += lines
 
 
 def _columns(place: str, header: list[str], known: dict[str, _Column]) -> list[_Column | None]:
