@@ -142,6 +142,11 @@ def test_a_broken_row_is_named_by_its_line_in_the_file():
         read('run_id,ts,from,to,text\nr,1,a,b,"two\nlines"\nr,2\n')
 
 
+def test_stray_quotes_between_tabs_join_no_messages():
+    with pytest.raises(InputError, match="line 2: a quote joins the next lines"):
+        read('run_id\tts\tfrom\tto\ttext\nr\t1\ta\tb\t"so\nr\t2\tb\tc\t12"\n', skip_bad=True)
+
+
 def test_an_open_quote_is_never_skipped_with_the_rows_that_it_swallows():
     with pytest.raises(InputError, match="line 2: a quote opens here"):
         read(f'{HEADER}r,1,"a,b\nr,2,b,c\nr,3,c,d\n', skip_bad=True)
@@ -191,6 +196,30 @@ def test_a_call_is_two_messages_wherever_its_parent_is_exported():
 def test_outermost_agents_hand_over_and_those_that_overlap_are_side_by_side():
     (run,) = runs(otlp(span("a", 1, 2), span("b", 3, 6), span("c", 4, 5)))
     assert run == [("user", "a"), ("a", "b"), ("a", "c"), ("b", "user"), ("c", "user")]
+
+
+@pytest.mark.parametrize("suffix", ["", "_agent"])
+def test_a_langgraph_has_the_same_flow_whatever_its_functions_are_called(suffix):
+    def traced(label, kind, node, start, end, parent=None, **more):
+        more["openinference.span.kind"] = "AGENT" if "agent" in label else kind
+        more["metadata"] = json.dumps({"langgraph_node": node})
+        ids = {"trace_id": "t", "span_id": f"s{start}", "parent_id": parent}
+        return ids | {"name": label, "start_time": start, "end_time": end, "attributes": more}
+
+    plan, search = f"plan{suffix}", f"search{suffix}"
+    spans = [
+        traced("__start__", "CHAIN", "__start__", 1, 2),
+        traced(plan, "CHAIN", plan, 3, 8),
+        traced(search, "TOOL", plan, 4, 5, "s3", **{"tool.name": search}),
+        traced(f"route_to{suffix}", "CHAIN", plan, 6, 7, "s3"),
+        traced("write", "CHAIN", "write", 9, 10),
+    ]
+    assert runs(json.dumps(spans)) == runs(
+        "".join(
+            line(time, *edge)
+            for time, edge in enumerate(chain("user", plan, search, plan, "write", "user"))
+        )
+    )
 
 
 def test_a_trace_with_no_agent_says_which_attributes_it_lacks():

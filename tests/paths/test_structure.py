@@ -87,6 +87,15 @@ def two_agents_chatting(rng):
     return chain(*("ab" * 20)[: rng.randint(2, 30)])
 
 
+def either_side_speaks_last(rng):
+    first, second = (list(pair * 3)[: rng.randint(2, 6)] for pair in ("ab", "cd"))
+    return chain("in", *first, *second, "out")
+
+
+def loop_of_three_left_anywhere(rng):
+    return chain("in", *("abc" * 3)[: rng.randint(1, 9)], "out")
+
+
 def with_noise(maker, share):
     def noisy(rng):
         edges = maker(rng)
@@ -195,6 +204,8 @@ def structures(maker):
         fan_out_of_any_width,
         often_cut_short,
         two_agents_chatting,
+        either_side_speaks_last,
+        loop_of_three_left_anywhere,
     ],
 )
 def test_loops_order_and_early_ends_leave_one_route(maker):
@@ -264,6 +275,14 @@ def test_a_hubs_free_choice_is_found_between_its_fixed_calls():
 def test_an_optional_stage_is_a_branch_point():
     for found in structures(lambda rng: chain("a", "b", *["x"] * (rng.random() < 0.4), "c", "d")):
         assert (found.shape, found.regions[0].agents) == ("branch_point", ["x"])
+
+
+def test_a_loop_whose_exits_lead_to_different_agents_is_a_region():
+    def maker(rng):
+        talk = ("ab" * 3)[: rng.randint(2, 6)]
+        return chain("in", *talk, "yes" if talk[-1] == "a" else "no", "out")
+
+    assert [len(found.regions) for found in structures(maker)] == [1] * 3
 
 
 def test_two_endings_are_a_branch_point():

@@ -8,6 +8,7 @@ from itertools import accumulate
 from podwall.paths.alignment import align
 from podwall.paths.log import Edges, Log, Route
 from podwall.paths.regions import Region, describe
+from podwall.paths.rounds import with_whole_rounds
 from podwall.paths.scripts import Script
 
 ENOUGH_RUNS = 30
@@ -72,7 +73,8 @@ class Structure:
 
 
 def find_structure(log: Log) -> Structure:
-    signatures = _sample(log.signatures)
+    sample = _sample(log.signatures)
+    signatures = with_whole_rounds(sample, log.edges)
     stretches = align(signatures, log.edges)
     scripted = {a for s in stretches if s.script for c in s.script.route for a in log.edges[c]}
     flow = [s.script or describe(s.segments, log.edges, scripted) for s in stretches]
@@ -95,7 +97,7 @@ def find_structure(log: Log) -> Structure:
         sum(weights),
         routes,
         1 - sum(weights[signature] for signature in strays) / sum(weights),
-        traffic_of(signatures),
+        traffic_of(sample),
         _spine_agents(flow, log.edges),
     )
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from pydantic_core import from_json
 
 from podwall.base.errors import InputError
-from podwall.base.spreadsheets import Header, csv_reader, find_header
+from podwall.base.spreadsheets import JOINED, Header, csv_reader, find_header, may_be_several_rows
 from podwall.paths.log import BadRecord, LogBuilder
 
 TOO_BIG = "the JSON is nested too deeply, or has too long a number"
@@ -94,6 +94,9 @@ def read_csv(
         number = above + rows.line_num + 1
         try:
             row = next(rows)
+            spans_lines = above + rows.line_num > number
+            if spans_lines and delimiter == "\t" and may_be_several_rows(row, delimiter):
+                raise InputError(f"{origin}, line {number}: {JOINED}.")
             if len(row) < needed or (len(row) > len(header) and any(row[len(header) :])):
                 raise BadRecord(f"{len(row)} cells, where the header has {len(header)}")
             run, time, sender, recipient = pick(row)

@@ -96,14 +96,18 @@ def _call(span: dict[str, Any]) -> _Call | None:
     operation = attributes.get("gen_ai.operation.name")
     kind = str(attributes.get("openinference.span.kind") or span.get("span_kind")).upper()
     agent, tool = _first(attributes, _AGENT_NAME), _first(attributes, _TOOL_NAME)
+    node = _graph_node(attributes) if kind in ("AGENT", "CHAIN") else None
+    if node and not agent:
+        # OpenInference calls whatever has "agent" in its name an AGENT, even a router or a tool.
+        kind = "TOOL" if tool else "CHAIN"
     is_unmarked = operation is None and kind == "NONE"
     is_tool = operation == "execute_tool" or kind == "TOOL" or (is_unmarked and bool(tool))
     if is_tool:
         given = tool
     elif operation == "invoke_agent" or kind == "AGENT" or (is_unmarked and agent):
         given = agent
-    elif kind == "CHAIN" and _is_graph_node(span, attributes):
-        given = span["name"]
+    elif node and node == span.get("name") and node != "__start__":
+        given = node
     else:
         return None
     label = name(given or span.get("name"), "the span's name")
@@ -127,12 +131,12 @@ def _attributes(span: dict[str, Any]) -> dict[str, Any]:
         raise BadRecord("attributes must be an object, or a list of keys and values") from None
 
 
-def _is_graph_node(span: dict[str, Any], attributes: dict[str, Any]) -> bool:
+def _graph_node(attributes: dict[str, Any]) -> Any:
     """Every span inside a LangGraph node names the node, but only its own span has that name."""
     try:
-        return bool(json.loads(attributes["metadata"])["langgraph_node"] == span["name"])
+        return json.loads(attributes["metadata"])["langgraph_node"]
     except (KeyError, TypeError, ValueError):
-        return False
+        return None
 
 
 def _find_callers(calls: dict[str, _Call], parents: dict[str, str]) -> None:
