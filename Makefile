@@ -10,12 +10,8 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-floors pin-floors test-servers lint bench chaos
 
-demo: .venv/has-base
-	@mkdir -p .podwall
-	@cd "$$(mktemp -d .podwall/demo.XXXXXX)" && unset PODWALL_LEDGER PODWALL_ENGINE && \
-	../../$(BIN)/podwall run ../../examples/loans/app.py:loan \
-		../../examples/loans/applications.csv --id demo && \
-	../../$(BIN)/podwall show demo-1
+demo: .venv/has-demo
+	@$(BIN)/python examples/support/demo.py .podwall
 
 test: .venv/has-dev
 	$(BIN)/pytest $(QUICK)
@@ -50,8 +46,8 @@ $(BIN)/uv:
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt uv
 
-.venv/has-base: pyproject.toml constraints.txt | $(BIN)/uv
-	$(INSTALL) -e .
+.venv/has-demo: pyproject.toml constraints.txt | $(BIN)/uv
+	$(INSTALL) -e ".[mcp,console]"
 	@touch $@
 
 .venv/has-dev: pyproject.toml constraints.txt | $(BIN)/uv

@@ -1,5 +1,6 @@
 """A shop's support agent. It refunds orders in ./shop.db, and sends e-mail through an MCP server.
 
+    python demo.py                              # a ticket is killed, approved, failed and undone
     podwall run app.py:desk small.json --id t1
     podwall show t1                             # the transcript
     podwall run app.py:desk large.json --id t2  # waits for a supervisor: see podwall inbox
@@ -14,13 +15,16 @@ The messages of one ticket are a conversation, which the agent remembers. To wat
 It needs podwall[mcp], and to serve, podwall[console].
 The model is a script, which understands nothing, unless you name a real one.
 
-    SUPPORT_MODEL      a model, such as openai:gpt-5
-    SUPPORT_MAIL_URL   an MCP server to use in place of mail_server.py
-    SUPPORT_DOWN=desk  the last stage fails. The e-mail cannot be undone, so the run is stuck until
-                       `podwall resolve RUN send_email --keep`, which takes the refunds back
+    SUPPORT_MODEL        a model, such as openai:gpt-5
+    SUPPORT_MAIL_URL     an MCP server to use in place of mail_server.py
+    SUPPORT_REQUEST_LOG  a file to which the script adds a line for each request
+    SUPPORT_DOWN=worker  the process is killed after a refund, before podwall has its result
+    SUPPORT_DOWN=desk    the last stage fails. The e-mail cannot be undone, so the run is stuck
+                         until `podwall resolve RUN send_email --keep` takes the refunds back
 """
 
 import os
+import signal
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing
 from datetime import timedelta
@@ -64,6 +68,8 @@ def take_back(result: str | None) -> None:
 def refund(ticket: Ticket, order: str, euros: Annotated[int, Field(gt=0)]) -> str:
     """Refund all or part of an order. An order can have one refund."""
     SHOP.get().refund(context().key, order, euros)
+    if os.environ.get("SUPPORT_DOWN") == "worker":
+        os.kill(os.getpid(), signal.SIGKILL)
     return f"Refunded {euros} euros of order {order}."
 
 

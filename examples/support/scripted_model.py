@@ -5,6 +5,7 @@ message names no order, it takes those that were last named in the conversation.
 """
 
 import asyncio
+import os
 import re
 from collections.abc import AsyncIterator
 
@@ -52,6 +53,9 @@ def reply(messages: list[ModelMessage], info: AgentInfo) -> ModelResponse:
 async def stream(
     messages: list[ModelMessage], info: AgentInfo
 ) -> AsyncIterator[str | DeltaToolCalls]:
+    if log := os.environ.get("SUPPORT_REQUEST_LOG"):
+        with open(log, "a") as file:
+            print(f"{len(messages)} messages", file=file)
     for index, part in enumerate(reply(messages, info).parts):
         if isinstance(part, ToolCallPart):
             yield {index: DeltaToolCall(part.tool_name, part.args_as_json_str())}

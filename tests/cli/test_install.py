@@ -1,4 +1,4 @@
-"""Installed outside the checkout, with no extra, the command and its example work."""
+"""Installed outside the checkout, the examples work with only the extras that they name."""
 
 import json
 import shutil
@@ -26,7 +26,7 @@ def call(*command, cwd):
 def wheel(source):
     call(UV, "build", "--build-constraint", PINS, cwd=source)  # by way of the source archive
     [built] = (source / "dist").glob("*.whl")
-    return built
+    return built.as_uri()
 
 
 def git_url(source):
@@ -38,17 +38,26 @@ def git_url(source):
 
 
 @pytest.mark.parametrize("package", [wheel, git_url])
-def test_a_new_user_runs_the_loans_example(package, tmp_path):
+def test_a_new_user_runs_the_loans_and_support_examples(package, tmp_path):
     source, home = tmp_path / "source", tmp_path / "home"
     shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "__pycache__", "dist"))
     home.mkdir()
-    call(sys.executable, "-m", "venv", "--without-pip", "venv", cwd=home)
     pins = ("--constraint", PINS, "--build-constraint", PINS)
-    call(UV, "pip", "install", "--python", "venv/bin/python", *pins, package(source), cwd=home)
+    place = package(source)
+    for venv, requirement in (("bare", "podwall"), ("mcp", "podwall[mcp]")):
+        call(sys.executable, "-m", "venv", "--without-pip", venv, cwd=home)
+        install = (UV, "pip", "install", "--python", f"{venv}/bin/python", *pins)
+        call(*install, f"{requirement} @ {place}", cwd=home)
     shutil.rmtree(source)
 
-    podwall = home / "venv/bin/podwall"
+    podwall = home / "bare/bin/podwall"
     call(podwall, "new", "loans", "d", cwd=home)
     lines = call(podwall, "run", "d/app.py:loan", "d/applications.csv", "--json", cwd=home)
     assert [json.loads(line)["status"] for line in lines.splitlines()] == ["completed"] * 6
-    assert list(home.glob("venv/lib/*/site-packages/podwall/py.typed"))
+    assert list(home.glob("bare/lib/*/site-packages/podwall/py.typed"))
+
+    podwall = home / "mcp/bin/podwall"
+    call(podwall, "new", "support", "s", cwd=home)
+    run = json.loads(call(podwall, "run", "app.py:desk", "small.json", "--json", cwd=home / "s"))
+    assert run["output"] == "T-1 closed: Refunded 12 euros of order A1."
+    assert json.loads((home / "s/outbox.jsonl").read_text())["to"] == "c1@example.com"

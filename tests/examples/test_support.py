@@ -46,6 +46,20 @@ def test_a_copy_refunds_asks_sends_and_undoes_as_its_docstring_says(tmp_path):
     assert [mail["subject"] for mail in mails] == ["Ticket T-1", "Ticket T-2"]
 
 
+def test_the_demo_kills_resumes_approves_fails_and_undoes(tmp_path):
+    command = [sys.executable, EXAMPLE / "demo.py", tmp_path]
+    env = os.environ | {"PODWALL_LEDGER": str(tmp_path / "mine.db")}
+    told = subprocess.check_output(command, env=env, text=True)
+    assert [line for line in told.splitlines() if line.startswith("=> ")] == [
+        "=> Refunds: B2 60 euros. Model requests: 2.",
+        "=> Refunds: B2 60 euros. Model requests: 2.",
+        "=> Refunds: B1 480 euros, B2 60 euros. Model requests: 4.",
+        "=> Refunds: B1 480 euros (taken back), B2 60 euros (taken back). Model requests: 4.",
+    ]
+    [folder] = tmp_path.iterdir()
+    assert len(lines_of(folder / "outbox.jsonl")) == 1
+
+
 def test_a_reply_streams_to_a_client_and_the_next_message_continues_the_conversation(tmp_path):
     podwall = Shell(tmp_path, PODWALL_TOKEN=(token := "0123456789abcdef"))
     podwall("new", "support", ".")
