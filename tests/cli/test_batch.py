@@ -80,6 +80,12 @@ def test_csv_rows_that_two_stray_quotes_may_have_joined_are_pointed_out(read, ca
     assert "a.csv, line 4: a quote joins" in warning
 
 
+def test_a_row_of_totals_is_pointed_out(read, capsys):
+    assert len(read("a.csv", "order_id,units\ntotal recall,1\nb,2\nTotal,3")) == 3
+    [warning] = capsys.readouterr().err.splitlines()
+    assert "a.csv, line 4: this looks like a total" in warning
+
+
 def test_a_float_is_rounded_and_a_decimal_keeps_its_digits(read):
     long, fitting = "12345678901234567.89", "0.30000000000000004"
     fees = f'{{"x":[{fitting},{long},"{long}"]}}'

@@ -24,6 +24,7 @@ from podwall.define.compatibility import Schema, options_of
 from podwall.define.contracts import Contract
 
 _TITLE_ROWS = 10  # how far down the header may be
+_TOTAL = re.compile(r"((grand|sub)[ -]?)?(totals?|sum):?", re.IGNORECASE)
 _EXACT_BELOW = 10**15  # a spreadsheet keeps 15 digits
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d{1,3})?", re.ASCII)
 _DECIMAL_COMMA = re.compile(r"[+-]?\d+,\d+([eE][+-]?\d+)?", re.ASCII)
@@ -121,6 +122,8 @@ def rows(name: str, text: str, contract: Contract) -> Iterator[tuple[int, str | 
         output.warn(f"{name}: {contract.name} has no field for the columns {_listed(ignored)}.")
     for line, cells in _records(name, text, delimiter):
         if line > header_line and cells != header:
+            if _TOTAL.fullmatch(next(filter(None, map(str.strip, cells)))):
+                output.warn(f"{name}, line {line}: this looks like a total, but counts as a row.")
             try:
                 if may_be_several_rows(cells, delimiter):
                     # CSV defines its quotes, but many programs write tabs and quote nothing.
