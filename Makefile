@@ -11,7 +11,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: demo test test-floors pin-floors test-servers lint bench chaos
 
 demo: .venv/has-demo
-	@$(BIN)/python examples/support/demo.py .podwall
+	@$(BIN)/python examples/support/demo.py
 
 test: .venv/has-dev
 	$(BIN)/pytest $(QUICK)

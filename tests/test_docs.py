@@ -9,7 +9,6 @@ import sys
 from itertools import pairwise
 from pathlib import Path
 from pkgutil import resolve_name
-from textwrap import indent
 
 import pytest
 import typer
@@ -72,20 +71,9 @@ from podwall import agent_member
     "pods.md": f"""
 import sys
 from pathlib import Path
-from types import SimpleNamespace
-from podwall import context, stage
 sys.modules["checks"] = sys.modules[__name__]
 Path("triage.yaml").write_text({blocks_of(ROOT / "docs/pods.md", "yaml")[0].content!r})
 {fragment("pods.md", "from_yaml")}
-client = SimpleNamespace(complete=lambda prompt, max_tokens: SimpleNamespace(total_tokens=9))
-@stage
-def complete(prompt: str) -> None:
-{indent(fragment("pods.md", "reserve"), "    ")}
-@pipeline(tokens=1000)
-def completed(prompt: Ref[str]) -> Ref[None]:
-    return complete(prompt)
-with Runtime(":memory:") as runtime:
-    assert runtime.run_sync(completed, "Why?").status == "completed"
 """,
 }
 
@@ -100,6 +88,8 @@ def test_the_blocks_of_a_page_run_in_order(name, tmp_path):
         [sys.executable, script], cwd=folder, env=env, capture_output=True, text=True, timeout=150
     )
     assert done.returncode == 0, f"{name} failed; the line numbers are the page's.\n{done.stderr}"
+    if name == "README.md":
+        assert done.stdout == blocks_of(ROOT / name, "text")[0].content
 
 
 def imports_of(tree):
@@ -129,17 +119,33 @@ def test_only_runnable_python_is_taken_from_a_page():
     assert taken == {2: "a", 12: "d"}
 
 
+def exit_codes_of(name, shell, asked):
+    """Types the page's `$ podwall` lines. QUESTION is the first one in the inbox of `asked`."""
+    page, codes = (ROOT / "docs" / name).read_text(encoding="utf-8"), []
+    for line in re.findall(r"^\$ podwall (.*)", page, re.MULTILINE):
+        if "QUESTION" in line:
+            line = line.replace(
+                "QUESTION", shell("inbox", "--owner", asked, "--json").json[0]["id"]
+            )
+        codes.append(shell(*shlex.split(line), code=None).code)
+    return codes
+
+
+@pytest.mark.servers
+def test_the_app_for_production_asks_remembers_and_is_scheduled(tmp_path):
+    shell = Shell(tmp_path)
+    shell.write("app.py", SCRIPTS["production.md"])
+    # The offline model calls a tool only if its conversation has no reply yet, so m2 asks nobody.
+    assert exit_codes_of("production.md", shell, "supervisors") == [3, 0, 0, 0, 0, 0, 0]
+    [schedule] = shell("schedules", "--json").json
+    assert (schedule["name"], schedule["tz"]) == ("report", "Europe/Berlin")
+
+
 @pytest.mark.servers
 def test_the_tutorials_commands_do_what_it_says(tmp_path):
     shell = Shell(tmp_path)
     shell.write("shop.py", SCRIPTS["tutorial.md"])
-    page = (ROOT / "docs/tutorial.md").read_text(encoding="utf-8")
-    codes = []
-    for line in re.findall(r"^\$ podwall (.*)", page, re.MULTILINE):
-        if "QUESTION" in line:
-            line = line.replace("QUESTION", shell("inbox", "--owner=sales", "--json").json[0]["id"])
-        codes.append(shell(*shlex.split(line), code=None).code)
-    assert codes == [0, 0, 1, 0, 3, 0, 0, 0]
+    assert exit_codes_of("tutorial.md", shell, "sales") == [0, 0, 1, 0, 3, 0, 0, 0]
     assert shell("show", "third", "--json").json["output"] == "charged 1800"
     reserved = {path.read_text() for path in (tmp_path / "reserved").iterdir()}
     assert reserved == {"2 x lamp", "50 x chair"}

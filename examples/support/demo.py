@@ -2,8 +2,8 @@
 
     python demo.py [FOLDER]
 
-It types the commands in a new folder inside FOLDER. After each it counts the refunds and the model
-requests, from the shop's and the model's own files, and not from podwall's ledger.
+It types the commands in a new folder inside FOLDER, by default .podwall. After each it counts the
+refunds and the model requests, from the shop's and the model's own files, not from the ledger.
 """
 
 import json
@@ -50,7 +50,7 @@ def count() -> None:
     print(f"=> Refunds: {', '.join(refunds)}. Model requests: {requests}.")
 
 
-def main(parent: str = ".") -> None:
+def main(parent: str = ".podwall") -> None:
     Path(parent).mkdir(parents=True, exist_ok=True)
     os.chdir(tempfile.mkdtemp(prefix="demo.", dir=parent))
     quietly("new", "support", ".")
