@@ -9,6 +9,7 @@ PostgreSQL has fsync on.
 """
 
 import asyncio
+import os
 import secrets
 import sys
 import tempfile
@@ -16,6 +17,7 @@ import time
 from collections.abc import Awaitable, Callable
 from datetime import timedelta
 from functools import partial
+from pathlib import Path
 from statistics import median
 
 import psycopg
@@ -33,7 +35,7 @@ from tests.backends import Postgres, Temporal
 
 RUNS, IN_FLIGHT, ROUNDS, STAGES = 100, 50, 3, 4
 CHAIN = 20  # stages
-STARVED_SECONDS = 30
+STARVED_SECONDS = 45
 
 Run = Callable[[str], Awaitable[str | None]]
 
@@ -184,14 +186,21 @@ async def stages_in(seconds: float, runtime: Runtime, flow: Pipeline[str, str], 
     return int(sealed)
 
 
+def processor_time(pid: int) -> float:
+    user, system = Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2].split()[11:13]
+    return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
+
+
 def distant(folder: str, postgres: Postgres) -> None:
     async def measure(url: str, flow: Pipeline[str, str]) -> None:
         async with Runtime(url, engine=temporal.url, serve=[flow], drain=0) as runtime:
-            began = time.process_time()
+            pids = {"the worker": os.getpid(), "Temporal": temporal.process.pid}
+            before = {name: processor_time(pid) for name, pid in pids.items()}
             sealed = await stages_in(15, runtime, flow, 100)
-            spent = time.process_time() - began
+            spent = {name: processor_time(pid) - before[name] for name, pid in pids.items()}
         at_least(f"{flow.name}, stages per second", sealed / 15, 250)
-        print(f"{flow.name}, the worker's processor time per stage: {1000 * spent / sealed:.1f} ms")
+        for name, seconds in spent.items():
+            print(f"  processor time of {name} per stage: {1000 * seconds / sealed:.1f} ms")
 
     with Temporal(folder) as temporal:
         for flow in (chain, diamond, gated):

@@ -2,7 +2,8 @@
 
 Handed over all at once, a thousand runs would only fill the task queue, ahead of every other
 pipeline's, and a busy server would time their tasks out and do them again. So a worker hands over a
-few, and one more whenever the ledger shows that one of those has moved.
+few, and one more whenever the ledger shows that one of those has moved. How many depends on how
+quickly the server answers.
 """
 
 import asyncio
@@ -16,7 +17,9 @@ from itertools import islice
 from podwall.ledger import runs
 from podwall.ledger.store import Ledger
 
-_MOST_SENT = 40  # runs of one backlog that Temporal has, and that have not moved since
+# How many runs of one backlog Temporal may have that have not moved since it got them.
+_LEAST_SENT, _MOST_SENT = 6, 40
+_SLOW_ANSWER = 0.5  # seconds
 _POLL = 0.1
 _LONGEST_STAY = 90.0  # seconds; a run that neither moves nor is handed over again is damaged
 
@@ -34,11 +37,17 @@ class Backlog:
         self._ledger, self._resume = ledger, resume
         self._runs: defaultdict[Key, _Runs] = defaultdict(_Runs)
         self._task: asyncio.Task[None] | None = None
+        self._window = _LEAST_SENT
+
+    def adapt(self, seconds: float) -> None:
+        """Temporal has taken so long to accept a plan."""
+        wanted = self._window // 2 if seconds > _SLOW_ANSWER else self._window + 1
+        self._window = min(max(wanted, _LEAST_SENT), _MOST_SENT)
 
     def admits(self, key: Key, run_id: str, seq: int, is_orphaned: bool) -> bool:
         """Whether to hand the run over now. If not, it is resumed when there is room."""
         backlog = self._runs[key]
-        if run_id in backlog.sent or (len(backlog.sent) < _MOST_SENT and not backlog.withheld):
+        if run_id in backlog.sent or (len(backlog.sent) < self._window and not backlog.withheld):
             backlog.sent[run_id] = seq, time.monotonic()
             return True
         backlog.withheld.setdefault(run_id, is_orphaned)
@@ -67,7 +76,7 @@ class Backlog:
         for run_id, (seq, since) in sent.items():
             if last.get(run_id) != seq or now - since > _LONGEST_STAY:
                 del backlog.sent[run_id]
-        following = list(islice(backlog.withheld.items(), _MOST_SENT - len(backlog.sent)))
+        following = list(islice(backlog.withheld.items(), max(self._window - len(backlog.sent), 0)))
         for run_id, _ in following:
             del backlog.withheld[run_id]
             # Reserves a slot, which the next poll frees unless `admits` takes it.

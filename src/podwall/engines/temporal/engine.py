@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from typing import TypeVar
 
 from temporalio.client import Client
 
@@ -33,6 +34,8 @@ _DISMISS_TIMEOUT = 3.0
 _SETTLE_SECONDS = 0.2  # for a workflow to get its last activity's result
 
 _log = logging.getLogger("podwall")
+
+Q = TypeVar("Q", bound=Queue)
 
 
 class TemporalEngine:
@@ -71,9 +74,7 @@ class TemporalEngine:
         self._is_open = True
         self._ledger.writer.on_run_change.append(self._on_change)
         if self._served:
-            self._shared = Queue(
-                self._client, self._prefix, self._shared_queue_name(), self._activities.activity
-            )
+            self._shared = self._new_queue(Queue, self._shared_queue_name())
         await self._poller.open()
 
     async def start(self, start: Start) -> RunSummary:
@@ -137,6 +138,11 @@ class TemporalEngine:
         if polling := [queue.polling for queue in self._queues()]:
             await asyncio.wait(polling, timeout=_DISMISS_TIMEOUT)
 
+    def _new_queue(self, kind: type[Q], name: str) -> Q:
+        return kind(
+            self._client, self._prefix, name, self._activities.activity, self._backlog.adapt
+        )
+
     def _shared_queue_name(self) -> str:
         """Workers share a queue if they serve the same graphs, so a deploy gets a new one."""
         codes = sorted((code.graph.name, code.stored.digest) for code in self._served.values())
@@ -162,9 +168,7 @@ class TemporalEngine:
             self._activities.take_over(plan.run, handover.unstarted)
         queue = self._shared if handover.code.program in self._served else None
         if queue is None:
-            queue = self._own = self._own or OwnQueue(
-                self._client, self._prefix, self._worker.name, self._activities.activity
-            )
+            queue = self._own = self._own or self._new_queue(OwnQueue, self._worker.name)
         queue.hand_over(plan, is_new=is_new, is_under_way=not handover.unstarted)
 
     def _make_due(self, run_id: str, is_orphaned: bool) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -41,11 +42,20 @@ class _Unsent:
 
 
 class Queue:
-    """A Temporal task queue. Making one starts polling it."""
+    """A Temporal task queue. Making one starts polling it.
+
+    `on_answer` gets the seconds that the server took to accept each plan.
+    """
 
     def __init__(
-        self, client: Client, prefix: str, name: str, activity: Callable[..., Any]
+        self,
+        client: Client,
+        prefix: str,
+        name: str,
+        activity: Callable[..., Any],
+        on_answer: Callable[[float], None],
     ) -> None:
+        self._on_answer = on_answer
         self._client, self._prefix, self._activity = client, prefix, activity
         self._name = f"{prefix}/{name}"
         self._unsent: dict[str, _Unsent] = {}
@@ -105,7 +115,9 @@ class Queue:
             while self._unsent:
                 unsent = self._unsent.pop(next(iter(self._unsent)))
                 try:
+                    began = time.monotonic()
                     await self._send(unsent)
+                    self._on_answer(time.monotonic() - began)
                     self._is_down = False
                 except TemporalError as error:
                     if not self._is_down:
@@ -171,9 +183,14 @@ class OwnQueue(Queue):
     """A queue that only this worker polls. It must `dismiss` its workflows when it leaves."""
 
     def __init__(
-        self, client: Client, prefix: str, name: str, activity: Callable[..., Any]
+        self,
+        client: Client,
+        prefix: str,
+        name: str,
+        activity: Callable[..., Any],
+        on_answer: Callable[[float], None],
     ) -> None:
-        super().__init__(client, prefix, name, activity)
+        super().__init__(client, prefix, name, activity, on_answer)
         self._open: dict[str, Handle] = {}
 
     def __contains__(self, run_id: str) -> bool:
