@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from pydantic_ai import Agent
 from pydantic_ai.messages import UserPromptPart
 
-from podwall import DefinitionError, Fatal, Ref, agent_loop, pipeline, stage
+from podwall import Choreography, DefinitionError, Fatal, Ref, agent_loop, pipeline, stage
 from podwall.define.pipeline import program_of
 from podwall.investigate.fork import Fork
 from podwall.ledger import payloads
@@ -127,6 +127,40 @@ async def test_a_failed_run_leaves_its_prompt_and_what_was_not_undone(runtime):
     ]
 
 
+class Reply(BaseModel):
+    to: str
+
+
+@stage
+async def wrap(message: Message, reply: object) -> Reply:
+    return Reply(to=message.text)
+
+
+@stage
+async def deliver(reply: Reply) -> None:
+    if "fail" in reply.to:
+        raise Fatal("nobody is there")
+
+
+async def test_a_completed_run_that_its_correlation_undid_leaves_only_what_stands(site):
+    model = Script(act)
+    agent = Agent(model, tools=[look_up])
+    loop = agent_loop(agent, name="desk", prompt=text_of, at_most=4, tools=[refund], remember=True)
+
+    @pipeline(labels=lambda m: {"chat": m.chat}, one_at_a_time="chat")
+    def chat(message: Ref[Message]) -> Ref[Reply]:
+        return wrap(message, loop(message))
+
+    async with site.runtime(Choreography("shop", saga=[chat, deliver])) as runtime:
+        for text in ("refund", "refund, look_up, fail", "well?"):
+            await runtime.publish(Message(text=text))
+            await runtime.idle()
+    assert seen(model) == [
+        *("refund", "refund()", "refunded", "Done."),
+        *("refund, look_up, fail", "look_up()", LONG, "well?"),
+    ]
+
+
 async def test_a_fork_reads_its_originals_memory_and_adds_none(runtime):
     model = Script(act)
     chat = chat_of(model)
@@ -156,14 +190,29 @@ async def test_remembering_needs_a_sequence(runtime):
         await runtime.run(around(Agent(Script("Hi.")), remember=True), "hello")
 
 
+def pruned(site, older_than):
+    with closing(Database(site.ledger, now=site.clock.now)) as database:
+        return prune(database, older_than, "me").runs
+
+
 @pytest.mark.parametrize(("remember", "kept"), [(True, 3), (1, 1)])
 async def test_prune_takes_what_is_remembered_whole_or_not_at_all(site, runtime, remember, kept):
-    def pruned(older_than):
-        with closing(Database(site.ledger, now=site.clock.now)) as database:
-            return prune(database, older_than, "me").runs
-
     for text in ("one", "two", "three"):
         site.clock.skip(100)
         await runtime.run(chat_of(Script(act), remember), Message(text=text))
-    assert pruned(50) == 3 - kept
-    assert pruned(0) == kept
+    assert pruned(site, 50) == 3 - kept
+    assert pruned(site, 0) == kept
+
+
+@pytest.mark.parametrize("at_once", [1, 100])
+async def test_prune_never_brings_an_older_run_back_to_mind(site, runtime, monkeypatch, at_once):
+    monkeypatch.setattr("podwall.ledger.prune._AT_ONCE", at_once)
+    model = Script(act)
+    for text in ("fail", "two", "three"):  # the first one's page keeps it
+        await runtime.run(chat_of(model, 1), Message(text=text))
+    assert pruned(site, 0) == 1
+    await runtime.run(chat_of(model, 1), Message(text="four"))
+    assert seen(model) == ["three", "Done.", "four"]
+    [page] = await runtime.inbox()
+    await runtime.dismiss(page.id)
+    assert pruned(site, 0) == 3

@@ -48,12 +48,12 @@ def prune(
     is_old = _run.status.in_([status.value for status in ENDED]) & (_run.updated <= before)
     if pipeline is not None:
         is_old &= _run.pipeline == pipeline
-    pruned, would_go, would_end = Pruned(), set[str](), set[str]()
+    pruned, held, would_go, would_end = Pruned(), set[str](), set[str](), set[str]()
 
     def remove(tx: Tx, page: list[str]) -> tuple[set[str], dict[str, int]]:
-        for name in _locks(tx, _removable(tx, page, is_old)):
+        for name in _locks(tx, _removable(tx, page, is_old, held)):
             tx.lock(name)
-        ids = _removable(tx, page, is_old)
+        ids = _removable(tx, page, is_old, held)
         return ids, removal.remove_unused(tx, removal.remove_runs(tx, ids, actor))
 
     def forget(tx: Tx, names: list[str]) -> tuple[int, dict[str, int]]:
@@ -61,8 +61,9 @@ def prune(
         return number, removal.remove_unused(tx, named)
 
     for page in takewhile(lambda _: not stop(), _pages(database, is_old, before)):
+        page = [run_id for run_id in page if run_id not in would_go]
         with database.read() as tx:
-            ids = _removable(tx, page, is_old)
+            ids = _removable(tx, page, is_old, held)
         if dry_run:
             would_go |= ids
         elif ids:
@@ -104,15 +105,24 @@ def _pages(database: Database, is_old: ColumnElement[bool], before: float) -> It
         last = tuple(rows[-1])
 
 
-def _removable(tx: Tx, page: list[str], is_old: ColumnElement[bool]) -> set[str]:
-    """What a conversation still remembers goes whole or not at all, also past this page."""
-    ids = _unneeded(tx, page, is_old)
+def _removable(tx: Tx, page: list[str], is_old: ColumnElement[bool], held: set[str]) -> set[str]:
+    """What a conversation still remembers goes whole or not at all, also past this page.
+
+    It goes only with all earlier runs, or the next run would remember those instead. If it stays,
+    it is added to `held`, so that a long conversation is not read again for each page.
+    """
+    ids = _unneeded(tx, {*page} - held, is_old)
     for sequence in places.sequences_of(tx, ids):
         remembered, is_open = places.remembered_in(tx, sequence)
-        if is_open or _unneeded(tx, remembered, is_old) != remembered:
-            ids -= remembered
+        if remembered.isdisjoint(ids):
+            continue
+        turns = () if is_open else places.turns(tx, sequence)
+        whole = {one.run for one in turns if one.forked_at is None}
+        if not is_open and _unneeded(tx, whole, is_old) == whole:
+            ids |= whole
         else:
-            ids |= remembered
+            ids -= remembered
+            held |= remembered
     return ids
 
 

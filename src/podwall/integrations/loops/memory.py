@@ -10,14 +10,15 @@ from typing import Any
 
 from pydantic_ai.messages import ModelMessage, ModelMessagesTypeAdapter
 
+from podwall.core.events import Inherited
 from podwall.core.graph import Path
 from podwall.core.state import Step
 from podwall.core.subcalls import Remembered
 from podwall.core.values import Value
 from podwall.define.contracts import Payload
-from podwall.investigate.effects import GONE
+from podwall.investigate.effects import GONE, effects_of
 from podwall.investigate.transcript import View, is_loop, transcripts
-from podwall.ledger import history, payloads
+from podwall.ledger import history, origins, payloads
 from podwall.ledger.analysis import RunAnalysis, orchestrator_of
 from podwall.ledger.queues import places
 from podwall.ledger.sql import Tx
@@ -79,20 +80,34 @@ def _left_by(tx: Tx, run_id: str, name: str | None) -> Iterator[View]:
     """The messages of one run's loops of that name."""
     past = history.load(tx, run_id)
     kept = {e.event.step: e.event.digest for e in past.entries if isinstance(e.event, Remembered)}
+    undone = _undone_since(tx, run_id) if "correlation" in past.state.links else set()
     views: dict[str, View] = {}
     for step in past.state.steps.values():
         if not is_loop(step) or step.node.function != name:
             continue
         is_intact = step.result is not None and step.frame.saga.outermost_halted() is None
+        is_intact = is_intact and not undone
         if is_intact and step.id in kept:
             yield from _expanded(tx, payloads.data(tx, kept[step.id]))
             continue
         views = views or {view["step"]: view for view in transcripts(tx, RunAnalysis(past))}
-        yield from _what_stands(tx, step, views[step.id], run_id)
+        yield from _what_stands(tx, step, views[step.id], run_id, undone)
         if is_intact and (
             text := "".join(one["text"] or "" for one in views[step.id]["replies"][-1:])
         ):
             yield _message("response", part_kind="text", content=text)  # it did not remember then
+
+
+def _undone_since(tx: Tx, run_id: str) -> set[str]:
+    """The steps of a completed delivery that the undo run of its correlation has taken back."""
+    undone: set[str] = set()
+    for other, _ in origins.copies_of(tx, [run_id]):
+        past = history.load(tx, other)
+        gone = {step.id for step, state in effects_of(RunAnalysis(past)).items() if state in GONE}
+        for event in (entry.event for entry in past.entries):
+            if isinstance(event, Inherited) and event.origin and event.step in gone:
+                undone.update([event.origin[1]] if event.origin[0] == run_id else ())
+    return undone
 
 
 def _expanded(tx: Tx, messages: list[View]) -> list[View]:
@@ -102,7 +117,7 @@ def _expanded(tx: Tx, messages: list[View]) -> list[View]:
     return messages
 
 
-def _what_stands(tx: Tx, step: Step, view: View, run_id: str) -> Iterator[View]:
+def _what_stands(tx: Tx, step: Step, view: View, run_id: str, undone: set[str]) -> Iterator[View]:
     """The prompt, and the tool calls that were made and not undone."""
     loop = orchestrator_of(step)
     assert loop is not None
@@ -113,7 +128,9 @@ def _what_stands(tx: Tx, step: Step, view: View, run_id: str) -> Iterator[View]:
         return
     yield _message("request", part_kind="user-prompt", content=payloads.data(tx, prompt))
     for call in (call for reply in view["replies"] for call in reply["calls"]):
-        standing = [one for one in call["effects"] if one["state"] not in GONE]
+        standing = [
+            one for one in call["effects"] if one["state"] not in GONE and one["step"] not in undone
+        ]
         if not (standing or (call["state"] == "done" and not call["effects"])):
             continue
         result = call["result"]

@@ -54,10 +54,11 @@ _PUT = upsert(places)
 _DELETE = Query(places.delete().where(_place.run == bindparam("run")))
 _HOLDER = Query(_PLACES.where(_place.holds == bindparam("sequence")))
 _LAST = Query(_PLACES.where(_IN_SEQUENCE).order_by(_place.turn.desc()).limit(1))
-_OPEN_AFTER = Query(
-    select(_place.run)
-    .where(_IN_SEQUENCE, _place.turn > bindparam("turn"), _place.state != PlaceState.ENDED.value)
-    .limit(_SHOWN)
+# No run before the holder is open, so these begin at its turn and skip the sequence's history.
+_OPEN = (_IN_SEQUENCE, _place.turn >= bindparam("turn"), _place.state != PlaceState.ENDED.value)
+_SOME_OPEN = Query(select(_place.run).where(*_OPEN).limit(_SHOWN))
+_READERS = Query(
+    select(_place.forked_at, func.max(_place.remembers)).where(*_OPEN).group_by(_place.forked_at)
 )
 _NEXT = Query(
     _PLACES.where(_IN_SEQUENCE, _place.turn > bindparam("turn"))
@@ -138,24 +139,21 @@ def remembered_in(tx: Tx, sequence: str) -> tuple[set[str], bool]:
     """The runs that a sequence's open runs and its next one read, and whether any is open."""
     last = _one(tx, _LAST, sequence=sequence)
     head = holder(tx, sequence)
-    if last is None or not (last.remembers or (head and head.remembers)):
-        return set(), head is not None
-    readers = [one for one in turns(tx, sequence) if one.state is not PlaceState.ENDED]
-    bounds = {(one.turn, one.remembers) for one in readers[:1]}
-    bounds |= {(one.forked_at, one.remembers) for one in readers if one.forked_at}
-    found = (
-        tx.all(_EARLIER, sequence=sequence, turn=turn, most=most)
-        for turn, most in {*bounds, (last.turn + 1, last.remembers)}
-    )
-    return {run for rows in found for (run,) in rows}, bool(readers)
+    bounds = {(last.turn + 1, last.remembers)} if last else set()
+    if head:
+        for forked_at, most in tx.all(_READERS, sequence=sequence, turn=head.turn):
+            bounds.add((head.turn if forked_at is None else forked_at, most))
+    found = (tx.all(_EARLIER, sequence=sequence, turn=turn, most=most) for turn, most in bounds)
+    return {run for rows in found for (run,) in rows}, head is not None
 
 
 def open_after(tx: Tx, run_id: str) -> list[str]:
     """Some later runs of its sequence that have not ended."""
     place = find(tx, run_id)
-    if place is None or place.sequence is None or holder(tx, place.sequence) is None:
+    if place is None or place.sequence is None or (head := holder(tx, place.sequence)) is None:
         return []
-    return [row[0] for row in tx.all(_OPEN_AFTER, sequence=place.sequence, turn=place.turn)]
+    turn = max(place.turn + 1, head.turn)
+    return [row[0] for row in tx.all(_SOME_OPEN, sequence=place.sequence, turn=turn)]
 
 
 def first_ready(tx: Tx, lane: str) -> Place | None:
