@@ -114,15 +114,33 @@ async def test_a_paused_schedule_fires_only_on_request_and_catches_nothing_up(si
         assert state(site)["next"].startswith("2040-01-01T03:00")
 
 
-async def test_an_input_that_raises_pages_and_the_schedule_goes_on(site):
-    def only_even(instant):
-        return instant if instant.hour % 2 == 0 else 1 / 0
+@pytest.mark.parametrize(
+    ("cron", "catch_up", "left"), [("0 9 * * *", 3, 0), ("0 * * * *", 1, 1), ("0 * * * *", 0, 0)]
+)
+def test_a_deploy_drops_what_the_new_schedule_would_not_catch_up(site, cron, catch_up, left):
+    def serve(moment, **options):
+        go_to(site, moment)
+        write(site, lambda tx: schedules.serve(tx, Schedule(nightly, **options)._spec, "w"))
+        return site.read(lambda tx: schedules.get(tx, "nightly").backlog)
+
+    serve("2040-01-01T00:30Z", cron="0 * * * *", catch_up=3)
+    missed = serve("2040-01-01T05:30Z", cron="0 * * * *", catch_up=3)
+    assert len(missed) == 3
+    assert serve("2040-01-01T05:31Z", cron=cron, catch_up=catch_up) == missed[3 - left :]
+
+
+@pytest.mark.parametrize("error", [ZeroDivisionError, asyncio.CancelledError])
+async def test_an_input_that_raises_pages_and_the_schedule_goes_on(site, error):
+    async def only_even(instant):
+        if instant.hour % 2:
+            raise error
+        return instant
 
     go_to(site, "2040-01-01T00:30Z")
     async with site.runtime(Schedule(nightly, cron="0 * * * *", input=only_even)) as runtime:
         go_to(site, "2040-01-01T01:00Z")
         [page] = await until(runtime.inbox)
-        assert "ZeroDivisionError" in page.text
+        assert error.__name__ in page.text
         go_to(site, "2040-01-01T02:00Z")
         await runtime.idle()
         assert (fired(site), await runtime.inbox()) == (["2040-01-01T02:00:00Z"], [])

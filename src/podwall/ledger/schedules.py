@@ -62,7 +62,8 @@ def serve(tx: Tx, spec: ScheduleSpec, worker: str) -> None:
     others, old = servers(tx, state), state.spec
     state = replace(state, spec=spec, workers=(*others, worker))
     if (old.cron, old.tz) != (spec.cron, spec.tz):  # the new times have never been missed
-        state = replace(state, cursor=max(state.cursor, tx.now))
+        state = replace(state, cursor=max(state.cursor, tx.now), backlog=())
+    state = replace(state, backlog=state.backlog[-spec.catch_up :] if spec.catch_up else ())
     put(tx, state if others else with_missed(state, tx.now))
 
 

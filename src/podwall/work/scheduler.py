@@ -14,7 +14,7 @@ from functools import partial
 from inspect import isawaitable
 from zoneinfo import ZoneInfo
 
-from podwall.base.errors import InputError, LedgerError
+from podwall.base.errors import DefinitionError, InputError, LedgerError
 from podwall.base.shell import command
 from podwall.core.values import Status
 from podwall.define.schedule import Schedule
@@ -102,8 +102,12 @@ class Scheduler:
                     value = await value if isawaitable(value) else value
             code = self._worker.programs.add(schedule._program)
             return Start.of(code, value, state.spec.run_id(instant))
-        except InputError as error:
+        except (InputError, DefinitionError) as error:
             return str(error)
+        except asyncio.CancelledError:
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            return "Its input= raised CancelledError"  # it has awaited something that was cancelled
         except (Exception, SystemExit) as error:
             return f"Its input= raised {fault_of(error).message}"
 
