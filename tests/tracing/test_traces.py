@@ -7,7 +7,7 @@ from opentelemetry import trace
 from opentelemetry.sdk.trace import TracerProvider
 from pydantic import BaseModel
 
-from podwall import Breaker, Choreography, Ref, Retry, ask, context, each, pipeline, stage
+from podwall import Breaker, Choreography, Queue, Ref, Retry, ask, context, each, pipeline, stage
 from podwall.base.trace_context import trace_id
 from tests.conformance.effects import effect, same, total
 from tests.conformance.site import until
@@ -64,6 +64,24 @@ async def test_retries_a_breaker_and_compensations_show_and_are_counted(any_site
     assert collector.total("podwall.runs", status="failed") == 1
     assert collector.total("podwall.run.duration", pipeline="failing") == 1
     assert collector.total("podwall.breaker.transitions", position="open") == 1
+
+
+@pipeline(queue=Queue("q", concurrency=1))
+def in_line(n: Ref[int]) -> Ref[int]:
+    return a(n)
+
+
+async def test_a_queues_depth_places_and_age_are_gauges(site, collector):
+    site.world.set("hold a")
+    async with site.runtime(in_line, drain=0) as runtime:
+        for n in range(3):
+            await runtime.start(in_line, n)
+            site.clock.skip(1000)
+    depth, active, age = (
+        collector.total(f"podwall.queue.{name}", queue="q") for name in ("depth", "active", "age")
+    )
+    assert (depth, active) == (2, 1)
+    assert 2000 <= age < 3000  # that of the second run, since the first has a place
 
 
 def spender(case, talk):
