@@ -181,6 +181,39 @@ async def test_another_worker_drops_it_from_its_caches(tmp_path):
         await until(lambda: not cache._raw and gc.collect() >= 0 and not journal.in_memory("r"))
 
 
+async def test_a_waiter_hears_of_a_run_that_ends_and_goes_between_two_polls(tmp_path, monkeypatch):
+    async with Runtime(tmp_path / "l.db") as worker, Runtime(tmp_path / "l.db") as other:
+        await worker.run(customers.chat, case_of(ANN), id="r")
+        watcher = other._worker.watcher
+        with monkeypatch.context() as unpolled:
+            unpolled.setattr("podwall.work.runs.watcher._HELD_POLL_EVERY", 10**9)
+            unpolled.setattr(watcher, "is_held", lambda run_id: True)
+            waiting = asyncio.ensure_future(other.wait("r", ended=True))
+            await until(lambda: watcher._found)
+            await worker.cancel("r")
+            await worker.wait("r", ended=True)
+            await worker.erase(run="r", rewrite=False)
+        with pytest.raises(NotFoundError, match="pruned or erased"):
+            await asyncio.wait_for(waiting, 30)
+
+
+async def test_a_dry_run_names_other_peoples_runs_that_go_and_shows_what_stays(tmp_path, caplog):
+    async def look_up_for(customer, pipeline):
+        await runtime.run(pipeline, case_of("all"), id=customer, labels={"who": customer})
+
+    async with Runtime(tmp_path / "l.db") as runtime:
+        await look_up_for(ANN, customers.unlabelled)
+        customers.down.add("all")
+        await look_up_for(BOB, customers.unlabelled)  # it falls back on Ann's result
+        await look_up_for("cat", customers.scored)
+        customers.down.remove("all")
+        planned = await runtime.erase(labels={"who": ANN}, dry_run=True)
+    assert planned.runs == 2
+    assert caplog.messages[-1].endswith(f"a value or an event with these: '{BOB}'")
+    shared = """The run 'cat' has the same value: {"customer":"all","""
+    assert any(one["why"].startswith(shared) for one in planned.kept)
+
+
 # It dies just before its first commit, or just after.
 ERASE_AND_DIE = """
 import contextlib, os, signal, sys

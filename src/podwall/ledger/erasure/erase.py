@@ -1,24 +1,26 @@
 """Removing a scope and records, and then the bytes that SQLite leaves behind."""
 
+import logging
 import secrets
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 
 from sqlalchemy import func, select
 
-from podwall.base.errors import ConflictError, InputError
+from podwall.base.errors import ConflictError, InputError, LedgerError
 from podwall.base.shell import command
 from podwall.core.values import ErrorKind, Failure
-from podwall.ledger import inbox, records, references, removal, runs, schema
+from podwall.ledger import inbox, payloads, records, references, removal, runs, schema
 from podwall.ledger.bus import messages
 from podwall.ledger.database import Database
-from podwall.ledger.erasure.scope import Scope
-from podwall.ledger.payloads import sizes_of
+from podwall.ledger.erasure.scope import Scope, contradicts
 from podwall.ledger.sql import Query, Tx, chunks
 
 _AT_ONCE = 50  # chosen runs in one transaction, each with all that goes with it
 _LISTED = 20
+_PREVIEW = 60  # characters of a kept payload
 _TRIVIAL = 5  # bytes of a payload, such as null or false, that says nothing of anybody
 
 _log = schema.erasures.c
@@ -67,23 +69,25 @@ def erase(
             if not (run_id.isprintable() and runs.was_pruned(tx, run_id)):
                 runs.get(tx, run_id)
         chosen = [*run_ids, *(run.id for run in (runs.search(tx, labels=labels) if labels else ()))]
-        erased, began = _plan(tx, _closed(Scope(tx, chosen, labels)), record), tx.now
+        scope = _closed(Scope(tx, chosen, labels))
+        erased, began = _plan(tx, scope, record), tx.now
+        _warn_of_others(tx, scope, labels)
     if dry_run:
         return erased
     erased = Erased(False, kept=erased.kept)
 
     def logged(tx: Tx, ids: list[str]) -> tuple[int, int, int]:
-        gone, payloads = _erase_runs(tx, ids, labels, actor)
+        gone, unused = _erase_runs(tx, ids, labels, actor)
         values = int(not ids and record is not None and records.erase(tx, *record, actor))
         if gone or values:
             tx.run(_ADD, id=secrets.token_hex(8), at=began, actor=actor, runs=gone, records=values)
-        return gone, values, payloads
+        return gone, values, unused
 
     for ids in [*chunks(chosen, _AT_ONCE), *([[]] if record else ())]:
-        gone, values, payloads = removal.write(database, partial(logged, ids=ids))
+        gone, values, unused = removal.write(database, partial(logged, ids=ids))
         erased.runs += gone
         erased.records += values
-        erased.payloads += payloads
+        erased.payloads += unused
     if database.path and rewrite:  # also with nothing left to erase, as after a kill
         database.rewrite()
     elif database.path:
@@ -131,8 +135,8 @@ def _plan(tx: Tx, scope: Scope, record: tuple[str, str] | None) -> Erased:
         if (name, key) != record
     ]
     kept += [
-        ("payload", digest, f"The {shared[digest]} has the same value.")
-        for digest, size in sorted(sizes_of(tx, shared).items())
+        ("payload", digest, f"The {shared[digest]} has the same value{_preview(tx, digest)}")
+        for digest, size in sorted(payloads.sizes_of(tx, shared).items())
         if size > _TRIVIAL
     ]
     return Erased(
@@ -142,6 +146,25 @@ def _plan(tx: Tx, scope: Scope, record: tuple[str, str] | None) -> Erased:
         payloads=len(named) - len(shared),
         kept=[{"kind": kind, "id": name, "why": why} for kind, name, why in kept],
     )
+
+
+def _preview(tx: Tx, digest: str) -> str:
+    """A digest alone would not tell whether the value is personal."""
+    with suppress(LedgerError):  # damage is for `verify` to report
+        text = payloads.raw(tx, digest).decode()
+        return f": {text[:_PREVIEW]}{'...' if text[_PREVIEW:] else ''}"
+    return "."
+
+
+def _warn_of_others(tx: Tx, scope: Scope, labels: Mapping[str, str]) -> None:
+    others = sorted(run.id for run in runs.among(tx, [*scope.runs]) if contradicts(run, labels))
+    if others:
+        logging.getLogger("podwall").warning(
+            "The erasure also takes runs that have another value of the label, since they share "
+            "a value or an event with these: %s%s",
+            ", ".join(map(repr, others[:_LISTED])),
+            f" and {len(others) - _LISTED:,} more" if others[_LISTED:] else "",
+        )
 
 
 def _erase_command(*options: str) -> str:

@@ -12,6 +12,11 @@ from podwall.ledger.queues import places
 from podwall.ledger.sql import Tx
 
 
+def contradicts(run: runs.RunSummary, labels: Mapping[str, str]) -> bool:
+    """Whether the run has another value for one of these labels, and so is about someone else."""
+    return any(run.labels.get(name, text) != text for name, text in labels.items())
+
+
 class Correlation:
     """The events and deliveries of one, by what led to them."""
 
@@ -103,10 +108,8 @@ class Scope:
         """
         going, self.publishers = set[str](), set()
         for correlation in self.correlations.values():
-            is_own = bool(self._labels) and all(
-                run.labels.get(name, text) == text
-                for run in correlation.runs
-                for name, text in self._labels.items()
+            is_own = bool(self._labels) and not any(
+                contradicts(run, self._labels) for run in correlation.runs
             )
             publishers = {True: set[str | None](), False: set[str | None]()}
             for message in correlation.events.values():

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Container
 from contextlib import suppress
 from functools import partial
 
-from podwall.base.errors import LedgerError
+from podwall.base.errors import LedgerError, NotFoundError
 from podwall.base.shell import command
 from podwall.core.values import ENDED, Status
 from podwall.ledger import liveness, runs
@@ -35,6 +35,7 @@ class RunWatcher:
         self._worker = worker
         self._waiters: dict[str, Waiters] = {}
         self._queued: set[str] = set()  # those with waiters that were queued at the last poll
+        self._found: set[str] = set()  # those with waiters that have been seen in the ledger
         self._has_warned = False
         self._poller: asyncio.Task[None] | None = None
         worker.ledger.writer.on_run_change.append(self._on_change)
@@ -49,6 +50,7 @@ class RunWatcher:
         waiters[future] = ended
         try:
             self._resolve_waiters(await first(), {future: ended})
+            self._found.add(run_id)
             if not future.done() and (self._poller is None or self._poller.done()):
                 self._poller = asyncio.create_task(self._poll())
             return await future
@@ -59,6 +61,7 @@ class RunWatcher:
             if not waiters:
                 del self._waiters[run_id]
                 self._queued.discard(run_id)
+                self._found.discard(run_id)
 
     def fail(self, run_id: str, error: BaseException) -> None:
         for future in self._waiters.get(run_id, ()):
@@ -107,13 +110,22 @@ class RunWatcher:
             }
             if asked:
                 with suppress(LedgerError):  # a lasting outage fails the waiters, by `on_stall`
-                    read = partial(self._read, ids=list(asked), warn=is_full)
-                    for summary, ahead in await self._worker.ledger.read(read):
-                        if summary.status is Status.QUEUED and summary.id in self._waiters:
-                            self._queued.add(summary.id)
-                        else:
-                            self._queued.discard(summary.id)
-                        self._resolve_waiters(summary, asked[summary.id], ahead)
+                    await self._look_at(asked, warn=is_full)
+
+    async def _look_at(self, asked: dict[str, Waiters], *, warn: bool) -> None:
+        gone = asked.keys() & self._found  # the others' starts may not be committed yet
+        read = partial(self._read, ids=list(asked), warn=warn)
+        for summary, ahead in await self._worker.ledger.read(read):
+            gone.discard(summary.id)
+            if summary.status is Status.QUEUED and summary.id in self._waiters:
+                self._queued.add(summary.id)
+            else:
+                self._queued.discard(summary.id)
+            self._resolve_waiters(summary, asked[summary.id], ahead)
+        for run_id in gone:
+            error = NotFoundError(f"Run '{run_id}' has ended, and has been pruned or erased since.")
+            for future in asked[run_id]:
+                complete_future(future, None, error)
 
     def _read(
         self, tx: Tx, ids: list[str], *, warn: bool
