@@ -69,6 +69,8 @@ def show_outcome(run: View, items: list[Item]) -> None:
                 output.line(f"It has paged {item.owner}: {output.command('inbox', item.id)}")
             )
     label, command = ("The whole story", "why") if error else ("Its history", "show")
+    if run["status"] == Status.QUEUED:
+        label, command = "What it waits for", "why"
     output.warn(f"{label}: {output.command(command, run['id'])}")
 
 

@@ -52,7 +52,7 @@ class Forecast:
         if self.needs_code:
             sentences.append("No stage is called until a worker has code that fits the run.")
         if self.queues:
-            sentences.append("The run first needs a place in its queue.")
+            sentences.append("If its queue is full, the run waits for the next free place.")
         if self.stopped:
             sentences.append(f"A worker stops {_names(self.stopped)}.")
         if self.awaited:
