@@ -75,7 +75,9 @@ def main(parent: str = ".podwall") -> None:
     podwall(RUN, code=1)
     count()
 
-    print(f"\nThe run is kept in {Path.cwd()}. There, try: podwall show t2, or podwall console")
+    folder, command = shlex.quote(os.getcwd()), shlex.join(PODWALL)
+    print(f"\nTo read the run, or see it in a browser:\n  cd {folder}")
+    print(f"  {command} show t2\n  {command} console")
 
 
 if __name__ == "__main__":
