@@ -19,7 +19,8 @@ VARIABLE = re.compile(
 
 
 def steady(text):
-    """Parallel stages end in any order, so neither the order of lines nor versions count."""
+    """Parallel stages end in any order, so the order of lines and of reused steps may differ."""
+    text = re.sub(r"(?<=reuses: ).*", lambda steps: str(sorted(steps[0].split(", "))), text)
     return {" ".join(VARIABLE.sub("_", line).split()) for line in text.splitlines()}
 
 
