@@ -13,12 +13,17 @@ import os
 import secrets
 import sys
 import tempfile
+import threading
 import time
-from collections.abc import Awaitable, Callable
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from statistics import median
+from typing import Any
+from unittest.mock import patch
 
 import psycopg
 from temporalio import activity, workflow
@@ -191,14 +196,29 @@ def processor_time(pid: int) -> float:
     return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
 
 
+@contextmanager
+def counting_statements() -> Iterator[Counter[str]]:
+    """By the name of the thread that sends them."""
+    counts, execute = Counter[str](), psycopg.Cursor.execute
+
+    def counted(*arguments: Any, **options: Any) -> Any:
+        counts[threading.current_thread().name] += 1
+        return execute(*arguments, **options)
+
+    with patch.object(psycopg.Cursor, "execute", counted):
+        yield counts
+
+
 def distant(folder: str, postgres: Postgres) -> None:
     async def measure(url: str, flow: Pipeline[str, str]) -> None:
         async with Runtime(url, engine=temporal.url, serve=[flow], drain=0) as runtime:
             pids = {"the worker": os.getpid(), "Temporal": temporal.process.pid}
             before = {name: processor_time(pid) for name, pid in pids.items()}
-            sealed = await stages_in(15, runtime, flow, 100)
+            with counting_statements() as threads:
+                sealed = await stages_in(15, runtime, flow, 100)
             spent = {name: processor_time(pid) - before[name] for name, pid in pids.items()}
         at_least(f"{flow.name}, stages per second", sealed / 15, 250)
+        print(f"  round trips of the writer per stage: {threads['podwall-ledger'] / sealed:.1f}")
         for name, seconds in spent.items():
             print(f"  processor time of {name} per stage: {1000 * seconds / sealed:.1f} ms")
 
