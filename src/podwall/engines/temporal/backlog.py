@@ -20,6 +20,7 @@ from podwall.ledger.store import Ledger
 # How many runs of one backlog Temporal may have that have not moved since it got them.
 _LEAST_SENT, _MOST_SENT = 6, 40
 _SLOW_ANSWER = 0.5  # seconds
+_QUIET = 2.0  # seconds without an answer, after which one more run is tried
 _POLL = 0.1
 _LONGEST_STAY = 90.0  # seconds; a run that neither moves nor is handed over again is damaged
 
@@ -37,12 +38,13 @@ class Backlog:
         self._ledger, self._resume = ledger, resume
         self._runs: defaultdict[Key, _Runs] = defaultdict(_Runs)
         self._task: asyncio.Task[None] | None = None
-        self._window = _LEAST_SENT
+        self._window, self._adapted = _LEAST_SENT, 0.0
 
     def adapt(self, seconds: float) -> None:
         """Temporal has taken so long to accept a plan."""
         wanted = self._window // 2 if seconds > _SLOW_ANSWER else self._window + 1
         self._window = min(max(wanted, _LEAST_SENT), _MOST_SENT)
+        self._adapted = time.monotonic()
 
     def admits(self, key: Key, run_id: str, seq: int, is_orphaned: bool) -> bool:
         """Whether to hand the run over now. If not, it is resumed when there is room."""
@@ -66,6 +68,10 @@ class Backlog:
 
     async def _keep_releasing(self) -> None:
         while backlogs := [backlog for backlog in self._runs.values() if backlog.withheld]:
+            # If the runs all wait for their stage, nothing is sent, and no answer shows a recovery.
+            if time.monotonic() - self._adapted > _QUIET:
+                self._window = max(self._window, *(len(backlog.sent) for backlog in backlogs))
+                self.adapt(0.0)
             await asyncio.gather(*map(self._release, backlogs))
             await asyncio.sleep(_POLL)
 
