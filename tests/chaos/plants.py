@@ -17,6 +17,7 @@ from podwall.ledger.erasure import erase
 from podwall.ledger.queues import gate, lanes
 from podwall.work import tasks
 from podwall.work.calls.attempt import Ending
+from tests.chaos import roles
 
 
 def nothing():
@@ -114,4 +115,5 @@ def admit_past_the_bound():
 
 
 def erase_nothing():
+    roles.ERASING = 0.5
     erase._erase_runs = lambda *_: (0, 0)

@@ -20,6 +20,7 @@ from tests.chaos.outside import OUTSIDE, Outside
 from tests.conformance.world import SkippingClock
 
 OPEN = set(Status) - ENDED
+ERASING = 0.05  # the share of workers that erase a run. Few, since the audit cannot see those runs
 MOST_OPEN = 15  # or a slow machine would spend its time on the backlog
 
 
@@ -56,7 +57,7 @@ async def work(setup, run_id, plant):
         if Random(f"fork {run_id}").random() < 0.2:
             await asyncio.to_thread(_fork_an_orphan, setup, runtime, run_id)
         (setup.folder / f"ready {run_id}").touch()
-        if rng.random() < 0.05:
+        if rng.random() < ERASING:
             await _erase_one(runtime, outside, rng)
         await asyncio.Event().wait()
 
