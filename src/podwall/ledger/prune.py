@@ -45,9 +45,10 @@ def prune(
     """`older_than` is in seconds since a run ended. `stop` is asked before each transaction."""
     with database.read() as tx:
         before = tx.now - older_than
-    is_old = _run.status.in_([status.value for status in ENDED]) & (_run.updated <= before)
+    # With `+ ""`, SQLite cannot use these columns' indexes, which it would walk for every page.
+    is_old = (_run.status + "").in_([status.value for status in ENDED]) & (_run.updated <= before)
     if pipeline is not None:
-        is_old &= _run.pipeline == pipeline
+        is_old &= _run.pipeline + "" == pipeline
     pruned, held, would_go, would_end = Pruned(), set[str](), set[str](), set[str]()
 
     def remove(tx: Tx, page: list[str]) -> tuple[set[str], dict[str, int]]:
