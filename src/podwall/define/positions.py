@@ -15,7 +15,7 @@ V = TypeVar("V")
 
 
 class _Value(BaseModel):
-    model_config = ConfigDict(frozen=True, defer_build=True)
+    model_config = ConfigDict(frozen=True)
 
 
 class Artifact(_Value):
