@@ -15,7 +15,8 @@ def counts_after(*options, code):
     command = [sys.executable, "-m", "tests.chaos", *options]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == code, done.stdout + done.stderr
-    return {name: int(n) for name, n in re.findall(r"(\w[a-z_ ]*):? (\d+)", done.stdout)}
+    found = re.findall(r"(?:^  |, )([a-z_ ]+):? (\d+)", done.stdout, re.MULTILINE)
+    return {name: int(n) for name, n in found}
 
 
 @pytest.mark.parametrize("engine", ["local", "temporal"])
