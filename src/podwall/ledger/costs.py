@@ -28,7 +28,7 @@ from podwall.core.state import RunState
 from podwall.ledger import codec, history, schema, token_rates
 from podwall.ledger.runs import RunSummary
 from podwall.ledger.schema import cost_totals, costs, events, runs
-from podwall.ledger.sql import Query, Row, Tx
+from podwall.ledger.sql import Query, Row, Tx, chunks
 
 COLUMNS = ("pipeline", "stage", "model")  # any other key of a report is a label
 
@@ -36,7 +36,6 @@ _HOUR = 3600
 _MICRO = 10**6  # picodollars. One column of those would overflow at nine million dollars
 _MOST = 2**44  # of one charge in a column, so that no provider's wild count can overflow a sum
 _SUMS = ("tokens", "microdollars", "picodollars", "unpriced")
-_IDS_PER_QUERY = 500
 
 
 def _adding(table: Table) -> Query:
@@ -83,8 +82,8 @@ def record(tx: Tx, state: RunState, charges: Iterable[Charge]) -> None:
 
 def fold_into_totals(tx: Tx, run_ids: Sequence[str]) -> None:
     """Replace these runs' rows by totals that have no run's id and no label. It can be repeated."""
-    for start in range(0, len(run_ids), _IDS_PER_QUERY):
-        these = costs.c.run.in_(run_ids[start : start + _IDS_PER_QUERY])
+    for chunk in chunks(run_ids):
+        these = costs.c.run.in_(chunk)
         rows = tx.all(Query(select(costs).where(these)))
         for total in _anonymous(dict(zip(costs.c.keys(), row, strict=True)) for row in rows):
             tx.run(_ADD_TOTAL, **total)
