@@ -3,13 +3,14 @@
 import os
 import sqlite3
 import subprocess
-from contextlib import closing
+import sys
+from contextlib import ExitStack, closing
 
 import pytest
 
 from podwall.ledger import history
 from podwall.ledger.database import Database
-from tests.cli.shell import ROOT, Shell, finish
+from tests.cli.shell import ROOT, Shell, finish, until
 
 pytestmark = pytest.mark.servers
 
@@ -52,15 +53,28 @@ def test_german_credit_gets_the_same_decisions_as_on_the_local_engine(shell, tmp
     (tmp_path / "local").mkdir()
     local = Shell(tmp_path / "local")
     rows = shell.write("rows.csv", "\n".join(GERMAN_CREDIT.read_text().splitlines()[: ROWS + 1]))
-    batch = ("run", APP, rows, "--id", "x", "--concurrency", 25, "--json")
-    expected = local(*batch).lines
-    # Two workers race for every row, and each joins the runs that the other has started.
-    with shell.start(*batch) as first, shell.start(*batch, stdout=subprocess.DEVNULL) as second:
+    batch = ("run", APP, rows, "--id", "x", "--json", "--concurrency")
+    expected = local(*batch, 25).lines
+    subprocess.run([sys.executable, LOANS / "bank.py"], cwd=shell.folder, check=True)
+    with ExitStack() as stack:
+        database = stack.enter_context(closing(Database(shell.env["PODWALL_LEDGER"])))
+
+        def actors(*run_ids):
+            with database.read() as tx:
+                return {entry.actor for id in run_ids for entry in history.entries(tx, id)}
+
+        # A row belongs to the command that starts it, so one that is ahead could take them all.
+        # No run ends while the bank is locked: the second joins ten, and starts the next fifteen.
+        # After that they race for every row.
+        with closing(sqlite3.connect(shell.folder / "bank.db")) as bank:
+            bank.execute("BEGIN IMMEDIATE")
+            first = stack.enter_context(shell.start(*batch, 10))
+            until(lambda: actors("x-10"))
+            second = stack.enter_context(shell.start(*batch, 25, stdout=subprocess.DEVNULL))
+            until(lambda: actors("x-25"))
         found = finish(first, seconds=1500).lines
         finish(second)
-    with closing(Database(shell.env["PODWALL_LEDGER"])) as database, database.read() as tx:
-        actors = {entry.actor for run in found for entry in history.entries(tx, run["id"])}
-    assert len(actors) == 2
+        assert len(actors(*(run["id"] for run in found))) == 2
     assert len(found) == ROWS and {run["output"]["approved"] for run in found} == {True, False}
     assert found == expected
     assert bank_rows(shell) == bank_rows(local)
