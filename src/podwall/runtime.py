@@ -24,7 +24,6 @@ from podwall.engines.worker import Worker, open_worker
 from podwall.ledger import inbox, runs
 from podwall.ledger.erasure.erase import Erased, erase
 from podwall.ledger.location import Location
-from podwall.ledger.queues import places
 from podwall.ledger.runs import RunSummary
 from podwall.ledger.sql import Tx
 from podwall.work import results
@@ -37,7 +36,7 @@ from podwall.work.programs import Overrides, ProgramRegistry
 from podwall.work.records import Record, Records, checked_record
 from podwall.work.results import InboxItem, Run, RunEvent
 from podwall.work.runs.requests import Check, Requests, author_of
-from podwall.work.runs.starts import Start, check_id, refuse_deadlock
+from podwall.work.runs.starts import Start, awaitable_run, check_id
 from podwall.work.runs.watcher import POLL
 from podwall.work.tracing import current_trace
 from podwall.work.upkeep import drop_caches
@@ -204,12 +203,8 @@ class Runtime:
             priority: In its queue, a run with a higher one goes first. Default: 0.
         """
         start, worker = self._start_of(pipeline, value, id, labels, priority), self._worker
-        if (graph := start.code.graph).is_gated and (stage := CURRENT.get(None)):
-            gates = (
-                graph.queue.name if graph.queue else None,
-                places.sequence_of(graph, start.labels),
-            )
-            await self._read(lambda tx: refuse_deadlock(tx, stage.run_id, *gates))
+        if start.code.graph.is_gated and (stage := CURRENT.get(None)):
+            await self._read(partial(start.check_awaitable, caller=stage.run_id))
         summary = await worker.watcher.settled(start.run_id, partial(worker.engine.start, start))
         return await self._run_of(summary)
 
@@ -321,13 +316,7 @@ class Runtime:
         and does not itself resume a run that no worker serves.
         """
         stage = CURRENT.get(None)
-
-        def read(tx: Tx) -> RunSummary:
-            summary = runs.get(tx, id)
-            if stage and summary.status not in ENDED and (place := places.find(tx, id)):
-                refuse_deadlock(tx, stage.run_id, place.queue, place.sequence)
-            return summary
-
+        read = partial(awaitable_run, run_id=id, caller=stage.run_id if stage else None)
         first = partial(self._read, read)
         return await self._run_of(await self._worker.watcher.settled(id, first, ended=ended))
 

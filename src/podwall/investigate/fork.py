@@ -15,12 +15,12 @@ from podwall.define.program import Program
 from podwall.investigate.effects import GONE, Effect, effects_of, has_effect, producers_of
 from podwall.investigate.reuse import NOTHING, Reuse
 from podwall.investigate.views import View
-from podwall.ledger import history, lookups, payloads, runs, workers
+from podwall.ledger import history, payloads, runs, workers
 from podwall.ledger.analysis import SET, RunAnalysis, is_named, subcalls_around, tool_of
 from podwall.ledger.history import History
 from podwall.ledger.journal import Author, Journal
-from podwall.ledger.lookups import FORKED_FROM
 from podwall.ledger.loops import asks_for_approval
+from podwall.ledger.origins import FORKED_FROM, forks_of
 from podwall.ledger.sql import Tx
 from podwall.runtime import Runtime
 from podwall.work.programs import Code, ProgramRegistry
@@ -229,13 +229,11 @@ def _waited_for(step: Step) -> tuple[int, ...]:
 
 def _family(tx: Tx, run: History) -> list[str]:
     """The first run of a line of forks and all its descendants, which act on the same things."""
-    pipeline = run.summary.pipeline
     while earlier := run.state.links.get(FORKED_FROM):
         if runs.find(tx, earlier) is None:  # pruned
-            return lookups.forks_of(tx, earlier, pipeline, since=0.0)
+            return forks_of(tx, earlier)
         run = history.load(tx, earlier)
-    first = run.summary
-    return [first.id, *lookups.forks_of(tx, first.id, pipeline, first.created)]
+    return [run.summary.id, *forks_of(tx, run.summary.id)]
 
 
 def _of_relative(analysis: RunAnalysis, fork: RunState) -> Iterator[View]:

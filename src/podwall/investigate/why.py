@@ -19,7 +19,7 @@ from podwall.investigate.subcalls import canceller_of, caught_calls, is_suspende
 from podwall.investigate.transcript import is_loop, tool_calls, transcripts
 from podwall.investigate.verdicts import verdict
 from podwall.investigate.views import View, timestamp
-from podwall.ledger import breakers, codec, inbox, lookups, loops, payloads
+from podwall.ledger import breakers, codec, inbox, lookups, loops, origins, payloads
 from podwall.ledger.analysis import SET, AttemptRecord, RunAnalysis, tool_of
 from podwall.ledger.history import History, entries
 from podwall.ledger.sql import Tx
@@ -359,7 +359,7 @@ def _request_kind(entry: Entry) -> str | None:
     event = entry.event
     if isinstance(event, events.CancelRequested) and is_worker_name(entry.actor):
         return None  # which cancels the runs of a correlation that it closes
-    if isinstance(event, events.RunStarted) and lookups.FORKED_FROM in event.links:
+    if isinstance(event, events.RunStarted) and origins.FORKED_FROM in event.links:
         return "forked"
     if isinstance(event, events.Sealed) and event.fallback == SET:
         return SET

@@ -12,15 +12,6 @@ from podwall.ledger.records import Stored, stored_of
 from podwall.ledger.schema import events, records, runs
 from podwall.ledger.sql import Query, Tx
 
-FORKED_FROM = "forked_from"  # the key in `RunStarted.links`
-
-_FORKS = Query(
-    select(runs.c.id, events.c.body)
-    .join_from(runs, events, (events.c.run == runs.c.id) & (events.c.seq == 0))
-    .where(runs.c.pipeline == bindparam("pipeline"), runs.c.created >= bindparam("since"))
-    .where(events.c.body.like(f'%"{FORKED_FROM}":%'))
-    .order_by(runs.c.created)
-)
 _RECORD = (
     select(*records.c["version", "data", "versions"])
     .where(records.c.name == bindparam("name"), records.c.key == bindparam("key"))
@@ -49,15 +40,6 @@ def events_of_graph(
     )
     for run_id, at, kind, body in tx.all(Query(query)):
         yield run_id, at, codec.event_of(kind, body)
-
-
-def forks_of(tx: Tx, run_id: str, pipeline: str, since: float) -> list[str]:
-    """The forks of a run, with their own forks, the oldest first."""
-    family = {run_id: None}
-    for fork, body in tx.all(_FORKS, pipeline=pipeline, since=since):
-        if json.loads(body)["links"].get(FORKED_FROM) in family:
-            family[fork] = None
-    return list(family)[1:]
 
 
 def record_at(tx: Tx, name: str, key: str, version: int | None, at: float) -> Stored | None:

@@ -7,11 +7,13 @@ from sqlalchemy import or_, select
 
 from podwall.base.errors import LedgerError
 from podwall.core import events
-from podwall.ledger import codec, schema
-from podwall.ledger.lookups import FORKED_FROM
-from podwall.ledger.sql import Query, Tx, chunks, upsert
+from podwall.ledger import codec, exports, runs, schema
+from podwall.ledger.sql import Among, Query, Tx, upsert
+
+FORKED_FROM = "forked_from"  # the key in `RunStarted.links`
 
 _ADD = upsert(schema.origins, overwrite=False)
+_COPIES = Among(select(schema.origins), schema.origins.c.origin)
 _event = schema.events.c
 _MAY_HAVE_ONE = Query(
     select(_event.run, _event.kind, _event.body).where(
@@ -35,8 +37,19 @@ def copies_of(tx: Tx, ids: Collection[str]) -> list[tuple[str, str]]:
     """Each run that took something from one of these, with that one."""
     if tx.on_format_1:
         return [(run_id, origin) for run_id, origin in _from_events(tx) if origin in ids]
-    queries = (select(schema.origins).where(schema.origins.c.origin.in_(c)) for c in chunks(ids))
-    return [(run_id, origin) for query in queries for run_id, origin in tx.all(Query(query))]
+    return [(run_id, origin) for run_id, origin in _COPIES.all(tx, ids)]
+
+
+def forks_of(tx: Tx, run_id: str) -> list[str]:
+    """The forks of a run, with their own forks, the oldest first."""
+    forks, new = set[str](), {run_id}
+    while new := {
+        copy
+        for copy, origin in copies_of(tx, new)
+        if exports.start_event(tx, copy).links.get(FORKED_FROM) == origin
+    }:
+        forks |= new
+    return [run.id for run in sorted(runs.among(tx, [*forks]), key=lambda run: run.created)]
 
 
 def fill_from_events(tx: Tx) -> None:

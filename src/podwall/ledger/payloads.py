@@ -8,13 +8,14 @@ import json
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from sqlalchemy import Column, bindparam, exists, func, select, text
+from sqlalchemy import bindparam, exists, func, select, text
 
 from podwall.base.errors import ContractError, LedgerError
 from podwall.core.graph import Path
 from podwall.core.values import Value, digest_of
-from podwall.ledger.schema import payloads
-from podwall.ledger.sql import Append, Query, Tx, chunks
+from podwall.ledger.references import PAYLOAD_COLUMNS
+from podwall.ledger.schema import events, payloads
+from podwall.ledger.sql import Among, Append, Query, Tx, chunks
 
 Address = str | Value  # a whole payload's digest, or a value: part of a payload, or a constant
 
@@ -22,6 +23,9 @@ _PUT = Append(payloads, keep_first=True)
 _GET = Query(select(payloads.c.data).where(payloads.c.digest == bindparam("digest")))
 _SIZE = select(payloads.c.digest, func.length(payloads.c.data))
 _SIZES = Query(_SIZE)
+_SIZES_OF = Among(_SIZE, payloads.c.digest)
+_IS_NAMED = [exists().where(by == payloads.c.digest) for by in (events.c.payload, *PAYLOAD_COLUMNS)]
+_UNUSED = Among(select(payloads.c.digest).where(*(~one for one in _IS_NAMED)), payloads.c.digest)
 
 # PostgreSQL's advisory lock for a digest. Digests share them, since the server has room for few.
 # They are taken in the digests' order, as inserts take them.
@@ -103,16 +107,12 @@ def sizes(tx: Tx) -> Iterator[tuple[str, int]]:
 
 
 def sizes_of(tx: Tx, digests: Iterable[str]) -> dict[str, int]:
-    queries = (_SIZE.where(payloads.c.digest.in_(chunk)) for chunk in chunks(digests))
-    return {digest: size for query in queries for digest, size in tx.all(Query(query))}
+    return dict(_SIZES_OF.all(tx, digests))
 
 
-def unused(tx: Tx, digests: Iterable[str], users: Sequence[Column[Any]]) -> list[str]:
-    """Those that are stored, and that none of these columns names."""
-    stored = payloads.c.digest
-    query = select(stored).where(*(~exists().where(column == stored) for column in users))
-    queries = (query.where(stored.in_(chunk)) for chunk in chunks(digests))
-    return [digest for one in queries for (digest,) in tx.all(Query(one))]
+def unused(tx: Tx, digests: Iterable[str]) -> list[str]:
+    """Those that are stored, and that nothing names."""
+    return [digest for (digest,) in _UNUSED.all(tx, digests)]
 
 
 def lock(tx: Tx, digests: Sequence[str]) -> None:

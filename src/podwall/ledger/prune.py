@@ -13,7 +13,7 @@ from podwall.ledger import origins, payloads, references, removal, runs, schema
 from podwall.ledger.bus import pruning
 from podwall.ledger.database import Database
 from podwall.ledger.queues import places
-from podwall.ledger.sql import Query, Tx, chunks
+from podwall.ledger.sql import Among, Query, Tx
 
 _AT_ONCE = 100  # runs or correlations in one transaction
 
@@ -45,15 +45,16 @@ def prune(
     """`older_than` is in seconds since a run ended. `stop` is asked before each transaction."""
     with database.read() as tx:
         before = tx.now - older_than
-    # With `+ ""`, SQLite cannot use these columns' indexes, which it would walk for every page.
-    is_old = (_run.status + "").in_([status.value for status in ENDED]) & (_run.updated <= before)
+    has_ended = runs.UNINDEXED["status"].in_([status.value for status in ENDED])
+    is_old = has_ended & (_run.updated <= before)
     if pipeline is not None:
-        is_old &= _run.pipeline + "" == pipeline
+        is_old &= runs.UNINDEXED["pipeline"] == pipeline
     pruned, held, would_go, would_end = Pruned(), set[str](), set[str](), set[str]()
 
     def remove(tx: Tx, page: list[str]) -> tuple[set[str], dict[str, int]]:
-        for name in _locks(tx, _removable(tx, page, is_old, held)):
-            tx.lock(name)
+        ids = _removable(tx, page, is_old, held)
+        tx.lock(*(f"run:{one}" for one in ids))
+        tx.lock(*(f"sequence:{one}" for one in places.sequences_of(tx, ids)))
         ids = _removable(tx, page, is_old, held)
         return ids, removal.remove_unused(tx, removal.remove_runs(tx, ids, actor))
 
@@ -131,16 +132,9 @@ def _unneeded(tx: Tx, ids: Collection[str], is_old: ColumnElement[bool]) -> set[
     query = select(_run.id).where(is_old)
     for needed in references.NEEDED_RUNS:
         query = query.where(~exists().where(needed.subquery().c[0] == _run.id))
-    found = {
-        row[0] for chunk in chunks(ids) for row in tx.all(Query(query.where(_run.id.in_(chunk))))
-    }
+    found = {run_id for (run_id,) in Among(query, _run.id).all(tx, ids)}
     copies = origins.copies_of(tx, found)
     unfinished = {
         run.id for run in runs.among(tx, [copy for copy, _ in copies]) if run.status not in ENDED
     }
     return found - {origin for copy, origin in copies if copy in unfinished}
-
-
-def _locks(tx: Tx, ids: set[str]) -> list[str]:
-    sequences = places.sequences_of(tx, ids)
-    return [f"run:{one}" for one in sorted(ids)] + [f"sequence:{one}" for one in sorted(sequences)]

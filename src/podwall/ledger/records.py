@@ -9,7 +9,7 @@ from sqlalchemy import bindparam, select
 
 from podwall.ledger.runs import hashed
 from podwall.ledger.schema import records
-from podwall.ledger.sql import Query, Row, Tx, chunks
+from podwall.ledger.sql import Among, Query, Row, Tx
 
 
 class Stored(NamedTuple):
@@ -25,6 +25,7 @@ _LATEST = Query(
     .limit(1)
 )
 _BY_CALL = Query(_STORED.where(records.c.call == bindparam("call")))
+_WRITTEN_IN = Among(select(*records.c["name", "key"]), records.c.run)
 _DELETE = Query(records.delete().filter_by(name=bindparam("name"), key=bindparam("key")))
 _ADD = Query(records.insert())
 
@@ -33,10 +34,15 @@ def latest(tx: Tx, name: str, key: str) -> Stored | None:
     return stored_of(tx.one(_LATEST, name=name, key=json.dumps(key)))
 
 
+def latest_and_version(tx: Tx, name: str, key: str) -> tuple[Stored | None, int]:
+    """An erasure leaves no value, but counts as a write, so that no version is used twice."""
+    stored = latest(tx, name, key)
+    last = stored or stored_of(tx.one(_LATEST, name=name, key=hashed(key)))
+    return stored, last.version if last else 0
+
+
 def latest_version(tx: Tx, name: str, key: str) -> int:
-    """An erasure counts as a write, so that no version is used twice."""
-    stored = latest(tx, name, key) or stored_of(tx.one(_LATEST, name=name, key=hashed(key)))
-    return stored.version if stored else 0
+    return latest_and_version(tx, name, key)[1]
 
 
 def erase(tx: Tx, name: str, key: str, actor: str) -> bool:
@@ -52,10 +58,7 @@ def erase(tx: Tx, name: str, key: str, actor: str) -> bool:
 
 def written_in(tx: Tx, run_ids: Iterable[str]) -> list[tuple[str, str]]:
     """The name and key of each record that these runs have written."""
-    queries = (
-        select(*records.c["name", "key"]).where(records.c.run.in_(c)) for c in chunks(run_ids)
-    )
-    return sorted({(name, json.loads(key)) for one in queries for name, key in tx.all(Query(one))})
+    return sorted({(name, json.loads(key)) for name, key in _WRITTEN_IN.all(tx, run_ids)})
 
 
 def written_by(tx: Tx, call: str) -> Stored | None:

@@ -13,15 +13,16 @@ from sqlalchemy import bindparam, func, select
 from podwall.ledger import costs, payloads, references, runs, schema
 from podwall.ledger.database import Database, UnavailableError
 from podwall.ledger.schema import events, pruning, published, tombstones
-from podwall.ledger.sql import Query, Tx, chunks
+from podwall.ledger.sql import Among, Query, Tx, chunks
 from podwall.ledger.writer import OUTAGE_TIMEOUT
 
 T = TypeVar("T")
 
-_USERS = (events.c.payload, *references.PAYLOAD_COLUMNS)
 _LIFT = Query(pruning.insert().values(actor="prune"))
 _RESTORE = Query(pruning.delete())
 _BURY = Query(tombstones.insert())
+_RUNS = Among(select(*schema.runs.c["id", "pipeline", "status"]), schema.runs.c.id)
+_NAMED = Among(select(events.c.payload).where(events.c.payload.is_not(None)), events.c.run)
 _NEXT_RUN, _NEXT_EVENT = (
     Query(select(func.min(user)).where(named == bindparam("digest"), user > bindparam("last")))
     for user, named in (events.c["run", "payload"], published.c["id", "digest"])
@@ -48,35 +49,32 @@ def write(database: Database, change: Callable[[Tx], T]) -> T:
 
 
 def payloads_of(tx: Tx, run_ids: Iterable[str]) -> set[str]:
-    named = select(events.c.payload).where(events.c.payload.is_not(None))
-    queries = (named.where(events.c.run.in_(chunk)) for chunk in chunks(run_ids))
-    return {digest for query in queries for (digest,) in tx.all(Query(query))}
+    return {digest for (digest,) in _NAMED.all(tx, run_ids)}
+
+
+def add_tombstone(tx: Tx, run_id: str, pipeline: str, status: str, actor: str) -> None:
+    stone = {"run": runs.hashed(run_id), "pipeline": pipeline, "status": status}
+    tx.run(_BURY, **stone, at=tx.now, actor=actor)
 
 
 def remove_runs(tx: Tx, ids: Collection[str], actor: str, *, fate: str | None = None) -> set[str]:
     """The caller has their locks. Gives the payloads that they named."""
     named = payloads_of(tx, ids)
+    for run_id, pipeline, status in _RUNS.all(tx, ids):
+        add_tombstone(tx, run_id, pipeline, fate or status, actor)
     for chunk in chunks(ids):
-        columns = schema.runs.c["id", "pipeline", "status"]
-        for run_id, pipeline, status in tx.all(
-            Query(select(*columns).where(columns.id.in_(chunk)))
-        ):
-            stone = {"run": runs.hashed(run_id), "pipeline": pipeline, "status": fate or status}
-            tx.run(_BURY, **stone, at=tx.now, actor=actor)
         costs.fold_into_totals(tx, chunk)
-        for column in (*references.RUN_COLUMNS, columns.id):
+        for column in (*references.RUN_COLUMNS, schema.runs.c.id):
             tx.run(Query(column.table.delete().where(column.in_(chunk))))
     return named
 
 
 def remove_unused(tx: Tx, digests: Iterable[str]) -> dict[str, int]:
     """Delete those payloads that nothing names any more, and give their sizes."""
-    unused = payloads.unused(tx, digests, _USERS)
+    unused = payloads.unused(tx, digests)
     if unused and tx.dialect != "sqlite":
         payloads.lock(tx, unused)
-        unused = payloads.unused(
-            tx, unused, _USERS
-        )  # a worker may have made the same value meanwhile
+        unused = payloads.unused(tx, unused)  # a worker may have made the same value meanwhile
     sizes = payloads.sizes_of(tx, unused)
     payloads.delete(tx, unused)
     return sizes

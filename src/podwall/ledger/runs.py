@@ -47,9 +47,9 @@ _PRUNED = Query(
     )
 )
 _SOME = select(runs.c.status).where(runs.c.status == bindparam("status")).limit(bindparam("most"))
-# With these, a query cannot use the index of that column, and walks that of the status. It is the
-# shorter one for runs that have not ended, which SQLite has no statistics to know.
-_PIPELINE, _OWNER = runs.c.pipeline + "", runs.c.owner + ""
+# A test of one of these cannot use its column's index. SQLite has no statistics, so a query that
+# knows a better index must rule the others out.
+UNINDEXED = {name: runs.c[name] + "" for name in ("status", "pipeline", "owner")}
 _COUNT = count_of(_SOME)
 _WITH_LABEL = select(schema.labels.c.run).filter_by(
     name=bindparam("name"), value=bindparam("value")
@@ -130,7 +130,7 @@ def tally(tx: Tx, pipelines: Collection[str], statuses: Collection[Status]) -> d
 
 def count_up_to(tx: Tx, status: Status, most: int, owners: Collection[str] | None = None) -> int:
     """The number of runs with a status, counted no further than `most`, to stay cheap."""
-    query = _COUNT if owners is None else count_of(_SOME.where(_OWNER.in_(owners)))
+    query = _COUNT if owners is None else count_of(_SOME.where(UNINDEXED["owner"].in_(owners)))
     number: int = tx.all(query, status=status.value, most=most)[0][0]
     return number
 
@@ -176,7 +176,10 @@ def search(
     if statuses:
         query = query.where(runs.c.status.in_([status.value for status in statuses]))
     are_open = bool(statuses) and not any(status in ENDED for status in statuses)
-    pipeline_of, owner_of = (_PIPELINE, _OWNER) if are_open else (runs.c.pipeline, runs.c.owner)
+    columns = (
+        UNINDEXED if are_open else runs.c
+    )  # the status has the shorter index for those
+    pipeline_of, owner_of = columns["pipeline"], columns["owner"]
     if pipeline is not None:
         query = query.where(pipeline_of == pipeline)
     if owner is not None:

@@ -111,10 +111,7 @@ class Record(Generic[T]):
 
     async def read(self) -> T | None:
         def read(tx: Tx) -> Stored | None:
-            stored = records.latest(tx, self._name, self._key)
-            version = (
-                stored.version if stored else records.latest_version(tx, self._name, self._key)
-            )
+            stored, version = records.latest_and_version(tx, self._name, self._key)
             self._append_event(tx, RecordRead, version)
             return stored
 
@@ -133,11 +130,7 @@ class Record(Generic[T]):
         """One compare-and-swap. None if another writer came first."""
         name, key, attempt = self._name, self._key, self._attempt
         new, old, version = await self._worker.ledger.read(
-            lambda tx: (
-                records.written_by(tx, call),
-                records.latest(tx, name, key),
-                records.latest_version(tx, name, key),
-            ),
+            lambda tx: (records.written_by(tx, call), *records.latest_and_version(tx, name, key)),
             retry_forever=attempt is not None,
         )
         applied = new is not None

@@ -1,4 +1,4 @@
-"""`podwall dead-dead`."""
+"""`podwall dead-letters`."""
 
 import json
 from contextlib import closing

@@ -8,7 +8,9 @@ from sqlalchemy import null, select, tuple_, union_all
 from podwall.ledger.database import Database
 from podwall.ledger.references import OPEN_STATES
 from podwall.ledger.schema import closures, deliveries, published, runs
-from podwall.ledger.sql import Query, Tx, chunks
+from podwall.ledger.sql import Among, Query, Tx
+
+_EVENTS = Among(select(published.c.id, published.c.digest), published.c.correlation)
 
 
 def old_correlations(database: Database, before: float, size: int) -> Iterator[list[str]]:
@@ -43,15 +45,12 @@ def spent(tx: Tx, names: Sequence[str], before: float, gone: Container[str] = ()
 
 def events_of(tx: Tx, names: Iterable[str]) -> dict[str, str]:
     """The payload of each event in these correlations."""
-    events = select(published.c.id, published.c.digest)
-    queries = (events.where(published.c.correlation.in_(chunk)) for chunk in chunks(names))
-    return {event: digest for query in queries for event, digest in tx.all(Query(query))}
+    return dict(_EVENTS.all(tx, names))
 
 
 def remove(tx: Tx, names: Sequence[str], before: float) -> tuple[int, set[str]]:
     """Gives how many of them were still spent, and the payloads that those named."""
-    for name in names:
-        tx.lock(f"correlation:{name}")
+    tx.lock(*(f"correlation:{name}" for name in names))
     names = spent(tx, names, before)
     named = {*events_of(tx, names).values()}
     for table in (closures, deliveries, published):

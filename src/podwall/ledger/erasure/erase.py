@@ -173,11 +173,9 @@ def _erase_command(*options: str) -> str:
 
 def _erase_runs(tx: Tx, ids: list[str], labels: Mapping[str, str], actor: str) -> tuple[int, int]:
     """Gives the number of runs and of payloads."""
-    scope, locked = Scope(tx, ids, labels), set[str]()
-    while tx.dialect != "sqlite" and not locked.issuperset(names := scope.locks()):
-        for name in names:
-            tx.lock(name)
-        scope, locked = Scope(tx, ids, labels), locked | {*names}
+    scope = Scope(tx, ids, labels)
+    while scope.lock():
+        scope = Scope(tx, ids, labels)
     named = removal.remove_runs(tx, _closed(scope).runs, actor, fate=runs.ERASED)
     _erase_events(tx, scope)
     _erase_mentions(tx, scope)

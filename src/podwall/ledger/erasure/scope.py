@@ -52,12 +52,14 @@ class Scope:
             found.update(copy for copy, _ in origins.copies_of(tx, new))
             new = found - self.runs - self.pruned or self._lone_publishers()
 
-    def locks(self) -> list[str]:
-        return [
-            *(f"run:{run_id}" for run_id in sorted(self.runs)),
-            *(f"correlation:{name}" for name in sorted(self.correlations)),
-            *(f"sequence:{key}" for key in sorted(places.sequences_of(self._tx, self.runs))),
-        ]
+    def lock(self) -> bool:
+        """Whether that took a new lock, so that the scope may have changed while it waited."""
+        tx, before = self._tx, len(self._tx.locked)
+        # One call would sort the names, and put correlations before runs. Workers do the opposite.
+        tx.lock(*(f"run:{run_id}" for run_id in self.runs))
+        tx.lock(*(f"correlation:{name}" for name in self.correlations))
+        tx.lock(*(f"sequence:{key}" for key in places.sequences_of(tx, self.runs)))
+        return len(tx.locked) > before
 
     def _add_run(self, run_id: str) -> list[str]:
         """Gives the runs that must go with it, besides its copies."""

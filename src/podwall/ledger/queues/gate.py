@@ -11,7 +11,7 @@ from podwall.core.graph import Graph, QueueSpec
 from podwall.core.limits import PRIORITY
 from podwall.core.values import Status
 from podwall.ledger.journal import Author, Journal, OpenRun
-from podwall.ledger.lookups import FORKED_FROM
+from podwall.ledger.origins import FORKED_FROM
 from podwall.ledger.queues import lanes, places
 from podwall.ledger.queues.lanes import QueueState
 from podwall.ledger.queues.places import QUEUED, Place, PlaceState

@@ -13,7 +13,7 @@ from podwall.core.values import digest_of
 from podwall.ledger import codec, runs
 from podwall.ledger.runs import RunSummary
 from podwall.ledger.schema import places
-from podwall.ledger.sql import Query, Row, Tx, chunks, upsert
+from podwall.ledger.sql import Among, Query, Row, Tx, upsert
 
 _SHOWN = 20  # of a queue's active runs
 
@@ -78,6 +78,7 @@ _FIRST_READY = Query(
     .order_by(_place.position)
     .limit(1)
 )
+_SEQUENCES = Among(select(_place.sequence), _place.run)
 _SOME = Query(select(_place.run).where(*_IN_QUEUE).limit(_SHOWN))
 _OLDEST = Query(select(func.min(_place.since)).where(*_IN_QUEUE))
 
@@ -130,9 +131,7 @@ def remembered_by(tx: Tx, run_id: str, most: int) -> list[str]:
 
 
 def sequences_of(tx: Tx, run_ids: Iterable[str]) -> set[str]:
-    query = select(_place.sequence).where(_place.sequence.is_not(None))
-    queries = (query.where(_place.run.in_(chunk)) for chunk in chunks(run_ids))
-    return {sequence for one in queries for (sequence,) in tx.all(Query(one))}
+    return {sequence for (sequence,) in _SEQUENCES.all(tx, run_ids) if sequence}
 
 
 def remembered_in(tx: Tx, sequence: str) -> tuple[set[str], bool]:

@@ -12,7 +12,7 @@ from podwall.core.graph import QueueSpec
 from podwall.core.labels import labels_of
 from podwall.core.limits import NAME_LENGTH
 from podwall.core.queueing import check_priority
-from podwall.core.values import Value
+from podwall.core.values import ENDED, Value
 from podwall.define.contracts import Payload
 from podwall.define.queues import check_memory
 from podwall.ledger import history, payloads, runs, workers
@@ -46,7 +46,15 @@ def configure_queue(tx: Tx, worker: WorkerContext, queue: QueueSpec) -> None:
         Gate(worker.ledger.journal).configure(tx, queue, worker.author())
 
 
-def refuse_deadlock(tx: Tx, caller: str, queue: str | None, sequence: str | None) -> None:
+def awaitable_run(tx: Tx, run_id: str, caller: str | None) -> RunSummary:
+    """A run that is about to be awaited, by a stage of the run `caller` if there is one."""
+    run = runs.get(tx, run_id)
+    if caller and run.status not in ENDED and (place := places.find(tx, run_id)):
+        _refuse_deadlock(tx, caller, place.queue, place.sequence)
+    return run
+
+
+def _refuse_deadlock(tx: Tx, caller: str, queue: str | None, sequence: str | None) -> None:
     """A stage of the run `caller` is about to await a run of this queue and sequence."""
     own = places.find(tx, caller)
     if own and ((queue and own.queue == queue) or (sequence and own.holds == sequence)):
@@ -133,6 +141,12 @@ class Start:
             runs.refuse_pruned(tx, self.run_id)
         else:
             self._check_same(tx, run, history.input_of(tx, run.id))
+
+    def check_awaitable(self, tx: Tx, caller: str) -> None:
+        """A stage of the run `caller` is about to start this run and await it."""
+        graph = self.code.graph
+        queue = graph.queue.name if graph.queue else None
+        _refuse_deadlock(tx, caller, queue, places.sequence_of(graph, self.labels))
 
     def _check_same(self, tx: Tx, run: RunSummary, first: Value) -> None:
         if run.pipeline != self.code.graph.name:
