@@ -470,7 +470,7 @@ class Runtime:
 
         Args:
             labels: Erase every run that has all of these.
-            run: The id of a run to erase.
+            run: The id of a run to erase, or of a dead letter that never became one.
             record: `(records, key)`, to erase every value of that record.
             dry_run: Only count. Default: False.
             rewrite: On SQLite, rewrite the file so that no erased byte stays in its unused space.

@@ -16,6 +16,7 @@ from pydantic import BaseModel
 from podwall import Choreography, ConflictError, NotFoundError, Ref, Runtime, pipeline, stage
 from podwall.investigate import views
 from podwall.ledger import history, records, runs
+from podwall.ledger.bus import messages
 from podwall.ledger.database import Database
 from podwall.ledger.erasure import erase as erasure
 from podwall.ledger.verify import verify
@@ -252,3 +253,20 @@ async def test_a_kill_leaves_whole_runs_and_a_repeat_finishes(site, ledger_locat
     with closing(Database(ledger_location)) as database:
         erasure.erase(database, "me", labels={"customer": ANN}, record=("notes", ANN))
     assert holders_of(ledger_location, ANN) == []
+
+
+async def test_a_dead_letter_that_never_became_a_run_is_erased_by_its_id(site, ledger_location):
+    async with site(Choreography("c", stages=[customers.audit])) as runtime:
+        for name in (BOB, ANN):
+            too_long = Artifact(id="x" * 201, text=name)  # for a label
+            await runtime.publish(customers.Booked(customer=name, text=too_long), id=name)
+        assert await runtime.runs() == []
+        planned = await runtime.erase(run=f"{ANN}:c.audit", dry_run=True)
+        erased = await runtime.erase(run=f"{ANN}:c.audit", by="privacy")
+        assert (planned.payloads, erased.payloads, erased.runs) == (1, 1, 0)
+        assert holders_of(ledger_location, ANN) == []
+        assert (await runtime.erase(run=f"{ANN}:c.audit")).payloads == 0
+        assert [page.kind for page in await runtime.inbox()] == ["page"]
+    assert [one.event for one in read(ledger_location, messages.dead)] == [BOB]
+    assert [row[1:] for row in read(ledger_location, erasure.history)] == [("privacy", 0, 0)]
+    assert problems(ledger_location) == []

@@ -176,9 +176,7 @@ def search(
     if statuses:
         query = query.where(runs.c.status.in_([status.value for status in statuses]))
     are_open = bool(statuses) and not any(status in ENDED for status in statuses)
-    columns = (
-        UNINDEXED if are_open else runs.c
-    )  # the status has the shorter index for those
+    columns = UNINDEXED if are_open else runs.c  # the status has the shorter index for those
     pipeline_of, owner_of = columns["pipeline"], columns["owner"]
     if pipeline is not None:
         query = query.where(pipeline_of == pipeline)

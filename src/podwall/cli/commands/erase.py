@@ -22,7 +22,8 @@ _LISTED = 10  # of the payloads that are kept
 def erase(
     label: Labels = None,
     run: Annotated[
-        list[str] | None, typer.Option("--run", metavar="ID", help="A run. It may be repeated.")
+        list[str] | None,
+        typer.Option("--run", metavar="ID", help="A run or a dead letter. It may be repeated."),
     ] = None,
     record: Annotated[
         tuple[str, str] | None,

@@ -66,7 +66,8 @@ def erase(
         raise InputError("Say what to erase: runs by their labels or ids, or a record.")
     with database.read() as tx:
         for run_id in run_ids:
-            if not (run_id.isprintable() and runs.was_pruned(tx, run_id)):
+            is_gone = run_id.isprintable() and runs.was_pruned(tx, run_id)
+            if not (is_gone or messages.find_delivery(tx, run_id)):
                 runs.get(tx, run_id)
         chosen = [*run_ids, *(run.id for run in (runs.search(tx, labels=labels) if labels else ()))]
         scope = _closed(Scope(tx, chosen, labels))
@@ -77,9 +78,10 @@ def erase(
     erased = Erased(False, kept=erased.kept)
 
     def logged(tx: Tx, ids: list[str]) -> tuple[int, int, int]:
-        gone, unused = _erase_runs(tx, ids, labels, actor)
+        scope, unused = _erase_runs(tx, ids, labels, actor)
+        gone = len(scope.runs)
         values = int(not ids and record is not None and records.erase(tx, *record, actor))
-        if gone or values:
+        if gone or values or scope.events:
             tx.run(_ADD, id=secrets.token_hex(8), at=began, actor=actor, runs=gone, records=values)
         return gone, values, unused
 
@@ -171,19 +173,22 @@ def _erase_command(*options: str) -> str:
     return command("erase", options=options)
 
 
-def _erase_runs(tx: Tx, ids: list[str], labels: Mapping[str, str], actor: str) -> tuple[int, int]:
-    """Gives the number of runs and of payloads."""
+def _erase_runs(tx: Tx, ids: list[str], labels: Mapping[str, str], actor: str) -> tuple[Scope, int]:
+    """Gives what went, and the number of payloads."""
     scope = Scope(tx, ids, labels)
     while scope.lock():
         scope = Scope(tx, ids, labels)
     named = removal.remove_runs(tx, _closed(scope).runs, actor, fate=runs.ERASED)
-    _erase_events(tx, scope)
+    _erase_events(tx, scope, actor)
     _erase_mentions(tx, scope)
     named.update(one.digest for one in scope.events.values())
-    return len(scope.runs), len(removal.remove_unused(tx, named))
+    return scope, len(removal.remove_unused(tx, named))
 
 
-def _erase_events(tx: Tx, scope: Scope) -> None:
+def _erase_events(tx: Tx, scope: Scope, actor: str) -> None:
+    for one in scope.deliveries:
+        if not runs.was_pruned(tx, one.id):  # it had no run, but a repeated erasure may name it
+            removal.add_tombstone(tx, one.id, one.subscriber, runs.ERASED, actor)
     deliveries = {one.id for one in scope.deliveries}
     for table, ids in ((schema.published, scope.events), (schema.deliveries, deliveries)):
         for chunk in chunks(ids):

@@ -40,7 +40,7 @@ class Scope:
     def __init__(self, tx: Tx, first: Iterable[str], labels: Mapping[str, str]) -> None:
         self._tx, self._labels = tx, labels
         self.runs: set[str] = set()
-        self.pruned: set[str] = set()  # gone already, though rows may still name them
+        self.pruned: set[str] = set()  # gone or never started, though rows may name them
         self.events: dict[str, Message] = {}
         self.deliveries: list[Delivery] = []
         self.correlations: dict[str, Correlation] = {}
@@ -66,7 +66,9 @@ class Scope:
         tx = self._tx
         if (run := runs.find(tx, run_id)) is None:
             self.pruned.add(run_id)
-            return []
+            # A delivery has the id of its first run, even if it was dead before that could start.
+            delivery = messages.find_delivery(tx, run_id)
+            return self._add_event(delivery.correlation, delivery.event) if delivery else []
         self.runs.add(run_id)
         if run.status not in ENDED:
             self.open[run_id] = f"is {run.status}"
@@ -75,9 +77,7 @@ class Scope:
         links = exports.start_event(tx, run_id).links
         if "correlation" not in links:
             return []
-        correlation = self._correlation(links["correlation"])
-        message = correlation.events.get(links.get("event", ""))
-        return self._add_event(correlation, message) if message else []
+        return self._add_event(links["correlation"], links.get("event", ""))
 
     def _correlation(self, name: str) -> Correlation:
         if name not in self.correlations:
@@ -87,9 +87,10 @@ class Scope:
                     self.open.setdefault(run.id, f"is {run.status} in the correlation '{name}'")
         return self.correlations[name]
 
-    def _add_event(self, correlation: Correlation, first: Message) -> list[str]:
+    def _add_event(self, name: str, event: str) -> list[str]:
         """Add it and all that followed from it, and give the runs that those events started."""
-        found, todo = [], [first]
+        correlation, found = self._correlation(name), []
+        todo = [correlation.events[event]] if event in correlation.events else []
         while todo:
             if (message := todo.pop()).id in self.events:
                 continue
