@@ -304,6 +304,32 @@ async def test_a_question_shows_its_own_values_and_not_its_run(local):
     assert {event.kind: event.actor async for event in local.events("r")}["answered"] == "vet"
 
 
+async def test_a_cached_fallback_does_not_name_another_owners_run(local):
+    calls = []
+
+    @stage
+    async def look_up(note: str) -> str:
+        calls.append(note)
+        if calls[1:]:
+            raise ConnectionError("down")
+        return "found"
+
+    def owned_by(owner):
+        @pipeline(owner=owner, name="lookup")
+        def lookup(note: Ref[str]) -> Ref[str]:
+            return look_up.or_cached(max_age=3600)(note)
+
+        return lookup
+
+    await local.run(owned_by(ZOO), "hay", id="zebra-1")
+    assert (await local.run(owned_by("vets"), "hay", id="r")).output == "found"
+    vet = await client_as(local, "vet", "viewer", ["vets"])
+    both = await client_as(local, "both", "viewer", ["vets", ZOO])
+    for path in ("/runs/r", "/api/runs/r?whole=1", "/api/runs/r/events"):
+        assert "zebra-1" in (await both.get(path)).text
+        assert "zebra-1" not in (await vet.get(path)).raise_for_status().text, path
+
+
 async def test_a_page_offers_only_what_the_role_may_do(local):
     ids = await targets(local)
     paths = [f"/runs/{ids['waits']}", f"/inbox/{ids['question']}", "/breakers", "/dead-letters"]

@@ -13,11 +13,17 @@ from tests.console.serving import Page, client_of
 @dataclass
 class Ordered:
     units: int
+    note: str = ""
 
 
 @stage
 def jam(order: Ordered) -> None:
     raise ConnectionError("the printer is jammed")
+
+
+@pipeline(labels=lambda order: {"note": order.note})
+def pack(order: Ref[Ordered]) -> Ref[None]:
+    return jam(order)
 
 
 @stage(irreversible=True)
@@ -80,6 +86,29 @@ async def test_quoted_commands_name_the_ledger(runtime, client, ledger):
     with pytest.raises(NotFoundError) as refused:
         await runtime.get("typo")
     assert str(refused.value).endswith(f"podwall runs {option}")
+
+
+async def test_a_redelivery_that_dies_at_once_says_so(ledger):
+    async with Runtime(ledger, serve=[Choreography("shop", stages=[pack])]) as runtime:
+        await runtime.publish(Ordered(1, "x" * 201), id="o")  # too long for a label
+        client = client_of(create_app(runtime), "127.0.0.1", "http://localhost")
+        form = {"action": "redeliver", "about": "o:shop.pack", "seen": "1", "by": "desk"}
+        reply = await client.post("/dead-letters", data=form, follow_redirects=True)
+        assert "It was redelivered, but is a dead letter again." in Page(reply.text).text
+
+
+async def test_an_owners_stuck_run_is_found_behind_those_of_others(runtime, client, monkeypatch):
+    @pipeline(owner="other")
+    def resale(units: Ref[int]) -> Ref[int]:
+        return ask("other", "How many?", pay(units), answer=int)
+
+    for name in ("MAX_COUNTED", "_URGENT_COUNTED"):
+        monkeypatch.setattr(f"podwall.console.pages.runs.{name}", 1)
+    for id, sold in (("mine", sale), ("theirs", resale)):
+        await runtime.run(sold, 1, id=id)
+        await runtime.cancel(id)
+    urgent = (await text_of(client, "/?owner=desk")).partition("Needs a person")[2]
+    assert urgent.startswith("Open the inbox stuck")
 
 
 async def test_dismissing_and_discarding_keep_the_name(runtime, client):

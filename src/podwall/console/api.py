@@ -134,9 +134,11 @@ async def read_run(
         await site_of(request).read_async(lambda tx: permissions.check_signed_in(tx, request))
 
     def read(tx: Tx) -> object:
-        found = runs.get(tx, run)
+        found, user = runs.get(tx, run), user_of(request)
         view = views.detail(tx, history.load(tx, run)) if whole else views.summary(tx, found)
-        awaited = permissions.visible_wait(tx, user_of(request), found)
+        if whole:
+            view["events"] = [permissions.visible_event(tx, user, one) for one in view["events"]]
+        awaited = permissions.visible_wait(tx, user, found)
         return view | ({"queued": awaited} if awaited else {})
 
     return await _reply(request, read)

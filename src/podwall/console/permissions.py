@@ -75,6 +75,12 @@ def visible_wait(tx: Tx, user: User, run: RunSummary) -> View | None:
     return found if sees_run(tx, user, found["ahead"]) else found | _UNSEEN_TURN
 
 
+def visible_event(tx: Tx, user: User, event: View) -> View:
+    """A cached fallback names the run that it took its value from, which may be another owner's."""
+    origin = event.get("origin")
+    return event | {"origin": None} if origin and not sees_run(tx, user, origin[0]) else event
+
+
 def check_signed_in(tx: Tx, request: Request) -> None:
     if not site_of(request).access.still_admits(tx, request):
         raise HTTPException(401, "You have been signed out.")

@@ -11,8 +11,8 @@ from fastapi import HTTPException, Request, Response
 from fastapi.responses import StreamingResponse
 
 from podwall.base.errors import PodwallError
-from podwall.console.permissions import check_signed_in
-from podwall.console.site import site_of
+from podwall.console.permissions import check_signed_in, visible_event
+from podwall.console.site import site_of, user_of
 from podwall.core.values import ACTIVE, ENDED, Status
 from podwall.investigate import views
 from podwall.ledger import history, runs
@@ -49,7 +49,6 @@ async def events_of(request: Request, run: str, after: int, *, follow: bool) -> 
 def _events_after(request: Request, run: str, after: int, tx: Tx) -> tuple[str, int, Status]:
     check_signed_in(tx, request)
     status, entries = runs.get(tx, run).status, history.entries(tx, run, after)
-    messages = (
-        f"id: {entry.seq}\ndata: {json.dumps(views.event(tx, entry))}\n\n" for entry in entries
-    )
+    events = (visible_event(tx, user_of(request), views.event(tx, entry)) for entry in entries)
+    messages = (f"id: {event['seq']}\ndata: {json.dumps(event)}\n\n" for event in events)
     return "".join(messages), entries[-1].seq if entries else after, status

@@ -73,10 +73,8 @@ async def act_on_item(
             value = _decision(sent, node)
             text = f"You have {'approved' if value['approved'] else 'refused'} the call."
         else:
-            value, text = (
-                sent.value(form_for(run.graph, node, "Answer")),
-                "Your answer is recorded.",
-            )
+            value = sent.value(form_for(run.graph, node, "Answer"))
+            text = "Your answer is recorded."
             if sees(user_of(request), run.summary.owner):
                 address = url(request, "runs", run_id)
         answered = Answered(entry.subject, as_json(value, "The answer").digest)

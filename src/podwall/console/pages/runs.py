@@ -166,10 +166,8 @@ def _urgent(tx: Tx, user: User, owner: str | None) -> View:
     Of what went wrong the latest comes first, and of questions the one that has waited longest.
     """
     most = _URGENT_COUNTED
-    stuck = runs.search(
-        tx, statuses=[Status.STUCK], owners=user.owners, limit=MAX_COUNTED if owner else most
-    )
-    stuck = sorted((r for r in stuck if owner in (None, r.owner)), key=lambda run: -run.updated)
+    stuck = runs.search(tx, statuses=[Status.STUCK], owner=owner, owners=user.owners, limit=most)
+    stuck.sort(key=lambda run: -run.updated)
     questions = inbox.open_items(tx, owner=owner, owners=user.owners, kind="question", limit=most)
     pages = inbox.open_items(
         tx, owner=owner, owners=user.owners, kind="page", newest_first=True, limit=most

@@ -81,7 +81,10 @@ async def act_on_dead_letter(
             text = f"The event is delivered to {delivery.subscriber} again."
             return Done(here, text, "Open its new run", url(request, "runs", delivery.run))
         trace = url(request, "traces", delivery.correlation)
-        return Done(here, f"The dead letter is {sent.action}ed.", "Open its trace", trace)
+        text = f"The dead letter is {sent.action}ed."
+        if delivery.state is DeliveryState.DEAD:  # before a run could start
+            text = "It was redelivered, but is a dead letter again."
+        return Done(here, text, "Open its trace", trace)
 
     return await act(request, do, partial(_show, request, subscriber, first, id))
 
