@@ -1,16 +1,19 @@
 """What Temporal's history holds, and what it must not."""
 
+import logging
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 
 import pytest
+from temporalio.service import RPCError
 
 from podwall import Fatal, Ref, Runtime, ask, each, pipeline, stage
+from podwall.engines.temporal.workflow import Plan, RunWorkflow
 from tests.backends import Temporal
 from tests.conformance.effects import effect
-from tests.conformance.site import Site
+from tests.conformance.site import Site, until
 from tests.temporal.recording import SHORT_HISTORIES, undone
-from tests.temporal.workflows import activities, histories_of
+from tests.temporal.workflows import activities, histories_of, workflow_of
 
 pytestmark = pytest.mark.servers
 
@@ -105,3 +108,19 @@ async def test_a_host_whose_clock_is_a_day_ahead_fires_no_timer_early(site, monk
     async with Runtime(site.ledger, engine=site.engine, serve=[timed]) as runtime:
         await runtime.answer((await runtime.inbox())[0].id, 7)
         assert (await runtime.wait("r", ended=True)).output == 7
+
+
+async def test_a_workflow_that_outlives_an_erased_run_ends_quietly(site, caplog):
+    async def has_begun():
+        with suppress(RPCError):
+            return await workflow.describe()
+
+    async with site.runtime(timed) as runtime:
+        await runtime.run(timed, 0, id="r")
+        workflow = await workflow_of(site, "r")
+        await until(has_begun)
+        await runtime.cancel("r")
+        await runtime.erase(run="r")
+        await workflow.signal(RunWorkflow.follow, Plan("r", 100, wake_in=0))  # its hour is over
+        await workflow.result()
+    assert [r.message for r in caplog.records if r.levelno >= logging.WARNING] == []

@@ -22,7 +22,7 @@ from temporalio import activity
 from temporalio.common import RawValue
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
-from podwall.base.errors import LedgerError
+from podwall.base.errors import LedgerError, NotFoundError
 from podwall.engines.temporal.transactions import Claim, Transactions, label_of
 from podwall.engines.temporal.workflow import PATIENCE, Plan
 from podwall.ledger import runs, workers
@@ -161,9 +161,12 @@ class Activities:
         self.last_ended = self._ledger.loop.time()
         if call.detached_from is not None:
             self.detached[call.detached_from] -= 1
-        if error := None if task.cancelled() else task.exception():
-            self._skip_run(call.run_id, error)
+        error = None if task.cancelled() else task.exception()
         plan = None if task.cancelled() or error else task.result()
+        if isinstance(error, NotFoundError):  # the run has ended, and has been pruned or erased
+            error, plan = None, _no_news(call.run_id)
+        elif error:
+            self._skip_run(call.run_id, error)
         waiters = call.live_waiters()
         for waiter in waiters:
             del waiter.calls[call.id]
@@ -271,7 +274,8 @@ class Activities:
             calls = [call for call in self._calls.values() if call.claim]
             await asyncio.sleep(_POLL)
             if claims := {c: c.claim for c in calls if c.claim and not c.task.done()}:
-                with suppress(LedgerError):  # may be transient, and the writer logs it
+                # An outage is logged by the writer, and a removed run is seen next time.
+                with suppress(LedgerError, NotFoundError):
                     await self._review(claims)
 
     async def _review(self, claims: dict[_TrackedCall, Claim]) -> None:
@@ -283,7 +287,9 @@ class Activities:
         for call, claim in claims.items():
             if claim.token and worker_of(claim.token) not in living:
                 self._stop_waiting(call)
-            if last.get(call.run_id, -1) > call.seen and not call.task.done():
+            if call.run_id not in last:  # it has ended, and has been pruned or erased
+                self._apply_review(call, claim, None)
+            elif last[call.run_id] > call.seen and not call.task.done():
                 changed[call.run_id].append(call)
 
         async def review(run_id: str, calls: list[_TrackedCall]) -> None:

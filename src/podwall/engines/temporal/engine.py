@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from temporalio.client import Client
 
-from podwall.base.errors import LedgerError
+from podwall.base.errors import LedgerError, NotFoundError
 from podwall.core.values import ENDED
 from podwall.engines.poller import Poller
 from podwall.engines.temporal import connection
@@ -191,6 +191,8 @@ class TemporalEngine:
             if handover and was_orphaned:
                 handover = replace(handover, is_orphaned=True)
             self._hand_over(handover, is_new=was_withheld)
+        except NotFoundError:  # it has ended, and has been pruned or erased
+            pass
         except Exception as error:
             self._skip_run(run_id, error)
 
