@@ -69,6 +69,19 @@ def die_at_a_write(site):
     Database.write = mortal_write
 
 
+def moments_to_die(seen, most):
+    """Each moment in turn, until a kill has left every count of sealed steps up to `most`.
+
+    The caller appends each kill's count to `seen`. A worker may write more than the one before,
+    as when it renews its lease, so a count can be passed over. Then this goes back for it.
+    """
+    moment = 0
+    while (missing := set(range(most + 1)) - set(seen)) and len(seen) < 100:
+        if seen:
+            moment += 1 if seen[-1] < min(missing) else -1
+        yield moment
+
+
 @stage
 def first_step(n: int) -> int:
     world().note(f"call {context().run_id} {context().stage}")
@@ -87,9 +100,9 @@ async def test_a_kill_at_any_write_changes_no_output_and_repeats_no_sealed_stage
         found = site.read(lambda tx: runs.find(tx, run_id))
         return {event.step for event in site.events(run_id, "sealed")} if found else set()
 
-    seen = set()
-    for moment in itertools.count():
-        run_id = f"r{moment}"
+    seen = []
+    for number, moment in enumerate(moments_to_die(seen, most=2)):
+        run_id = f"r{number}"
         site.world.set(f"at {moment}")
         worker = site.spawn(chain, start={run_id: 0}, prepare=die_at_a_write)
         await until(lambda w=worker, r=run_id: w.popen.poll() or len(sealed_in(r)) == 2)
@@ -101,10 +114,8 @@ async def test_a_kill_at_any_write_changes_no_output_and_repeats_no_sealed_stage
             assert (await runtime.run(chain, 0, id=run_id)).output == 2
         again = {note.split()[2] for note in site.world.notes(f"call {run_id} ")[before:]}
         assert again == {"first_step", "second_step"} - sealed
-        seen.add(len(sealed))
-        if len(sealed) == 2:
-            break
-    assert seen == {0, 1, 2}
+        seen.append(len(sealed))
+    assert set(seen) == {0, 1, 2}
 
 
 @stage

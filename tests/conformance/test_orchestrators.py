@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import itertools
 import os
 import signal
 import weakref
@@ -30,7 +29,7 @@ from podwall.ledger import journal, runs
 from podwall.work.orchestrators.execution import Execution
 from tests.conformance.effects import at_service, bystander, effect, error_of, refuse
 from tests.conformance.site import until
-from tests.conformance.test_crashes import die_at_a_write
+from tests.conformance.test_crashes import die_at_a_write, moments_to_die
 from tests.conformance.world import World, world
 
 a, b, c = map(effect, "abc")
@@ -479,9 +478,9 @@ async def test_a_kill_at_any_write_repeats_no_sealed_call_and_doubles_no_effect(
         found = site.read(lambda tx: runs.find(tx, run_id))
         return {event.step for event in site.events(run_id, "sealed")} if found else set()
 
-    seen = set()
-    for moment in itertools.count():
-        run_id = f"r{moment}"
+    seen = []
+    for number, moment in enumerate(moments_to_die(seen, most=3)):
+        run_id = f"r{number}"
         site.world.set(f"at {moment}")
         worker = site.spawn(shopping, start={run_id: 0}, prepare=die_at_a_write)
         await until(lambda w=worker, r=run_id: w.popen.poll() or is_over(r))
@@ -495,11 +494,9 @@ async def test_a_kill_at_any_write_repeats_no_sealed_call_and_doubles_no_effect(
         steps = {"0": "charge[1]", "1": "charge[3]"}
         assert again - {"13"} == {n for n, step in steps.items() if step not in sealed}
         assert len(site.world.notes(f"service charge {run_id} ")) == 3
-        assert len(site.world.notes("service refund")) == moment + 1
-        seen.add(len(sealed))
-        if "shop" in sealed:
-            break
-    assert seen == {0, 1, 2, 3}
+        assert len(site.world.notes("service refund")) == number + 1
+        seen.append(len(sealed))
+    assert set(seen) == {0, 1, 2, 3}
 
 
 @orchestrator(uses=[a], at_most=1)

@@ -4,6 +4,7 @@ import asyncio
 import os
 import random
 import re
+import signal
 from collections import Counter
 from decimal import Decimal
 from functools import partial
@@ -14,11 +15,12 @@ from podwall import Rate, Ref, Retry, pipeline
 from podwall.core.values import ENDED
 from podwall.define.contracts import Payload
 from podwall.define.pipeline import program_of
-from podwall.ledger import runs
+from podwall.ledger import history, runs
 from podwall.ledger.database import Database
 from podwall.ledger.graphs import StoredGraph
 from podwall.ledger.journal import Author
 from podwall.ledger.store import Ledger
+from podwall.work.worker_context import worker_of
 from tests.cli.shell import Shell
 from tests.conformance.site import until
 from tests.models.cloud import Answer, Error
@@ -117,9 +119,9 @@ async def test_the_bill_keeps_to_each_cap_and_the_count_to_the_rate(
     while not are_over():
         await asyncio.sleep(0.05)
         in_flight = any(not request.ended for request in cloud.requests)
-        if killed < kills and in_flight and len(cloud.requests) > 30 * (killed + 1):
-            workers[killed % 3].kill()
-            workers[killed % 3] = site.spawn(*served)
+        is_due = killed < kills and in_flight and len(cloud.requests) > 30 * (killed + 1)
+        if is_due and kill_in_a_request(site, workers):
+            workers.append(site.spawn(*served))
             killed += 1
             await site.noted("worker ready", 3 + killed)
         elif not in_flight and seen == len(cloud.requests):
@@ -151,6 +153,25 @@ async def test_the_bill_keeps_to_each_cap_and_the_count_to_the_rate(
     else:
         assert charged == bills
         assert sum(line["tokens"] for line in lines) == cloud.bill[0]
+
+
+def kill_in_a_request(site, workers):
+    """Kill the oldest worker that holds a reservation. It is stopped, so that it cannot settle."""
+
+    def holders(tx):
+        states = (history.load(tx, run.id).state for run in runs.search(tx))
+        steps = (holds for state in states for holds in state.spending.holds.values())
+        tokens = (hold.reserved.token for holds in steps for hold in holds.values())
+        return {int(worker_of(token).split("-")[-2]) for token in tokens}
+
+    for worker in workers:
+        worker.popen.send_signal(signal.SIGSTOP)
+        if worker.popen.pid in site.read(holders):
+            worker.kill()
+            workers.remove(worker)
+            return True
+        worker.popen.send_signal(signal.SIGCONT)
+    return False
 
 
 async def leave_to_workers(site, served):

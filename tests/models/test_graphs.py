@@ -59,6 +59,7 @@ async def test_a_refused_call_leaves_no_coroutine_unawaited(provide):
         chat(provide(Says("Hi")), max_tokens=None),
         SimpleNamespace(is_capped=True),
     )
+    gc.collect()  # LangChain leaves one of its own for each error of Google's client
     with warnings.catch_warnings(record=True, action="always") as heard:
         with metered(token_budget), pytest.raises(CutShort, match="no output limit"):
             await model.ainvoke("owls")
