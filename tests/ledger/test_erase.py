@@ -270,3 +270,20 @@ async def test_a_dead_letter_that_never_became_a_run_is_erased_by_its_id(site, l
     assert [one.event for one in read(ledger_location, messages.dead)] == [BOB]
     assert [row[1:] for row in read(ledger_location, erasure.history)] == [("privacy", 0, 0)]
     assert problems(ledger_location) == []
+
+
+@stage
+async def note(case: customers.Booked) -> None:
+    pass
+
+
+async def test_an_unrelated_run_that_had_a_deliverys_id_stays(site, ledger_location):
+    async with site(Choreography("c", stages=[customers.audit, note])) as runtime:
+        await runtime.run(bystander, 7, id="e:c.audit")
+        await runtime.publish(customers.Booked(customer=ANN, text=case_of(ANN).text), id="e")
+        await runtime.wait("e:c.note", ended=True)
+        assert (await runtime.erase(run="e:c.note")).runs == 1
+        assert holders_of(ledger_location, ANN) == []
+        assert (await runtime.get("e:c.audit")).output == 7
+        assert (await runtime.erase(run="e:c.audit")).runs == 1
+    assert problems(ledger_location) == []

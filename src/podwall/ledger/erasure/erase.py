@@ -187,7 +187,8 @@ def _erase_runs(tx: Tx, ids: list[str], labels: Mapping[str, str], actor: str) -
 
 def _erase_events(tx: Tx, scope: Scope, actor: str) -> None:
     for one in scope.deliveries:
-        if not runs.was_pruned(tx, one.id):  # it had no run, but a repeated erasure may name it
+        # One that had no run gets a tombstone too, since a repeated erasure may name it.
+        if not (runs.was_pruned(tx, one.id) or runs.find(tx, one.id)):
             removal.add_tombstone(tx, one.id, one.subscriber, runs.ERASED, actor)
     deliveries = {one.id for one in scope.deliveries}
     for table, ids in ((schema.published, scope.events), (schema.deliveries, deliveries)):

@@ -98,11 +98,19 @@ class Scope:
             todo += correlation.effects[message.id]
             for one in correlation.deliveries[message.id]:
                 self.deliveries.append(one)
-                found += [run_id_of(one.event, one.subscriber, n + 1) for n in range(one.tries)]
+                tried = (run_id_of(one.event, one.subscriber, n + 1) for n in range(one.tries))
+                found += [run_id for run_id in tried if not self._is_unrelated(run_id, one)]
                 found += [
                     c.undo for c in correlation.closures if c.undo and c.closing.delivery == one.id
                 ]
         return found
+
+    def _is_unrelated(self, run_id: str, delivery: Delivery) -> bool:
+        """A delivery dies if a run that it did not start has its id already."""
+        return (
+            runs.find(self._tx, run_id) is not None
+            and exports.start_event(self._tx, run_id).links.get("event") != delivery.event
+        )
 
     def _lone_publishers(self) -> set[str]:
         """A run's output holds the events that it published, so it goes if they all do.
