@@ -44,6 +44,33 @@ APP = """
 """
 
 
+BROKEN = """
+    from pydantic_ai import Agent
+    from pydantic_ai.models.function import FunctionModel
+
+    from podwall import Ref, agent_stage, pipeline
+
+    def reply(messages, info):
+        raise TimeoutError
+
+    def prompt(text: str) -> str:
+        return text
+
+    writer = agent_stage(Agent(FunctionModel(reply)), name="writer", prompt=prompt)
+
+    @pipeline
+    def writing(text: Ref[str]) -> Ref[str]:
+        return writer(text)
+"""
+
+
+def test_show_says_how_much_went_to_requests_without_a_reply(podwall):
+    podwall.write("app.py", BROKEN)
+    run = podwall("run", "app.py", '"Hello"', "--id=a", "--json", code=1).json
+    lost = f"gave no reply are charged in full: {run['usage']['tokens']:,} tokens"
+    assert lost in podwall("show", "a").out
+
+
 def test_costs_by_each_key_and_in_the_other_commands(podwall):
     podwall.write("app.py", APP)
     run = podwall("run", "app.py:translation", '"openai:gpt-4o"', "--id=a", "--json").json

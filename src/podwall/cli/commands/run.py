@@ -86,9 +86,8 @@ async def run(
         runner.show_summary()
     reports.warn_of_fallbacks(runner.fallbacks)
     if runner.counts[Status.WAITING] or runner.counts[Status.QUEUED]:
-        output.warn(
-            f"Once its wait is over, a worker carries a run on: {output.command('worker', app)}"
-        )
+        worker = output.command("worker", loaded.source)
+        output.warn(f"Once its wait is over, a worker carries a run on: {worker}")
     return reports.exit_code(runner.counts)
 
 
@@ -204,10 +203,9 @@ class _BatchRunner:
 
 
 def _outcome(tx: Tx, settled: Run[Any], wants_items: bool) -> Outcome:
-    # The status is the one at which it settled: another process may have moved it since.
-    view = {"id": settled.id, "status": settled.status.value, "output": None, "error": None}
-    if settled.status is Status.COMPLETED:
-        view = views.outcome(tx, runs.get(tx, settled.id))
-    elif settled.error:
-        view["error"] = codec.plain(settled.error)
+    view = views.outcome(tx, runs.get(tx, settled.id))
+    if settled.status is not Status.COMPLETED:
+        # Give the status at which it settled: another process may have moved it since.
+        error = settled.error and codec.plain(settled.error)
+        view |= {"status": settled.status.value, "output": None, "error": error}
     return view, inbox.open_items(tx, run_id=settled.id) if wants_items else []

@@ -120,8 +120,13 @@ def _show(tx: Tx, past: history.History, *, whole: bool = False) -> None:
         facts.append(("Output", output.brief(views.outcome(tx, run)["output"], 2000)))
     if run.error:
         facts.append(("Error", reports.cause(run.error, 2000)))
-    if past.state.spending.total.tokens:
-        facts.append(("Cost", costs.in_words(costs.usage(past.state.spending.usage))))
+    if (spending := past.state.spending).total.tokens:
+        cost = costs.in_words(costs.usage(spending.usage))
+        if lost := spending.accounts[""].lost.tokens:
+            cost += (
+                f". Requests that gave no reply are charged in full: {output.count(lost, 'token')}"
+            )
+        facts.append(("Cost", cost))
     kept = keepers(past)
     for person in dict.fromkeys(kept.values()):
         steps = listing([step for step in past.state.steps if kept.get(step) == person])
