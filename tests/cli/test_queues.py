@@ -28,7 +28,7 @@ def chat(message: Ref[Message]) -> Ref[str]:
 def report(instant: Ref[datetime]) -> Ref[int]:
     return when(instant)
 
-yearly = Schedule(report, cron="0 0 1 1 *", name="yearly")
+yearly = Schedule(report, cron="0 2 1 1 *", tz="Europe/Berlin", name="yearly")
 """
 
 
@@ -51,6 +51,7 @@ def test_a_batch_enters_its_sequences_in_order_and_is_found_by_label(app):
         "waiting",
         "queued",
     ]
+    assert "podwall worker app.py" in ran.err and "app.py:chat" not in ran.err
     found = json.loads(app("runs", "--label", "customer=ann", "--label", "day=1", "--json").out)
     assert [(run["id"], run["labels"]["day"]) for run in found] == [("b-3", "1"), ("b-1", "1")]
     assert "waits for its turn after run 'b-1', which is waiting" in app("why", "b-3").out
@@ -71,8 +72,11 @@ def test_a_batch_enters_its_sequences_in_order_and_is_found_by_label(app):
 
 
 def test_a_schedule_is_listed_paused_and_run_by_hand(app):
-    app("worker", "app.py", "--until-idle")
+    assert "does not fire 'yearly'" in app("worker", "app.py:chat", "--until-idle").err
+    assert "podwall worker APP" in app("schedules").out
+    assert "does not fire" not in app("worker", "app.py", "--until-idle").err
     listed = app("schedules")
+    assert "-01-01 02:00:00 CET" in listed.out
     assert "not served" in listed.out
     assert "No worker serves 'yearly'" in listed.err
     assert "paused by ann" in app("schedules", "yearly", "--pause", "--by", "ann").out
@@ -80,5 +84,5 @@ def test_a_schedule_is_listed_paused_and_run_by_hand(app):
     app("worker", "app.py:yearly", "--until-idle")
     assert json.loads(app("show", run, "--json").out)["status"] == "completed"
     resumed = json.loads(app("schedules", "yearly", "--resume", "--json").out)
-    assert (resumed["last_run"], resumed["next"][4:16]) == (run, "-01-01T00:00")
+    assert (resumed["last_run"], resumed["next"][4:16]) == (run, "-01-01T01:00")
     assert "no schedule 'daily'" in app("schedules", "daily", "--pause", code=2).err

@@ -3,13 +3,14 @@
 import importlib
 import importlib.util
 import inspect
+import logging
 import os
 import sys
 import sysconfig
 import traceback
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -59,6 +60,19 @@ class App:
 
     def schedules(self) -> list[Schedule]:
         return schedules_in(self.all_of(Schedule).values())
+
+    def all_to_serve(self) -> list[AnyPipeline | Choreography | Schedule]:
+        """For a worker. It warns of the module's schedules that a `:name` leaves out."""
+        own, whole = self.schedules(), replace(self, name=None)
+        if left_out := [
+            f"'{one.name}'" for one in whole.all_of(Schedule).values() if one not in own
+        ]:
+            logging.getLogger("podwall").warning(
+                "This worker does not fire %s. To serve the whole app, leave out ':%s'.",
+                ", ".join(left_out),
+                self.name,
+            )
+        return [*self.served(), *own]
 
     def pipeline(self) -> AnyPipeline:
         if self.all_of(Choreography) and not self.all_of(Pipeline):

@@ -29,7 +29,10 @@ def find(tx: Tx, name: str) -> ScheduleState | None:
 
 def get(tx: Tx, name: str) -> ScheduleState:
     if (state := find(tx, name)) is None:
-        raise NotFoundError(f"There is no schedule {name!r:.200}. See: podwall schedules")
+        raise NotFoundError(
+            f"There is no schedule {name!r:.200}. One is known once a worker has served it, by "
+            "its name= or else its pipeline's name. See: podwall schedules"
+        )
     return state
 
 

@@ -73,9 +73,7 @@ async def serve(
     options = {"ledger": ledger, "engine": engine, "broker": broker, "drain": drain}
     access = Access(_token())
     with Stop() as stop, closing(server.listen(host, port)) as listener:
-        async with loaded.runtime(
-            serve=[*loaded.served(), *loaded.schedules()], **options
-        ) as runtime:
+        async with loaded.runtime(serve=loaded.all_to_serve(), **options) as runtime:
             await runtime._read(access.look_for_users)  # only the app may know its ledger
             server.check_guarded(host, access)
             await _serve(runtime, whole_app(runtime, access), listener, stop, as_json)

@@ -76,6 +76,8 @@ def erase(
         output.table((), rows, indent="  ")
     if shared[_LISTED:]:
         output.say(f"  ... and {output.count(len(shared) - _LISTED, 'more payload')}: see --json")
+    if label:
+        output.say("\nOther runs were not searched. If one names this person, erase it with --run.")
 
 
 def _show_history(ledger: str | None, *, as_json: bool) -> None:

@@ -2,6 +2,7 @@
 
 from datetime import datetime
 from typing import Annotated
+from zoneinfo import ZoneInfo
 
 import typer
 
@@ -59,7 +60,7 @@ def schedules(
     if as_json:
         output.emit(found if name is None else found[0] | {"run": asked})
     elif not found:
-        output.say("No worker has served a schedule yet.")
+        output.say(f"No worker has served a schedule yet: {output.command('worker', 'APP')}")
     elif asked:
         output.say(f"A worker starts the run '{asked}'. See: {output.command('show', asked)}")
     else:
@@ -70,7 +71,7 @@ def schedules(
                 s["cron"],
                 s["tz"],
                 _state(s),
-                *map(_local, (s["next"], s["last"], s["skipped"])),
+                *(_in_zone(s[name], s["tz"]) for name in ("next", "last", "skipped")),
             )
             for s in found
         ]
@@ -87,3 +88,10 @@ def _state(schedule: View) -> str:
 
 def _local(timestamp: str | None) -> str | None:
     return timestamp and output.moment(datetime.fromisoformat(timestamp).timestamp())
+
+
+def _in_zone(timestamp: str | None, zone: str) -> str | None:
+    """As the schedule's own clock shows it, so that it agrees with the cron beside it."""
+    if timestamp is None:
+        return None
+    return f"{datetime.fromisoformat(timestamp).astimezone(ZoneInfo(zone)):%Y-%m-%d %H:%M:%S %Z}"

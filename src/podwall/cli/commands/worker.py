@@ -55,7 +55,7 @@ async def worker(
     loaded = load(app)
     if log_format == "json":
         logs.use_json()
-    served = [*loaded.served(), *loaded.schedules()]
+    served = loaded.all_to_serve()
     ended: Counter[Status] = Counter()
     left: dict[Status, int] | None = None
     with Stop() as stop, Health(health) as probes:
