@@ -99,7 +99,7 @@ def test_a_time_is_in_the_zone_beside_it(zone, offset):
         (Decimal, {"value": "1e" + "9" * 30}, "Type a number"),
         (date, {"value": "0"}, "Type a date"),
         (datetime, {"value": "20300131"}, "Type a time"),
-        (datetime, {"value": "2030-02-30T09:30"}, "day is out of range"),
+        (datetime, {"value": "2030-02-30T09:30"}, "is no time, for the value: day .* range"),
         (datetime, {"value": "2030-10-27T02:30", "value:zone": "Europe/Berlin"}, "clocks change"),
         (datetime, {"value": "2030-01-31T09:30", "value:zone": "Europe"}, "a name such as"),
         (list[datetime], {"value": '["20300131"]'}, r"Type a date .* field '\[0\]'"),

@@ -154,7 +154,9 @@ def test_a_numpy_scalar_is_a_signal_or_progress_too():
     assert as_json({"done": np.int64(3)}, "The progress").raw == b'{"done":3}'
 
 
-@pytest.mark.parametrize("value", [np.float64(1.5), np.True_, np.timedelta64(3), np.arange(1)])
+@pytest.mark.parametrize(
+    "value", [np.float64(1.5), np.True_, np.timedelta64(3, "ns"), np.arange(1)]
+)
 def test_numpy_makes_no_integer_of_what_is_none(value):
     with pytest.raises(ContractError, match="valid integer"):
         Contract.of(int).seal(value)

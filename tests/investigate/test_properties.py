@@ -79,7 +79,10 @@ async def test_a_fork_calls_nothing_that_it_reuses_and_repeats_no_effect_unannou
     repeated = reused = 0
     async with Sandbox() as sandbox:
         arrange(sandbox, rng := random.Random(0))
-        for seed in range(SEEDS // 100):
+        # Stages draw from `rng` in their threads' order, so a fixed set of seeds may miss a case.
+        for seed in range(SEEDS // 10):
+            if seed >= SEEDS // 100 and repeated and reused:
+                break
             flow = pipeline_of(seed)
             run = await sandbox.run(flow, [1, 2], id=f"r{seed}")
             analysis = RunAnalysis(await sandbox._read(lambda tx, id=run.id: history.load(tx, id)))
