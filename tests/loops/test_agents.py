@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import count
 
 import pytest
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 from pydantic_ai import (
     Agent,
     ApprovalRequired,
@@ -165,6 +165,34 @@ async def test_a_file_that_a_tool_returns_is_a_file_and_a_lookalike_is_not(sandb
     model = Script(call("fetch", real=True), call("fetch", real=False), "Done.")
     assert (await sandbox.run(around(Agent(model, tools=[fetch])), "Go")).output == "Done."
     assert (model.told[0].data, model.told[1]) == (b"\xff", lookalike)
+
+
+async def test_the_model_is_told_a_result_by_its_aliases_as_without_a_loop(sandbox):
+    class Order(BaseModel):
+        order_id: str = Field(alias="orderId")
+
+    async def find(wrapped: bool) -> object:
+        orders = [Order(orderId="A1")]
+        return ToolReturn(orders) if wrapped else orders
+
+    model = Script(call("find", wrapped=False), call("find", wrapped=True), "Done.")
+    await sandbox.run(around(Agent(model, tools=[find])), "Go")
+    assert model.told == [[{"orderId": "A1"}]] * 2
+
+
+async def test_a_check_sees_a_field_that_the_model_set_and_a_dump_would_exclude(sandbox):
+    class Grant(BaseModel):
+        user: str
+        is_admin: bool = Field(False, alias="isAdmin", exclude=True)
+
+    async def grant(grants: list[Grant], reason: str) -> list[bool]:
+        return [one.is_admin for one in grants]
+
+    seen, arguments = [], {"grants": [{"user": "a"}, {"user": "b", "isAdmin": True}], "reason": ""}
+    model = Script(call("grant", arguments), "Done.")
+    checked = tool("grant", check=lambda _, given: seen.append(given))
+    await sandbox.run(around(Agent(model, tools=[grant]), tools=[checked]), "Go")
+    assert (seen, model.told) == ([arguments], [[False, True]])
 
 
 async def test_a_tool_that_the_agent_has_lost_since_is_replayed_from_the_record(tmp_path):

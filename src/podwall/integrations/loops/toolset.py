@@ -11,9 +11,9 @@ from functools import cache, partial
 from typing import Any
 
 import pydantic_ai
-from pydantic import ValidationError
+from pydantic import BaseModel, RootModel, TypeAdapter, ValidationError
 from pydantic_ai import ApprovalRequired, ModelRetry, RunContext, ToolDefinition, ToolFailed
-from pydantic_ai.durable_exec import JSON_CODEC, CallToolResult
+from pydantic_ai.durable_exec import CallToolResult
 from pydantic_ai.toolsets import AbstractToolset, FunctionToolset, ToolsetTool, WrapperToolset
 from pydantic_core import to_jsonable_python
 
@@ -28,6 +28,7 @@ from podwall.integrations.loops.tools import Tool
 from podwall.work.calls.faults import Fault
 
 CALLS_PER_REPLY = 100
+_OUTCOME: TypeAdapter[CallToolResult] = TypeAdapter(CallToolResult)
 
 Tools = dict[str, ToolsetTool[Any]]
 
@@ -79,7 +80,7 @@ class LoopToolset(WrapperToolset[Any]):
         with private.unit_bodies_run_here() as ran:
             result = await call.make(arguments, own, needs_approval=asks)
         return await self.durability.tool_result(
-            JSON_CODEC.load(CallToolResult, _outcome(result)), ctx, ran
+            _OUTCOME.validate_python(_outcome(result)), ctx, ran
         )
 
     async def _check_names(self, own: Tools) -> None:
@@ -164,7 +165,9 @@ class LoopToolset(WrapperToolset[Any]):
                 raise
 
         ctx = replace(ctx, tool_call_approved=True) if is_approved else ctx
-        return _stored(JSON_CODEC.dump(CallToolResult, await self.durability.run_tool(ctx, call)))
+        outcome = await self.durability.run_tool(ctx, call)
+        # With aliases, as the agent alone would show the result to its model.
+        return _stored(_OUTCOME.dump_python(outcome, mode="json", by_alias=True))
 
 
 @cache
@@ -199,11 +202,35 @@ def _listed(tool: ToolDefinition) -> dict[str, Any]:
 def _as_json(values: dict[str, Any]) -> Arguments:
     """Raises `ContractError` for arguments that the ledger cannot keep."""
     try:
-        arguments: Arguments = to_jsonable_python(values, bytes_mode="base64", fallback=str)
+        arguments: Arguments = _plain(values)
         canonical.dumps(arguments)
     except (ValueError, RecursionError) as error:
         raise ContractError(f"The arguments cannot be written as JSON: {error}") from None
     return arguments
+
+
+def _plain(value: Any) -> Any:
+    data = to_jsonable_python(value, bytes_mode="base64", fallback=str)
+    _add_excluded(value, data)
+    return data
+
+
+def _add_excluded(value: Any, data: Any) -> None:
+    """The model can set a field that has `exclude=`, so checks and approvers must see it."""
+    if isinstance(value, RootModel):
+        _add_excluded(value.root, data)
+    elif isinstance(value, BaseModel) and isinstance(data, dict):
+        for name, field in type(value).model_fields.items():
+            key = field.serialization_alias or name
+            if key in data:
+                _add_excluded(getattr(value, name, None), data[key])
+            elif name in value.model_fields_set and (field.exclude or field.exclude_if):
+                data[key] = _plain(getattr(value, name))
+    elif isinstance(value, dict) and isinstance(data, dict):
+        _add_excluded([*value.values()], [*data.values()])
+    elif isinstance(value, list | tuple) and isinstance(data, list) and len(value) == len(data):
+        for pair in zip(value, data, strict=True):
+            _add_excluded(*pair)
 
 
 def _stored(outcome: dict[str, Any]) -> Any:
