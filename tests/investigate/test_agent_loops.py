@@ -1,6 +1,9 @@
 """The dry drill, replay, fork, bisect, diff and check on runs with an agent loop."""
 
+from typing import Annotated
+
 import pytest
+from pydantic import Field
 from pydantic_ai import Agent, ApprovalRequired, RunContext
 from pydantic_ai.capabilities import NativeTool
 from pydantic_ai.native_tools import WebSearchTool
@@ -274,6 +277,26 @@ async def test_a_result_that_todays_contract_cannot_read_is_an_error(site):
     await site.run(desk_of(helper(LOOK, told, tools=[look_up])))
     step = await site.loop(desk_of(helper(LOOK, told, tools=[counted])))
     assert step["after"]["error"]["kind"] == "incompatible"
+
+
+async def test_a_loop_that_refuses_its_input_as_it_did_is_no_change(site):
+    @stage
+    async def summarise(ticket: Ticket) -> str:
+        return "too long"
+
+    def prompt(text: Annotated[str, Field(max_length=3)]) -> str:
+        return text
+
+    loop = agent_loop(Agent(Script("Done.")), name="support", prompt=prompt, at_most=1)
+
+    @pipeline
+    def picky(ticket: Ref[Ticket]) -> Ref[str]:
+        return loop(summarise(ticket))
+
+    await site.run(picky)
+    step = await site.loop(picky)
+    assert step["verdict"] == "same"
+    assert "refused version 1 from 'summarise'" in step["after"]["error"]["message"]
 
 
 async def test_a_replayed_tool_sees_records_as_they_were_and_changes_none(site):

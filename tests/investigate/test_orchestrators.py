@@ -1,8 +1,10 @@
 """Every investigation, on an orchestrator that gathers, catches, cancels and waits."""
 
 import asyncio
+from typing import Annotated
 
 import pytest
+from pydantic import Field
 
 from podwall import CallError, Fatal, InputError, Ref, ask, orchestrator, pipeline, recover, stage
 from podwall.cli.commands.show import _show
@@ -278,6 +280,32 @@ async def test_replay_tries_the_function_on_its_recorded_outcomes(harness):
     assert harness.world.calls == []
 
 
+async def refuses_its_input(n: Annotated[int, Field(gt=9)]) -> int:
+    return n
+
+
+async def gives_text(n: int) -> int:
+    return "text"
+
+
+async def fails_twice(n: int) -> int:
+    errors = []
+    for callee in (flaky, look):
+        try:
+            await callee.call(n)
+        except CallError as error:
+            errors.append(error)
+    raise ExceptionGroup("Both failed.", errors)
+
+
+@pytest.mark.parametrize("plan", [refuses_its_input, gives_text, fails_twice])
+async def test_replay_finds_no_change_in_a_function_that_fails_as_it_did(harness, plan):
+    planned = around(plan, flaky, look)
+    assert (await harness.run(planned, 1, down=["look 1"])).status == "failed"
+    [step] = (await harness.replay(planned, stage="plan"))["steps"]
+    assert (step["verdict"], step["after"]) == ("same", step["before"])
+
+
 async def test_replay_skips_a_call_that_may_have_been_handed_an_effect(harness):
     async def plan(n: int) -> int:
         held = await hold.call(await look.call(n))
@@ -295,6 +323,16 @@ async def test_check_replays_a_parked_run(harness):
     assert harness.ask(deploys.check, programs=[program_of(research)]).ok
     [stranded] = harness.ask(deploys.check, programs=[program_of(research_with(first=9))]).stranded
     assert "it was look(1), and now it is look(9)" in stranded.error.message
+
+
+async def test_check_names_the_exception_that_keeps_a_function_from_its_calls(harness):
+    async def plan(n: int) -> int:
+        raise KeyError("bug")
+
+    await harness.run(research, 0)
+    broken = around(plan, endless, look, flaky, approval, write)
+    [stranded] = harness.ask(deploys.check, programs=[program_of(broken)]).stranded
+    assert "now it makes none, since it fails (KeyError: 'bug')." in stranded.error.message
 
 
 def test_the_graph_takes_the_result_from_the_function():

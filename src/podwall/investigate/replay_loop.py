@@ -9,6 +9,7 @@ import json
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from podwall.base.errors import ContractError
@@ -29,6 +30,8 @@ from podwall.ledger.database import Database
 from podwall.ledger.graphs import StoredGraph
 from podwall.ledger.loops import asks_for_approval, role_of
 from podwall.work.calls.attempt import Attempt, Ending
+from podwall.work.calls.faults import Fault
+from podwall.work.orchestrators.replay import arguments_of
 from podwall.work.programs import Code
 from podwall.work.runs.starts import new_id
 from podwall.work.tasks import perform
@@ -102,7 +105,8 @@ class LoopReplay:
         whole = Payload.of(b"[%b]" % b",".join(self._inputs))
         after: View
         try:
-            ended = await self._run(self._with_stand_ins(), whole, versions, self._in_loop)
+            graph = self._with_stand_ins()
+            ended = self._refusal() or await self._run(graph, whole, versions, self._in_loop)
             if isinstance(ended, Failure):
                 after = {"error": codec.plain(ended)}
             else:
@@ -113,6 +117,15 @@ class LoopReplay:
         calls = self._calls + [one.view(fate) for one in self._unused if _is_action(one)]
         flipped = any(call["fate"] in DIFFERENCES for call in calls)
         return {"after": after, "calls": calls, "flipped": flipped}
+
+    def _refusal(self) -> Failure | None:
+        """Of an input. The throwaway run would refuse it too, but not know where it came from."""
+        try:
+            with self._source.read() as tx:
+                arguments_of(self._code, self._past.step, partial(payloads.raw, tx))
+        except Fault as fault:
+            return Failure(self._past.step.node.stage, fault.kind, fault.message)
+        return None
 
     # The record.
 

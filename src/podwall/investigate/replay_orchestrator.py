@@ -12,8 +12,9 @@ from podwall.investigate.views import View
 from podwall.ledger import codec, payloads
 from podwall.ledger.analysis import AttemptRecord, orchestrator_of
 from podwall.ledger.sql import Tx
-from podwall.work.calls.faults import fault_of
-from podwall.work.orchestrators.attempt import call_errors
+from podwall.work.calls import handoff
+from podwall.work.calls.faults import Fault, fault_of
+from podwall.work.orchestrators.attempt import uncaught
 from podwall.work.orchestrators.replay import DivergedError, replayed
 from podwall.work.programs import Code
 
@@ -25,26 +26,28 @@ def replay_orchestrator(tx: Tx, code: Code, run_id: str, step: Step, last: Attem
     log = last.log
     if isinstance(last.ending, events.Sealed):  # it may have made calls as it ended
         log = replace(log, subcall_count=len(orchestrator.subcalls))
+    stage, contract = step.node.stage, code.function(step.node).output
     try:
-        with replayed(code, run_id, step, log, raw_of) as execution:
+        with replayed(code, run_id, step, log, raw_of) as replay:
+            execution = replay.execution
             if not execution.is_over:
                 index = next(iter(execution.open))
                 callee = execution.made[index].callee.label
                 raise DivergedError(f"waits for call {index}, to '{callee}', which had no result")
             result, raised = execution.outcome()
         if raised is None:
-            return {"result": json.loads(execution.function.output.seal(result).raw)}
+            return {"result": json.loads(contract.seal(result).raw)}
     except DivergedError as error:
-        failure = Failure(step.node.stage, ErrorKind.INCOMPATIBLE, f"Today's code {error}.")
+        failure = Failure(stage, ErrorKind.INCOMPATIBLE, f"Today's code {error}.")
     except ContractError as error:
-        failure = Failure(step.node.stage, ErrorKind.CONTRACT, str(error))
+        failure = _failure_of(stage, handoff.invalid(stage, contract, error))
+    except Fault as fault:
+        failure = _failure_of(stage, fault)
     else:
-        failure = _failure_of(step, raised)
+        cause = uncaught(replay, raised)
+        failure = cause.failure if cause else _failure_of(stage, fault_of(raised))
     return {"error": codec.plain(failure)}
 
 
-def _failure_of(step: Step, raised: BaseException) -> Failure:
-    if causes := call_errors(raised):
-        return causes[0].failure
-    fault = fault_of(raised)
-    return Failure(step.node.stage, fault.kind, fault.message)
+def _failure_of(stage: str, fault: Fault) -> Failure:
+    return Failure(stage, fault.kind, fault.message)

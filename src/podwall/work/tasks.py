@@ -138,10 +138,10 @@ async def _count(attempt: Attempt) -> Ending:
     [raw] = await handoff.raw_inputs(attempt, call.inputs)
     items = json.loads(raw)
     if not isinstance(items, list):
-        raise handoff.refused(attempt, call.inputs[0], ContractError("it is not a list"))
+        raise handoff.refused(call.node.stage, call.inputs[0], ContractError("it is not a list"))
     if len(items) > EACH_ITEMS:
         excess = f"its {len(items):,} items are past the limit of {EACH_ITEMS:,} in one each"
-        raise handoff.refused(attempt, call.inputs[0], LimitError(excess))
+        raise handoff.refused(call.node.stage, call.inputs[0], LimitError(excess))
     return Ending(events.Counted(call.step, attempt.token, len(items)))
 
 

@@ -11,7 +11,7 @@ from podwall.core.values import Value
 from podwall.define.contracts import Contract, Payload
 from podwall.define.functions import Function
 from podwall.work.calls.attempt import Attempt, Ending
-from podwall.work.calls.faults import breach
+from podwall.work.calls.faults import Fault, breach
 
 
 async def raw_inputs(attempt: Attempt, values: Sequence[Value]) -> list[bytes]:
@@ -22,7 +22,7 @@ async def raw_inputs(attempt: Attempt, values: Sequence[Value]) -> list[bytes]:
         try:
             parts.append(part(value))
         except ContractError as error:
-            raise refused(attempt, value, error) from None
+            raise refused(attempt.call.node.stage, value, error) from None
     return parts
 
 
@@ -30,7 +30,7 @@ def read(attempt: Attempt, contract: Contract, value: Value, raw: bytes, *, requ
     try:
         return contract.read(raw, attempt.code.versions_of(value), require=require)
     except ContractError as error:
-        raise refused(attempt, value, error) from None
+        raise refused(attempt.call.node.stage, value, error) from None
 
 
 def arguments_of(
@@ -42,10 +42,10 @@ def arguments_of(
     ]
 
 
-def refused(attempt: Attempt, value: Value, error: ContractError) -> Exception:
+def refused(stage: str, value: Value, error: ContractError) -> Fault:
     what = "an argument" if value.version is None else f"version {value.version}"
     source = f"{what} from '{value.stage}'" if value.digest else "a constant"
-    return breach(f"Stage '{attempt.call.node.stage}' refused {source}", error, fatal=True)
+    return breach(f"Stage '{stage}' refused {source}", error, fatal=True)
 
 
 def checked(attempt: Attempt, contract: Contract, result: object) -> Payload:
@@ -53,8 +53,11 @@ def checked(attempt: Attempt, contract: Contract, result: object) -> Payload:
     try:
         return contract.seal(result)
     except ContractError as error:
-        stage = attempt.call.node.stage
-        raise breach(f"Stage '{stage}' gave no valid {contract.name}", error) from None
+        raise invalid(attempt.call.node.stage, contract, error) from None
+
+
+def invalid(stage: str, contract: Contract, error: ContractError) -> Fault:
+    return breach(f"Stage '{stage}' gave no valid {contract.name}", error)
 
 
 def sealed(

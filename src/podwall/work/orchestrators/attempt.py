@@ -124,14 +124,18 @@ def sealed_after(attempt: Attempt, result: object, results: Iterable[Value | Non
 
 def _failed(attempt: Attempt, replay: Replay, error: BaseException) -> Ending:
     """Its last calls and cancels are not reported: the halt of its saga stops them all."""
-    causes = call_errors(error)
-    if not causes:
+    if (cause := uncaught(replay, error)) is None:
         raise fault_of(error)
-    step, token, cause = attempt.call.step, attempt.token, causes[0]
-    if replay.last and replay.last_error and replay.last_error in causes:
-        cause = replay.last_error
+    step, token = attempt.call.step, attempt.token
+    if replay.last and cause is replay.last_error:
         report(attempt, CallUncaught(step, token, replay.last.index))
     return Ending(events.AttemptFailed(step, token, cause.failure, fatal=True))
+
+
+def uncaught(replay: Replay, error: BaseException) -> CallError | None:
+    """The failed call that ends the function. Of several, the latest can be made again."""
+    causes = call_errors(error)
+    return replay.last_error if replay.last_error in causes else next(iter(causes), None)
 
 
 def call_errors(error: BaseException) -> list[CallError]:

@@ -16,6 +16,8 @@ from podwall.define.context import Context
 from podwall.define.orchestrator import CallError
 from podwall.ledger import payloads
 from podwall.ledger.sql import Tx
+from podwall.work.calls import handoff
+from podwall.work.calls.faults import Fault, fault_of
 from podwall.work.orchestrators.execution import Execution, Made, OrchestratorHost
 from podwall.work.programs import Code, incompatible
 
@@ -135,6 +137,10 @@ class Replay:
 
     def _diverged(self, subcall: Subcall, made: Made | None, recorded: bytes) -> DivergedError:
         now = "makes none" if made is None else f"is {_shown(made.callee.label, made.arguments)}"
+        if made is None and self.execution.is_over:
+            _, raised = self.execution.outcome()
+            if raised is not None:
+                now += f", since it fails ({fault_of(raised).message.rstrip('.')})"
         return DivergedError(
             f"does not repeat call {subcall.index} of '{self._node.stage}': it was "
             f"{_shown(subcall.callee, recorded)}, and now it {now}. An orchestrator must make the "
@@ -142,21 +148,30 @@ class Replay:
         )
 
 
+def arguments_of(code: Code, step: Step, raw_of: RawOf) -> list[Any]:
+    """The step's inputs under today's contracts. Raises the `Fault` that an attempt would have."""
+    arguments = []
+    for wanted, value in zip(code.function(step.node).inputs, step.inputs, strict=False):
+        try:
+            arguments.append(wanted.contract.read(raw_of(value), code.versions_of(value)))
+        except ContractError as error:
+            raise handoff.refused(step.node.stage, value, error) from None
+    return arguments
+
+
 @contextmanager
 def replayed(
     code: Code, run_id: str, step: Step, log: SubcallLog, raw_of: RawOf
-) -> Iterator[Execution]:
+) -> Iterator[Replay]:
     """The step's function once it has had the log's outcomes. Nothing is called or written.
 
-    Raises `DivergedError`, or `ContractError` if today's code cannot read the step's inputs.
+    Raises `DivergedError`, or a `Fault` if today's code cannot read the step's inputs.
     """
-    inputs = zip(code.function(step.node).inputs, step.inputs, strict=False)
-    arguments = [one.contract.read(raw_of(v), code.versions_of(v)) for one, v in inputs]
-    replay = Replay(code, run_id, step.id, step.frame.iteration, arguments)
+    replay = Replay(code, run_id, step.id, step.frame.iteration, arguments_of(code, step, raw_of))
     try:
         replay.deliver(log, replay.outstanding(log, log.outcome_count), raw_of)
         replay.compare(log, raw_of)
-        yield replay.execution
+        yield replay
     finally:
         replay.execution.close()
 
@@ -173,7 +188,7 @@ def divergences(
             continue
         try:
             # An input that cannot be read makes the run fail here, which strands nothing.
-            with suppress(ContractError), replayed(code, run_id, step, log, raw_of):
+            with suppress(Fault), replayed(code, run_id, step, log, raw_of):
                 pass
         except DivergedError as error:
             yield step, error
