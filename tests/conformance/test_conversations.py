@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import closing
+from functools import partial
 
 import pytest
 from pydantic import BaseModel
@@ -12,7 +13,9 @@ from podwall import Choreography, DefinitionError, Fatal, Ref, agent_loop, pipel
 from podwall.define.pipeline import program_of
 from podwall.investigate.fork import Fork
 from podwall.ledger import payloads
+from podwall.ledger.bus.routing import Bus, new_journal
 from podwall.ledger.database import Database
+from podwall.ledger.journal import Author
 from podwall.ledger.prune import prune
 from tests.loops.scripted import Script, around, call
 
@@ -142,6 +145,10 @@ async def deliver(reply: Reply) -> None:
         raise Fatal("nobody is there")
 
 
+def discard(letter, tx):
+    Bus(tx, new_journal(), Author("me")).discard(letter)
+
+
 async def test_a_completed_run_that_its_correlation_undid_leaves_only_what_stands(site):
     model = Script(act)
     agent = Agent(model, tools=[look_up])
@@ -152,9 +159,16 @@ async def test_a_completed_run_that_its_correlation_undid_leaves_only_what_stand
         return wrap(message, loop(message))
 
     async with site.runtime(Choreography("shop", saga=[chat, deliver])) as runtime:
-        for text in ("refund", "refund, look_up, fail", "well?"):
+        for text in ("refund", "refund, look_up, fail"):
             await runtime.publish(Message(text=text))
             await runtime.idle()
+        assert pruned(site, 0) == 1  # only the first `deliver`: a turn keeps the run that undid it
+        await runtime.publish(Message(text="well?"))
+        await runtime.idle()
+        [letter] = await runtime.runs(status="failed")
+        await runtime._worker.ledger.write(partial(discard, letter.id))
+        assert pruned(site, 0, dry_run=True) == pruned(site, 0) == 6
+        assert await runtime.runs() == []
     assert seen(model) == [
         *("refund", "refund()", "refunded", "Done."),
         *("refund, look_up, fail", "look_up()", LONG, "well?"),
@@ -190,9 +204,9 @@ async def test_remembering_needs_a_sequence(runtime):
         await runtime.run(around(Agent(Script("Hi.")), remember=True), "hello")
 
 
-def pruned(site, older_than):
+def pruned(site, older_than, **options):
     with closing(Database(site.ledger, now=site.clock.now)) as database:
-        return prune(database, older_than, "me").runs
+        return prune(database, older_than, "me", **options).runs
 
 
 @pytest.mark.parametrize(("remember", "kept"), [(True, 3), (1, 1)])

@@ -1,6 +1,6 @@
 """Removing old runs that have ended and that nothing needs, a page at a time."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Container, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import takewhile
@@ -9,7 +9,7 @@ from typing import Any
 from sqlalchemy import ColumnElement, exists, select, tuple_
 
 from podwall.core.values import ENDED
-from podwall.ledger import origins, payloads, references, removal, runs, schema
+from podwall.ledger import exports, origins, payloads, references, removal, runs, schema
 from podwall.ledger.bus import pruning
 from podwall.ledger.database import Database
 from podwall.ledger.queues import places
@@ -18,6 +18,12 @@ from podwall.ledger.sql import Among, Query, Tx
 _AT_ONCE = 100  # runs or correlations in one transaction
 
 _run = schema.runs.c
+_FROM_CONVERSATIONS = Among(
+    select(schema.origins)
+    .join(schema.places, schema.places.c.run == schema.origins.c.origin)
+    .where(schema.places.c.remembers > 0),
+    schema.origins.c.run,
+)
 
 
 @dataclass(slots=True)
@@ -65,7 +71,7 @@ def prune(
     for page in takewhile(lambda _: not stop(), _pages(database, is_old, before)):
         page = [run_id for run_id in page if run_id not in would_go]
         with database.read() as tx:
-            ids = _removable(tx, page, is_old, held)
+            ids = _removable(tx, page, is_old, held, would_go)
         if dry_run:
             would_go |= ids
         elif ids:
@@ -107,11 +113,16 @@ def _pages(database: Database, is_old: ColumnElement[bool], before: float) -> It
         last = tuple(rows[-1])
 
 
-def _removable(tx: Tx, page: list[str], is_old: ColumnElement[bool], held: set[str]) -> set[str]:
+def _removable(
+    tx: Tx, page: list[str], is_old: ColumnElement[bool], held: set[str], gone: Container[str] = ()
+) -> set[str]:
     """What a conversation still remembers goes whole or not at all, also past this page.
 
     It goes only with all earlier runs, or the next run would remember those instead. If it stays,
     it is added to `held`, so that a long conversation is not read again for each page.
+
+    A correlation's undo run stays while a turn that it has undone does, since only it says that
+    the turn's effects are gone. `gone` has what a dry run would have removed by now.
     """
     ids = _unneeded(tx, {*page} - held, is_old)
     for sequence in places.sequences_of(tx, ids):
@@ -125,7 +136,12 @@ def _removable(tx: Tx, page: list[str], is_old: ColumnElement[bool], held: set[s
         else:
             ids -= remembered
             held |= remembered
-    return ids
+    return ids - {
+        copy
+        for copy, turn in _FROM_CONVERSATIONS.all(tx, ids)
+        if turn not in ids and turn not in gone
+        if "closed_by" in exports.start_event(tx, copy).links
+    }
 
 
 def _unneeded(tx: Tx, ids: Collection[str], is_old: ColumnElement[bool]) -> set[str]:
