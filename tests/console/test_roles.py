@@ -304,6 +304,19 @@ async def test_a_question_shows_its_own_values_and_not_its_run(local):
     assert {event.kind: event.actor async for event in local.events("r")}["answered"] == "vet"
 
 
+async def test_a_form_that_is_forbidden_or_gone_shows_what_was_typed(local):
+    await local.run(consult, "aspirin", id="r")
+    [question] = await local.inbox()
+    form = {"action": "decide", "note": "<b>Twice a day."}
+    viewer = await client_as(local, "viewer", "viewer")
+    for path, status in ((f"/inbox/{question.id}", 403), ("/inbox/q-gone", 404)):
+        reply = await viewer.post(path, data=form)
+        assert reply.status_code == status
+        assert "&lt;b&gt;Twice a day." in reply.text and "<form" not in reply.text
+    foreign = await viewer.post(path, data=form, headers={"sec-fetch-site": "cross-site"})
+    assert foreign.status_code == 403 and "Twice" not in foreign.text
+
+
 async def test_a_cached_fallback_does_not_name_another_owners_run(local):
     calls = []
 

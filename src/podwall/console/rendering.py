@@ -31,6 +31,8 @@ from podwall.work.runs.requests import author_of
 NAME_COOKIE = "podwall_name"
 MAX_COUNTED = 1000
 
+_NOT_TYPED = ("action", "about", "seen", "by")  # fields that a page fills in itself
+
 _TONES = {
     "good": "completed done sealed landed closed consumed accepted chose counted on",
     "bad": "failed stuck undo_failed in_doubt open dead rejected page crashed",
@@ -84,7 +86,11 @@ async def refusal(
     # What may pass, such as an outage, must not cost the person what they typed. Another origin's
     # form gets 403, so it is never offered again from here.
     unsent = await refused_form(request) if status in (401, 503) else {}
-    values = {"status": status, "message": message, "unsent": unsent}
+    values = {"status": status, "message": message, "unsent": unsent, "typed": {}}
+    # Sending this again would not help, so it is only shown. Another origin's form has no user.
+    if status in (403, 404) and request.scope.get("podwall.user"):
+        posted = (await refused_form(request)).items()
+        values["typed"] = {name: text for name, text in posted if text and name not in _NOT_TYPED}
     values["again"] = root_of(request) + _own_address(request)
     response = _html(request, "refusal", status, values)
     response.headers.update(headers or {})
