@@ -299,6 +299,8 @@ class Runtime:
             raise InputError(f"status= takes one of {', '.join(Status)}, not {status!r:.40}.")
         if limit is not None and not (isinstance(limit, int) and 0 <= limit < 2**63):
             raise InputError(f"limit= takes a whole number or None, not {limit!r:.40}.")
+        if not isinstance(pipeline, Pipeline | str | None):
+            raise InputError(f"pipeline= takes a pipeline or its name, not {pipeline!r:.40}.")
         search = partial(
             runs.search,
             labels=checked_labels(labels),
@@ -477,6 +479,8 @@ class Runtime:
                 Other writers wait meanwhile. Default: True.
             by: Who erases, for the ledger. Default: your login name.
         """
+        if record is not None and not (isinstance(record, tuple | list) and len(record) == 2):
+            raise InputError(f"record= takes (records, key), not {record!r:.60}.")
         work = partial(
             erase,
             self._worker.ledger.database,

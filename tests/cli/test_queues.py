@@ -71,6 +71,14 @@ def test_a_batch_enters_its_sequences_in_order_and_is_found_by_label(app):
     assert json.loads(app("show", "b-3", "--json").out)["status"] == "waiting"
 
 
+def test_a_batch_that_fills_its_queue_says_how_to_finish(app):
+    (app.folder / "app.py").write_text(APP.replace("concurrency=2", "concurrency=2, max_depth=1"))
+    (app.folder / "rows.csv").write_text("customer\nann\nann\nann\n")
+    refused = app("run", "app.py:chat", "rows.csv", "--id", "b", code=2).err
+    assert "The queue 'support' is full" in refused
+    assert "repeat the command with --id b and a --concurrency" in refused
+
+
 def test_a_schedule_is_listed_paused_and_run_by_hand(app):
     assert "does not fire 'yearly'" in app("worker", "app.py:chat", "--until-idle").err
     assert "podwall worker APP" in app("schedules").out

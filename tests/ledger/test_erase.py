@@ -13,7 +13,16 @@ from contextlib import closing
 import pytest
 from pydantic import BaseModel
 
-from podwall import Choreography, ConflictError, NotFoundError, Ref, Runtime, pipeline, stage
+from podwall import (
+    Choreography,
+    ConflictError,
+    InputError,
+    NotFoundError,
+    Ref,
+    Runtime,
+    pipeline,
+    stage,
+)
 from podwall.investigate import views
 from podwall.ledger import history, records, runs
 from podwall.ledger.bus import messages
@@ -287,3 +296,12 @@ async def test_an_unrelated_run_that_had_a_deliverys_id_stays(site, ledger_locat
         assert (await runtime.get("e:c.audit")).output == 7
         assert (await runtime.erase(run="e:c.audit")).runs == 1
     assert problems(ledger_location) == []
+
+
+async def test_an_argument_of_the_wrong_shape_is_named():
+    async with Runtime(":memory:", engine="local") as runtime:
+        for record in ("ab", ("profiles",), ()):
+            with pytest.raises(InputError, match=r"record= takes \(records, key\)"):
+                await runtime.erase(record=record)
+        with pytest.raises(InputError, match="pipeline= takes a pipeline or its name"):
+            await runtime.runs(pipeline=["chat"])

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from podwall.base.errors import InputError, LedgerError
+from podwall.base.errors import InputError, LedgerError, QueueFullError
 from podwall.cli import output, progress, reports
 from podwall.cli.app import load
 from podwall.cli.batch import Batch, BatchRow, read_batch, refuse
@@ -78,6 +78,11 @@ async def run(
                 await stop.interrupts(runner.run_rows(runtime, concurrency))
             except LedgerError as error:
                 raise LedgerError(f"{error}\nNothing that was sealed is lost. {again}") from None
+            except QueueFullError as error:
+                if not batch.numbered:
+                    raise
+                lower = "and a --concurrency that the queue has room for"
+                raise QueueFullError(f"{error}\nSome rows may have run. {again} {lower}.") from None
     if runner.counts.total() < len(batch.rows):
         reached = f" after {runner.counts.total():,} of {len(batch.rows):,}" * batch.numbered
         output.warn(f"Stopped{reached}. {again}")
