@@ -4,7 +4,7 @@ from datetime import datetime
 from enum import Enum
 
 import pytest
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from podwall import DefinitionError, InputError, Queue, Ref, Schedule, pipeline
 from podwall.core.labels import labels_of, parse
@@ -24,6 +24,7 @@ class Message(BaseModel):
     tier: Tier = Tier.GOLD
     urgent: bool = False
     sender: Sender = Sender(number=7)
+    hidden: Sender = Field(Sender(number=1), exclude=True)
     tags: list[str] = []
 
 
@@ -58,6 +59,7 @@ def test_scalar_fields_become_text_and_missing_ones_give_no_label():
     [
         ({"labels": lambda m: {"s": m.sender}}, "scalar field"),
         ({"labels": lambda m: {"s": m.tags}}, "scalar field"),
+        ({"labels": lambda m: {"s": m.hidden.number}}, "exclude=True"),
         ({"labels": lambda m: {"s": "fixed"}}, "must be a field of the input"),
         ({"labels": lambda m: {"s": m.nobody}}, "labels= finds no stored field 'nobody'"),
         ({"labels": lambda m: {"s": f"c{m.customer}"}}, "is used as text"),

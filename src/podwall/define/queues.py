@@ -94,6 +94,11 @@ def _paths(who: str, labels: Labels, inputs: tuple[Input, ...]) -> dict[str, Pat
             raise DefinitionError(
                 f"{who}: the label '{name}' must be a field of the input, {example}."
             )
+        if field._is_excluded:
+            raise DefinitionError(
+                f"{who}: the label '{name}' is a field with exclude=True. That is not stored, so "
+                "no run would get the label."
+            )
         schema = Contract.of(field._annotation).spec.schema
         if any(one.get("type") in ("object", "array") for one in options_of(schema, schema)):
             raise DefinitionError(

@@ -113,10 +113,15 @@ class Recorder:
     """Stands in for a value in the lambda of `user`, and notes the path taken through it."""
 
     def __init__(
-        self, annotation: Any, user: str, path: Path = (), may_be_missing: bool = False
+        self,
+        annotation: Any,
+        user: str,
+        path: Path = (),
+        may_be_missing: bool = False,
+        is_excluded: bool = False,
     ) -> None:
         self._annotation, self._user = annotation, user
-        self._path, self._may_be_missing = path, may_be_missing
+        self._path, self._may_be_missing, self._is_excluded = path, may_be_missing, is_excluded
 
     def __repr__(self) -> str:
         return f"the argument of {self._user}'s function"
@@ -133,9 +138,11 @@ class Recorder:
         may_be_missing = self._may_be_missing or not all(
             _always_has(option, key) for option in options
         )
-        return Recorder(
-            union([kind for kind, _ in found]), self._user, self._path + found[0][1], may_be_missing
+        is_excluded = self._is_excluded or any(
+            field.exclude for option in options if (field := _model_field(option, key))
         )
+        kind, path = union([kind for kind, _ in found]), self._path + found[0][1]
+        return Recorder(kind, self._user, path, may_be_missing, is_excluded)
 
     def __call__(self, *_: object, **__: object) -> NoReturn:
         raise _misuse(repr(self), "a function", _COMPUTATION)
@@ -167,11 +174,15 @@ def _part_of(annotation: Any, key: Any, user: str = "pick") -> tuple[Any, Path]:
     )
 
 
+def _model_field(annotation: Any, key: Any) -> Any:
+    return getattr(get_origin(annotation) or annotation, "model_fields", {}).get(key)
+
+
 def _always_has(annotation: Any, key: Any) -> bool:
     origin, arguments = get_origin(annotation) or annotation, get_args(annotation)
     if is_typeddict(origin):  # which keys it requires is not known under postponed annotations
         return False
-    if field := getattr(origin, "model_fields", {}).get(key):
+    if field := _model_field(annotation, key):
         return not (field.exclude or getattr(field, "exclude_if", None))
     return bool(fields_of(annotation) or (origin is tuple and arguments and ... not in arguments))
 
