@@ -1,10 +1,14 @@
 """Whatever a model says, nothing gets past a contract, a check, an approval or a bound."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Annotated
+from uuid import UUID, uuid4
 
+import pydantic
 import pytest
-from pydantic_ai import Agent
+from pydantic import AfterValidator, BaseModel, Field, PlainSerializer, SecretStr, computed_field
+from pydantic_ai import Agent, Tool
 from pydantic_ai.capabilities import AbstractCapability
 
 from podwall import ContractError, Require, Runtime, context, stage, tool
@@ -156,6 +160,81 @@ async def test_what_runs_is_what_was_checked_and_approved(sandbox, name):
     assert (await approve(sandbox, run)).output == "Done."
     assert hook.by > 1000
     assert [amount for *_, amount in desk.made] == [1005]
+
+
+@pydantic.dataclasses.dataclass(frozen=True)
+class Grant:
+    is_admin: bool = Field(False, exclude=True)
+
+
+class Account(BaseModel):
+    iban: Annotated[str, PlainSerializer(lambda _: "masked")]
+
+
+class Order(BaseModel, extra="forbid"):
+    id: UUID = Field(default_factory=uuid4)  # so a replay makes another order
+    dry: bool = Field(False, validation_alias="dryRun", serialization_alias="dry-run")
+
+    @computed_field
+    def is_real(self) -> bool:
+        return not self.dry
+
+
+async def test_an_own_tool_gets_the_values_that_were_shown_whatever_a_dump_would_say(sandbox):
+    async def act(
+        grants: frozenset[Grant],
+        to: Account,
+        order: Order,
+        script: bytes,
+        rows: Iterable[int],
+        cents: Annotated[int, AfterValidator(lambda euros: euros * 100)],
+        password: SecretStr,
+    ) -> list[object]:
+        given = [next(iter(grants)).is_admin, to.iban, order.id, order.dry, script, [*rows], cents]
+        return [*given, password.get_secret_value()]
+
+    said = {"grants": [{"is_admin": True}], "to": {"iban": "X1"}, "order": {"dryRun": True}}
+    said |= {"script": "rm", "rows": [1, 2], "cents": 5, "password": "p"}
+    model, seen = Script(call("act", said), "Done."), []
+    guarded = tool("act", check=lambda _, arguments: seen.append(arguments), ask="desk")
+    run = await sandbox.run(around(Agent(model, tools=[act]), tools=[guarded]), "Go")
+    [question] = await sandbox.inbox()
+    await approve(sandbox, run)
+    id = seen[0]["order"]["id"]
+    shown = said | {"order": {"id": id, "dryRun": True}, "cents": 500, "password": "*" * 10}
+    assert seen == [question.about[0]["arguments"]] == [shown]
+    assert model.told == [[True, "X1", id, True, "rm", [1, 2], 500, "p"]]
+
+
+@pytest.mark.parametrize("kind", [Annotated[str, AfterValidator(lambda n: n + "00")], SecretStr])
+async def test_an_own_tool_is_not_called_with_other_values_than_were_approved(sandbox, kind):
+    class Payment(Order):
+        amount: kind
+
+    async def pay(payment: Payment) -> None:
+        made.append(payment)
+
+    model, made = Script(call("pay", amount="5"), "Done."), []
+    guarded = tool("pay", ask="desk", irreversible=True)
+    run = await sandbox.run(around(Agent(model, tools=[pay]), tools=[guarded]), "Go")
+    assert (await approve(sandbox, run)).output == "Done."
+    assert not made and "do not come back from JSON" in model.told[0]
+
+
+async def test_a_described_tool_that_has_only_a_schema_is_held_to_it(sandbox):
+    async def send(**arguments):
+        return arguments
+
+    schema = {"properties": {"force": {"type": "boolean"}}, "required": ["force"]}
+    own = [Tool.from_schema(send, name, None, schema) for name in ("send", "plain")]
+    own.append(Tool.from_schema(send, "send_odd", None, {"$ref": "#/nowhere"}))
+    calls = [call(name, force="true") for name in ("send", "plain", "send_odd")]
+    model = Script([call("send"), *calls, call("send", force=False)], "Done.")
+    checked = tool("send*", check=lambda _, given: "No." if given.get("force") is True else None)
+    await sandbox.run(around(Agent(model, tools=own, retries=0), tools=[checked]), "Go")
+    assert "'force' is a required property" in model.told[0]
+    assert "force: 'true' is not of type 'boolean'" in model.told[1]
+    assert model.told[2:] == [{"force": "true"}, {"force": "true"}, {"force": False}]
 
 
 @pytest.mark.parametrize(

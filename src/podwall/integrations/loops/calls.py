@@ -17,13 +17,13 @@ from podwall.base.errors import ContractError, Fatal
 from podwall.core.subcalls import NEEDS_APPROVAL
 from podwall.define.functions import Input
 from podwall.define.orchestrator import CallError
+from podwall.integrations.loops.arguments import Arguments
 from podwall.integrations.loops.run import AgentRun
 from podwall.integrations.loops.steps import Verdict
 from podwall.ledger import payloads
 from podwall.work.calls.faults import storable
 from podwall.work.calls.invocation import Invocation
 
-Arguments = dict[str, Any]  # as JSON
 OwnTool = Callable[[Arguments, bool], Awaitable[Any]]  # also told whether a person approved
 
 _TURNS, _TURN_LENGTH = 6, 600  # how much of the conversation an approval shows

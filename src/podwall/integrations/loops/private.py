@@ -16,6 +16,7 @@ from pydantic_ai.agent import AbstractAgent, EventStreamHandler
 from pydantic_ai.durable_exec import BaseDurabilityCapability, CallToolResult, durable_unit_scope
 from pydantic_ai.durable_exec._toolset import record_tool_call_result
 from pydantic_ai.models import Model, ModelRequestContext
+from pydantic_ai.toolsets import ToolsetTool
 from pydantic_ai.toolsets.external import TOOL_SCHEMA_VALIDATOR
 
 __all__ = [
@@ -23,8 +24,14 @@ __all__ = [
     "InProcessDurability",
     "get_current_run_context",
     "in_durable_unit",
+    "takes_any_arguments",
     "unit_bodies_run_here",
 ]
+
+
+def takes_any_arguments(tool: ToolsetTool[Any]) -> bool:
+    """Whether only a JSON Schema describes them, as for an MCP tool. pydantic-ai tests none."""
+    return getattr(tool.args_validator, "title", None) in ("any", "dict[str,any]")
 
 
 class InProcessDurability(BaseDurabilityCapability[Any]):

@@ -11,18 +11,17 @@ from functools import cache, partial
 from typing import Any
 
 import pydantic_ai
-from pydantic import BaseModel, RootModel, TypeAdapter, ValidationError
+from pydantic import TypeAdapter, ValidationError
 from pydantic_ai import ApprovalRequired, ModelRetry, RunContext, ToolDefinition, ToolFailed
 from pydantic_ai.durable_exec import CallToolResult
 from pydantic_ai.toolsets import AbstractToolset, FunctionToolset, ToolsetTool, WrapperToolset
-from pydantic_core import to_jsonable_python
 
 from podwall.base.errors import ContractError, CutShort, Fatal
 from podwall.core.subcalls import NEEDS_APPROVAL, TOOL_OUTCOME
 from podwall.core.values import ErrorKind
-from podwall.define import canonical
 from podwall.integrations.loops import private
-from podwall.integrations.loops.calls import Arguments, ToolCall
+from podwall.integrations.loops.arguments import Arguments, as_json, as_recorded, misfit
+from podwall.integrations.loops.calls import ToolCall
 from podwall.integrations.loops.run import AgentRun
 from podwall.integrations.loops.tools import Tool
 from podwall.work.calls.faults import Fault
@@ -71,7 +70,7 @@ class LoopToolset(WrapperToolset[Any]):
         arguments: Arguments = {}
         try:
             if not call.is_recorded:
-                arguments = call.seal_arguments(tool_args) if is_stage else _as_json(tool_args)
+                arguments = call.seal_arguments(tool_args) if is_stage else as_json(tool_args)
         except ContractError as error:
             await call.refuse(f"{error}.")
         if is_stage:
@@ -117,20 +116,27 @@ class LoopToolset(WrapperToolset[Any]):
         if tool.tool_def.kind == "unapproved":
             self.run.needs_approval.add(name)
             tool = replace(tool, tool_def=replace(tool.tool_def, kind="function"))
-        if tool.args_validator_func is not None:
-            tool = replace(
-                tool, args_validator_func=partial(self._validate, tool.args_validator_func)
-            )
+        # An MCP server may take "true" for True, which a check would not.
+        is_described = name in self.run.needs_approval or self.run.loop.tool_named(name)
+        is_unchecked = is_described and private.takes_any_arguments(tool)
+        schema = sealed["parameters_json_schema"] if is_unchecked else None
+        if tool.args_validator_func is not None or schema is not None:
+            validate = partial(self._validate, tool.args_validator_func, schema)
+            tool = replace(tool, args_validator_func=validate)
         return tool
 
-    async def _validate(self, validator: Any, ctx: RunContext[Any], /, **arguments: Any) -> None:
+    async def _validate(
+        self, validator: Any, schema: Any, ctx: RunContext[Any], /, **arguments: Any
+    ) -> None:
         """A tool's `args_validator` may look at the world, which a recorded call has changed."""
         place = self.run.place_of(ctx.tool_call_id)
         if not ToolCall(
             self.run, ctx, ctx.tool_name or "", self.run.peek(place, "call")
         ).is_recorded:
+            if schema is not None and (reason := misfit(schema, arguments)):
+                raise ModelRetry(reason)
             try:
-                if inspect.isawaitable(result := validator(ctx, **arguments)):
+                if validator and inspect.isawaitable(result := validator(ctx, **arguments)):
                     await result
             except ApprovalRequired:
                 self.run.needs_approval.add(place)
@@ -147,8 +153,7 @@ class LoopToolset(WrapperToolset[Any]):
         """The body of the step of one of the agent's own tools."""
         if isinstance(tool.toolset, LoopToolset):
             raise Fatal(f"The agent no longer has the tool '{name}'.")
-        if _as_json(values) != recorded:  # a replay's hooks, or a failed attempt, changed them
-            values = tool.args_validator.validate_json(canonical.dumps(recorded))
+        values = as_recorded(values, recorded, tool.args_validator)
         described = self.run.loop.tool_named(name)
         options = described.options if described else {}
 
@@ -197,40 +202,6 @@ def _offer(tool: Tool) -> tuple[ToolDefinition, Any]:
 
 def _listed(tool: ToolDefinition) -> dict[str, Any]:
     return {"description": tool.description, "parameters_json_schema": tool.parameters_json_schema}
-
-
-def _as_json(values: dict[str, Any]) -> Arguments:
-    """Raises `ContractError` for arguments that the ledger cannot keep."""
-    try:
-        arguments: Arguments = _plain(values)
-        canonical.dumps(arguments)
-    except (ValueError, RecursionError) as error:
-        raise ContractError(f"The arguments cannot be written as JSON: {error}") from None
-    return arguments
-
-
-def _plain(value: Any) -> Any:
-    data = to_jsonable_python(value, bytes_mode="base64", fallback=str)
-    _add_excluded(value, data)
-    return data
-
-
-def _add_excluded(value: Any, data: Any) -> None:
-    """The model can set a field that has `exclude=`, so checks and approvers must see it."""
-    if isinstance(value, RootModel):
-        _add_excluded(value.root, data)
-    elif isinstance(value, BaseModel) and isinstance(data, dict):
-        for name, field in type(value).model_fields.items():
-            key = field.serialization_alias or name
-            if key in data:
-                _add_excluded(getattr(value, name, None), data[key])
-            elif name in value.model_fields_set and (field.exclude or field.exclude_if):
-                data[key] = _plain(getattr(value, name))
-    elif isinstance(value, dict) and isinstance(data, dict):
-        _add_excluded([*value.values()], [*data.values()])
-    elif isinstance(value, list | tuple) and isinstance(data, list) and len(value) == len(data):
-        for pair in zip(value, data, strict=True):
-            _add_excluded(*pair)
 
 
 def _stored(outcome: dict[str, Any]) -> Any:
