@@ -136,7 +136,7 @@ def test_the_app_for_production_asks_remembers_and_is_scheduled(tmp_path):
     shell = Shell(tmp_path)
     shell.write("app.py", SCRIPTS["production.md"])
     # The offline model calls a tool only if its conversation has no reply yet, so m2 asks nobody.
-    assert exit_codes_of("production.md", shell, "supervisors") == [3, 0, 0, 0, 0, 0, 0]
+    assert exit_codes_of("production.md", shell, "supervisors") == [3, 0, 0, 0, 0, 0, 0, 0]
     [schedule] = shell("schedules", "--json").json
     assert (schedule["name"], schedule["tz"]) == ("report", "Europe/Berlin")
 
