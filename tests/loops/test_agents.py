@@ -11,6 +11,7 @@ from pydantic_ai import (
     Agent,
     ApprovalRequired,
     BinaryContent,
+    CustomEvent,
     DeferredToolRequests,
     ModelRetry,
     RunContext,
@@ -43,6 +44,8 @@ from podwall import (
     stage,
     tool,
 )
+from podwall.investigate import views
+from podwall.ledger import history
 from tests.conformance.site import until
 from tests.loops.scripted import Script, approve, around, as_given, call
 from tests.pods.triage import CASE, Verdict, member, pod_of
@@ -193,6 +196,23 @@ async def test_a_check_sees_a_field_that_the_model_set_and_a_dump_would_exclude(
     checked = tool("grant", check=lambda _, given: seen.append(given))
     await sandbox.run(around(Agent(model, tools=[grant]), tools=[checked]), "Go")
     assert (seen, model.told) == ([arguments], [[False, True]])
+
+
+async def test_an_event_keeps_its_fields_if_its_class_is_defined_after_a_first_call(sandbox):
+    async def plain() -> None:
+        pass
+
+    async def emitting(ctx: RunContext) -> None:
+        @dataclass(kw_only=True)
+        class Late(CustomEvent, name="defined_late"):
+            text: str
+
+        await ctx.emit(Late(text="its own field"))
+
+    model = Script(call("plain"), call("emitting"), "Done.")
+    run = await sandbox.run(around(Agent(model, tools=[plain, emitting])), "Go")
+    detail = await sandbox._read(lambda tx: views.detail(tx, history.load(tx, run.id)))
+    assert "its own field" in str(detail["versions"])
 
 
 async def test_a_tool_that_the_agent_has_lost_since_is_replayed_from_the_record(tmp_path):

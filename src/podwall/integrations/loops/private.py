@@ -7,10 +7,13 @@ runs in the process that has its agent.
 
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager
+from functools import lru_cache
 from typing import Any
 
+from pydantic import TypeAdapter
 from pydantic_ai import RunContext
 from pydantic_ai._enqueue import unit_bodies_run_here
+from pydantic_ai._event_registry import event_registry_version
 from pydantic_ai._run_context import get_current_run_context, in_durable_unit
 from pydantic_ai.agent import AbstractAgent, EventStreamHandler
 from pydantic_ai.durable_exec import BaseDurabilityCapability, CallToolResult, durable_unit_scope
@@ -24,9 +27,23 @@ __all__ = [
     "InProcessDurability",
     "get_current_run_context",
     "in_durable_unit",
+    "outcome_adapter",
     "takes_any_arguments",
     "unit_bodies_run_here",
 ]
+
+
+def outcome_adapter() -> TypeAdapter[CallToolResult]:
+    """For a tool's result with the events that it emitted.
+
+    An adapter drops the fields of an event whose class was defined later, so it is built anew then.
+    """
+    return _outcome_adapter(event_registry_version())
+
+
+@lru_cache(maxsize=1)
+def _outcome_adapter(_version: int) -> TypeAdapter[CallToolResult]:
+    return TypeAdapter(CallToolResult)
 
 
 def takes_any_arguments(tool: ToolsetTool[Any]) -> bool:

@@ -11,9 +11,8 @@ from functools import cache, partial
 from typing import Any
 
 import pydantic_ai
-from pydantic import TypeAdapter, ValidationError
+from pydantic import ValidationError
 from pydantic_ai import ApprovalRequired, ModelRetry, RunContext, ToolDefinition, ToolFailed
-from pydantic_ai.durable_exec import CallToolResult
 from pydantic_ai.toolsets import AbstractToolset, FunctionToolset, ToolsetTool, WrapperToolset
 
 from podwall.base.errors import ContractError, CutShort, Fatal
@@ -27,7 +26,6 @@ from podwall.integrations.loops.tools import Tool
 from podwall.work.calls.faults import Fault
 
 CALLS_PER_REPLY = 100
-_OUTCOME: TypeAdapter[CallToolResult] = TypeAdapter(CallToolResult)
 
 Tools = dict[str, ToolsetTool[Any]]
 
@@ -79,7 +77,7 @@ class LoopToolset(WrapperToolset[Any]):
         with private.unit_bodies_run_here() as ran:
             result = await call.make(arguments, own, needs_approval=asks)
         return await self.durability.tool_result(
-            _OUTCOME.validate_python(_outcome(result)), ctx, ran
+            private.outcome_adapter().validate_python(_outcome(result)), ctx, ran
         )
 
     async def _check_names(self, own: Tools) -> None:
@@ -172,7 +170,7 @@ class LoopToolset(WrapperToolset[Any]):
         ctx = replace(ctx, tool_call_approved=True) if is_approved else ctx
         outcome = await self.durability.run_tool(ctx, call)
         # With aliases, as the agent alone would show the result to its model.
-        return _stored(_OUTCOME.dump_python(outcome, mode="json", by_alias=True))
+        return _stored(private.outcome_adapter().dump_python(outcome, mode="json", by_alias=True))
 
 
 @cache
