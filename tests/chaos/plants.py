@@ -14,6 +14,7 @@ from podwall.core.commands import Task
 from podwall.define.context import Context
 from podwall.integrations.loops.calls import ToolCall
 from podwall.ledger.erasure import erase
+from podwall.ledger.erasure.scope import Scope
 from podwall.ledger.queues import gate, lanes
 from podwall.work import tasks
 from podwall.work.calls.attempt import Ending
@@ -116,4 +117,4 @@ def admit_past_the_bound():
 
 def erase_nothing():
     roles.ERASING = 0.5
-    erase._erase_runs = lambda *_: (0, 0)
+    erase._erase_runs = lambda tx, *_: (Scope(tx, [], {}), 0)

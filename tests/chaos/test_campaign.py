@@ -14,7 +14,9 @@ pytestmark = [pytest.mark.servers, pytest.mark.timeout(600)]
 def counts_after(*options, code):
     command = [sys.executable, "-m", "tests.chaos", *options]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-    assert done.returncode == code, done.stdout + done.stderr
+    assert (done.returncode, "ledger problems" in done.stdout) == (code, True), (
+        done.stdout + done.stderr
+    )
     found = re.findall(r"(?:^  |, )([a-z_ ]+):? (\d+)", done.stdout, re.MULTILINE)
     return {name: int(n) for name, n in found}
 
