@@ -124,7 +124,7 @@ class LoopReplay:
             with self._source.read() as tx:
                 arguments_of(self._code, self._past.step, partial(payloads.raw, tx))
         except Fault as fault:
-            return Failure(self._past.step.node.stage, fault.kind, fault.message)
+            return fault.failure_of(self._past.step.node.stage)
         return None
 
     # The record.

@@ -40,14 +40,10 @@ def replay_orchestrator(tx: Tx, code: Code, run_id: str, step: Step, last: Attem
     except DivergedError as error:
         failure = Failure(stage, ErrorKind.INCOMPATIBLE, f"Today's code {error}.")
     except ContractError as error:
-        failure = _failure_of(stage, handoff.invalid(stage, contract, error))
+        failure = handoff.invalid(stage, contract, error).failure_of(stage)
     except Fault as fault:
-        failure = _failure_of(stage, fault)
+        failure = fault.failure_of(stage)
     else:
         cause = uncaught(replay, raised)
-        failure = cause.failure if cause else _failure_of(stage, fault_of(raised))
+        failure = cause.failure if cause else fault_of(raised).failure_of(stage)
     return {"error": codec.plain(failure)}
-
-
-def _failure_of(stage: str, fault: Fault) -> Failure:
-    return Failure(stage, fault.kind, fault.message)

@@ -44,7 +44,7 @@ async def perform(attempt: Attempt) -> Ending:
         who = "The compensation of stage" if call.task is Task.COMPENSATE else "Stage"
         fault.log(f"{who} '{call.node.stage}'", attempt.run_id, call.node.stage, call.attempt)
         kind = events.CompensationFailed if call.task is Task.COMPENSATE else events.AttemptFailed
-        failure = Failure(call.node.stage, fault.kind, fault.message)
+        failure = fault.failure_of(call.node.stage)
         return Ending(
             kind(
                 call.step,

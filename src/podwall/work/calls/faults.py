@@ -16,7 +16,7 @@ from podwall.base.errors import (
     RetryAfter,
 )
 from podwall.core.events import Trouble
-from podwall.core.values import ErrorKind
+from podwall.core.values import ErrorKind, Failure
 from podwall.define.usercode import is_from_signal, shown
 from podwall.work.calls.subtasks import SubtaskExit
 
@@ -49,6 +49,9 @@ class Fault(Exception):
         self.fatal, self.retry_after, self.trouble = fatal, retry_after, trouble
         self.trace = trace and storable(_masked(trace), _TRACEBACK_LENGTH)
         self.expected = expected  # raised on purpose, so its traceback shows no bug
+
+    def failure_of(self, stage: str) -> Failure:
+        return Failure(stage, self.kind, self.message)
 
     def log(self, who: str, run_id: str, stage: str, attempt: int) -> None:
         """Log the masked traceback as text, since `exc_info` would show secrets."""
