@@ -76,7 +76,11 @@ class Cost(NamedTuple):
         return Cost(tokens, 0, tokens) if dollars is None else Cost(tokens, money.amount(dollars))
 
     def plus(self, other: "Cost", times: int = 1) -> "Cost":
-        return Cost(*(mine + times * its for mine, its in zip(self, other, strict=True)))
+        return Cost(
+            self.tokens + times * other.tokens,
+            self.picodollars + times * other.picodollars,
+            self.unpriced + times * other.unpriced,
+        )
 
     @property
     def dollars(self) -> str | None:
@@ -154,6 +158,8 @@ class Spending:
     def around(self, graph: Graph, step: str) -> list[Account]:
         """The accounts that a step draws on, the innermost first."""
         node = graph.node_of(step)
+        if self.accounts and not (node.pod or node.caps):
+            return [self.accounts[""]]
         caps: dict[str, Account] = {}
         if node.pod is not None:
             caps[step] = Account(f"pod '{node.stage}'", node.pod.tokens, node.pod.dollars)

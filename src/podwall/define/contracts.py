@@ -192,6 +192,8 @@ class Contract:
             raise contract_error(error) from None
 
     def _seal(self, value: object, *, coerce: bool, require: bool) -> Payload:
+        if type(value) is str and self.annotation in (str, Any):  # text comes back as it was
+            return Payload.of(self._write(value))
         value = self.check(value, coerce=coerce)
         raw = self._write(value)
         try:

@@ -39,8 +39,8 @@ def change(
     tx: Tx, name: str, rule: Callable[[Circuit], Circuit], actor: str, run_id: str | None = None
 ) -> tuple[Circuit, Circuit]:
     """Apply one of the core's rules under the breaker's lock. Gives the old and new circuit."""
-    row = tx.one(_GET, name=name)
-    if row and rule(old := _circuit_of(row)) == old:
+    rows = tx.cached_for_epoch(_GET, name=name)
+    if rows and rule(old := _circuit_of(rows[0])) == old:
         return old, old  # as for most calls, which thus do not wait for each other
     tx.lock(f"breaker:{name}")
     row = tx.one(_GET, name=name)
@@ -49,6 +49,7 @@ def change(
     named = {"name": name, "position": new.position.value, "generation": new.generation}
     if new != old or row is None:
         tx.run(_PUT, **named, failures=new.failures, until=new.until)
+        tx.invalidate(_GET)
     if new.generation != old.generation:
         tx.run(_ADD_CHANGE, **named, at=tx.now, actor=actor, run=run_id)
     return old, new
@@ -67,8 +68,8 @@ def reset(tx: Tx, name: str, actor: str, seen: int | None = None) -> BreakerChan
 
 
 def circuit(tx: Tx, name: str) -> Circuit:
-    row = tx.one(_GET, name=name)
-    return _circuit_of(row) if row else Circuit()
+    rows = tx.cached_for_epoch(_GET, name=name)
+    return _circuit_of(rows[0]) if rows else Circuit()
 
 
 def circuits(tx: Tx) -> dict[str, Circuit]:

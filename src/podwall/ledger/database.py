@@ -6,7 +6,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from sqlalchemy import URL, Connection, Engine, PoolProxiedConnection, create_en
 from podwall.base.errors import LedgerError, NotFoundError
 from podwall.ledger import files, liveness, migrations, postgres
 from podwall.ledger.location import DEFAULT_LOCATION, MEMORY, Location, parse, without_password
-from podwall.ledger.sql import Tx
+from podwall.ledger.sql import Epoch, Tx
 
 # A long read keeps SQLite from reusing its write-ahead log, which then grows. The writes that
 # follow cut it back to this size, which is twice what it reaches between checkpoints.
@@ -35,7 +35,7 @@ class KeptConnection:
 
     connection: PoolProxiedConnection | None = None
     data_version: int | None = None
-    epoch: object | None = None
+    epoch: Epoch = field(default_factory=Epoch)
 
     def release(self) -> None:
         if self.connection is not None:
@@ -160,7 +160,7 @@ class Database:
             if kept:
                 [(data_version,)] = cursor.execute("PRAGMA data_version").fetchall()
                 if data_version != kept.data_version:
-                    kept.data_version, kept.epoch = data_version, object()
+                    kept.data_version, kept.epoch = data_version, Epoch()
                 tx.epoch = kept.epoch
             yield tx
             tx.flush()

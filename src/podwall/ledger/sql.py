@@ -157,9 +157,9 @@ class Append:
 
     def take(self, dialect: str, waiting: list[Any]) -> tuple[str, list[Any]]:
         """A statement for the first of the waiting values, and those, which it removes."""
-        rows = min(len(waiting) // self._width, _ROWS_AT_ONCE[0])
-        if dialect == "sqlite":
-            rows = next(size for size in _ROWS_AT_ONCE if size <= rows)
+        rows = min(len(waiting) // self._width, _MOST_ROWS)
+        if dialect == "sqlite" and rows > _FEW_ROWS:
+            rows = 1 << (rows.bit_length() - 1)
         taken = waiting[: rows * self._width]
         del waiting[: len(taken)]
         return self._statement(dialect, rows), taken
@@ -170,7 +170,8 @@ class Append:
         return f"INSERT INTO {self.table} ({self._columns}) VALUES {values}{self._ending}"
 
 
-_ROWS_AT_ONCE = (64, 16, 4, 2, 1)  # few sizes, so that SQLite's driver keeps each one prepared
+_MOST_ROWS = 64  # in one insert
+_FEW_ROWS = 4  # above this, only powers of two, so that SQLite's driver keeps each size prepared
 _LOCK = Query(
     text(
         "SELECT pg_advisory_xact_lock(hashtextextended(name, 0)) "
@@ -178,6 +179,16 @@ _LOCK = Query(
     ),
     tables=(),
 )
+
+
+_Cache = dict[Query, dict[Row, Sequence[Row]]]  # by query, and then by its values
+
+
+class Epoch:
+    """Two transactions have the same one only if nobody else wrote between them."""
+
+    def __init__(self) -> None:
+        self.cached: _Cache = {}
 
 
 class Tx:
@@ -196,10 +207,9 @@ class Tx:
         self.changed_runs: dict[str, Any] = {}
         self._cursor, self._dialect, self._clock = cursor, dialect, clock
         self.locked: set[str] = set()  # the names of its locks, of which SQLite needs none
-        self._cached: dict[Query, dict[Row, Sequence[Row]]] = {}
+        self._cached: _Cache = {}
         self._waiting: defaultdict[Append, list[Any]] = defaultdict(list)  # rows, flattened
-        # The same object in two transactions only if nobody else wrote between them.
-        self.epoch = object()
+        self.epoch = Epoch()
 
     def add(self, append: Append, /, **row: Any) -> None:
         """Insert a row by the commit, or before the next query that uses its table."""
@@ -210,12 +220,15 @@ class Tx:
         if not self._waiting:
             return
         due = [append for append in self._waiting if tables is None or append.table in tables]
-        rows = {append: self._waiting.pop(append) for append in due}
-        if self.dialect != "sqlite":
-            rows = {append: append.in_lock_order(values) for append, values in rows.items()}
+        if self.dialect == "sqlite":
+            for append in due:
+                left = self._waiting.pop(append)
+                while left:
+                    self._cursor.execute(*append.take(self.dialect, left))
+            return
+        rows = {append: append.in_lock_order(self._waiting.pop(append)) for append in due}
         while inserts := [append.take(self.dialect, left) for append, left in rows.items() if left]:
-            for sql, values in inserts if self.dialect == "sqlite" else [_together(inserts)]:
-                self._cursor.execute(sql, values)
+            self._cursor.execute(*_together(inserts))
 
     def run(self, query: Query, /, **values: Any) -> int:
         """Execute, and give the number of rows changed."""
@@ -232,13 +245,21 @@ class Tx:
 
     def cached(self, query: Query, /, **values: Any) -> Sequence[Row]:
         """Like `all`, but cached until `invalidate`. Only on SQLite, which has one writer."""
-        known, key = self._cached.setdefault(query, {}), (*values.values(),)
+        return self._through(self._cached, query, values)
+
+    def cached_for_epoch(self, query: Query, /, **values: Any) -> Sequence[Row]:
+        """Like `cached`, but also for later transactions. It is for small tables."""
+        return self._through(self.epoch.cached, query, values)
+
+    def _through(self, cache: _Cache, query: Query, values: dict[str, Any]) -> Sequence[Row]:
+        known, key = cache.setdefault(query, {}), (*values.values(),)
         if key not in known or self.dialect != "sqlite":
             known[key] = self.all(query, **values)
         return known[key]
 
     def invalidate(self, query: Query) -> None:
         self._cached.pop(query, None)
+        self.epoch.cached.pop(query, None)
 
     def stream(self, query: Query, /, **values: Any) -> Iterator[Row]:
         """For more rows than fit in memory. No other query may run until they have been read."""

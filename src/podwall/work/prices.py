@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from decimal import Decimal
 from fractions import Fraction
+from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -118,13 +119,20 @@ class Prices:
         for key in (f"{model.provider}:{model.name}", model.name):
             if key in self._given:
                 return self._given[key]
-        # The address says more than the client does: many providers speak OpenAI's protocol.
-        places = [(None, model.url)] if model.url else []
-        for provider, url in [*places, (model.provider, None)]:
-            with suppress(LookupError):
-                seller, listed = _listed().find_provider_model(model.name, None, provider, url)
-                return _ListedPrice(seller, listed, datetime.fromtimestamp(at, UTC), model.variant)
-        return None
+        found = _find(model.name, model.provider, model.url)
+        return found and _ListedPrice(*found, datetime.fromtimestamp(at, UTC), model.variant)
+
+
+@lru_cache(maxsize=1024)
+def _find(name: str, client: str | None, address: str | None) -> tuple[Any, Any] | None:
+    """A model's seller and its entry. genai-prices searches anew each time that it finds none."""
+    # The address says more than the client does: many providers speak OpenAI's protocol.
+    places = [(None, address)] if address else []
+    for provider, url in [*places, (client, None)]:
+        with suppress(LookupError):
+            seller, listed = _listed().find_provider_model(name, None, provider, url)
+            return seller, listed
+    return None
 
 
 def _listed() -> Any:

@@ -15,6 +15,8 @@ from podwall.work.calls.faults import Fault, breach
 
 
 async def raw_inputs(attempt: Attempt, values: Sequence[Value]) -> list[bytes]:
+    if not values:
+        return []
     is_in_a_loop = "[" in attempt.call.step
     part = await attempt.worker.payloads.parts(values, attempt.run_id if is_in_a_loop else None)
     parts = []

@@ -68,9 +68,12 @@ class Invocation:
 
     async def wait(self, seconds: float | None = None) -> bool:
         """Whether the function is done within `seconds`. A timeout does not cancel it."""
+        began = self._loop.time()
+        if self._task is not None and not self.done:
+            await asyncio.sleep(0)  # a function that never waits ends meanwhile, and needs no timer
         if not self.done:
             self._waiter = self._loop.create_future()
-            timer = None if seconds is None else self._loop.call_later(seconds, self._wake)
+            timer = None if seconds is None else self._loop.call_at(began + seconds, self._wake)
             try:
                 await self._waiter
             finally:

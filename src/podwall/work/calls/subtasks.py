@@ -72,17 +72,19 @@ class _Guarded(Coroutine[Any, Any, Any]):
         """So that `inspect.iscoroutine(task.get_coro())` stays true."""
         return self._coroutine.__class__
 
-    def send(self, value: Any) -> Any:
+    def send(self, value: Any = None) -> Any:
         return self._step(self._coroutine.send, value)
 
+    __next__ = send
+
     def throw(self, *error: Any) -> Any:
-        return self._step(self._coroutine.throw, *error)
+        try:
+            return self._step(self._coroutine.throw, *error)
+        finally:
+            del error  # its traceback has this frame, so the two would wait for the collector
 
     def close(self) -> None:
         self._coroutine.close()
-
-    def __next__(self) -> Any:
-        return self.send(None)
 
     def __await__(self) -> Any:
         return self
@@ -97,3 +99,5 @@ class _Guarded(Coroutine[Any, Any, Any]):
             if is_from_signal(error):
                 raise
             raise SubtaskExit(error) from error
+        finally:
+            del arguments  # as in `throw`
