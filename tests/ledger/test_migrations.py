@@ -3,6 +3,7 @@
 A new table goes in ledger/schema.py and in the latest migration that has not been released.
 """
 
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -10,8 +11,9 @@ from alembic.script import ScriptDirectory
 from sqlalchemy import create_engine
 
 from podwall.base.errors import LedgerError
-from podwall.ledger import migrations, triggers
+from podwall.ledger import migrations, payloads, triggers
 from podwall.ledger.database import Database
+from podwall.ledger.removal import other_users
 from tests.ledger.direct import execute
 
 CATALOGUE = {
@@ -80,3 +82,15 @@ def test_a_ledger_from_a_newer_release_is_refused(ledger_location):
     execute(ledger_location, "UPDATE podwall_version SET version_num = '9999'")
     with pytest.raises(LedgerError, match="newer podwall"):
         Database(ledger_location)
+
+
+@pytest.mark.parametrize("ask", [payloads.unused, lambda tx, some: other_users(tx, some, (), ())])
+def test_the_events_that_name_a_payload_are_found_through_their_index(tmp_path, ask):
+    asked = []
+    with closing(Database(tmp_path / "ledger.db")) as database, database.read() as tx:
+        connection = tx._cursor.connection
+        connection.set_trace_callback(asked.append)
+        ask(tx, ["0" * 64])
+        [query] = [one for one in asked if "FROM events" in one]
+        plan = [row[-1] for row in connection.execute(f"EXPLAIN QUERY PLAN {query}")]
+    assert any("events USING INDEX events_by_payload" in line for line in plan)

@@ -14,7 +14,7 @@ from podwall.base.errors import ContractError, LedgerError
 from podwall.core.graph import Path
 from podwall.core.values import Value, digest_of
 from podwall.ledger.references import PAYLOAD_COLUMNS
-from podwall.ledger.schema import events, payloads
+from podwall.ledger.schema import names_payload, payloads
 from podwall.ledger.sql import Among, Append, Query, Tx, chunks
 
 Address = str | Value  # a whole payload's digest, or a value: part of a payload, or a constant
@@ -24,7 +24,10 @@ _GET = Query(select(payloads.c.data).where(payloads.c.digest == bindparam("diges
 _SIZE = select(payloads.c.digest, func.length(payloads.c.data))
 _SIZES = Query(_SIZE)
 _SIZES_OF = Among(_SIZE, payloads.c.digest)
-_IS_NAMED = [exists().where(by == payloads.c.digest) for by in (events.c.payload, *PAYLOAD_COLUMNS)]
+_IS_NAMED = [
+    exists().where(names_payload(payloads.c.digest)),
+    *(exists().where(by == payloads.c.digest) for by in PAYLOAD_COLUMNS),
+]
 _UNUSED = Among(select(payloads.c.digest).where(*(~one for one in _IS_NAMED)), payloads.c.digest)
 
 # PostgreSQL's advisory lock for a digest. Digests share them, since the server has room for few.

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Collection, Container, Iterable
 from typing import TypeVar
 
-from sqlalchemy import bindparam, func, select
+from sqlalchemy import Text, bindparam, func, select
 
 from podwall.ledger import costs, payloads, references, runs, schema
 from podwall.ledger.database import Database, UnavailableError
@@ -23,9 +23,13 @@ _RESTORE = Query(pruning.delete())
 _BURY = Query(tombstones.insert())
 _RUNS = Among(select(*schema.runs.c["id", "pipeline", "status"]), schema.runs.c.id)
 _NAMED = Among(select(events.c.payload).where(events.c.payload.is_not(None)), events.c.run)
+_DIGEST = bindparam("digest", type_=Text)
 _NEXT_RUN, _NEXT_EVENT = (
-    Query(select(func.min(user)).where(named == bindparam("digest"), user > bindparam("last")))
-    for user, named in (events.c["run", "payload"], published.c["id", "digest"])
+    Query(select(func.min(user)).where(names_it, user > bindparam("last")))
+    for user, names_it in (
+        (events.c.run, schema.names_payload(_DIGEST)),
+        (published.c.id, published.c.digest == _DIGEST),
+    )
 )
 
 

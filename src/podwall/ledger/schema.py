@@ -6,7 +6,19 @@ a model wrote is stored as JSON, since PostgreSQL refuses a NUL in text.
 
 from typing import Any
 
-from sqlalchemy import BigInteger, Column, Double, Index, LargeBinary, MetaData, Table, Text, text
+from sqlalchemy import (
+    BigInteger,
+    Column,
+    ColumnElement,
+    Double,
+    Index,
+    LargeBinary,
+    MetaData,
+    Table,
+    Text,
+    func,
+    text,
+)
 
 metadata = MetaData()
 
@@ -88,6 +100,7 @@ queues = Table(
     key("name"),
     *(required(name, BigInteger) for name in ("concurrency", "max_depth")),
     *(required(name, BigInteger) for name in ("active", "queued", "counter")),
+    sqlite_with_rowid=False,
     info=_ADDED,
 )
 
@@ -127,8 +140,13 @@ places = Table(
 )
 
 # `data` is a `ScheduleState`.
-schedules = Table("schedules", metadata, key("name"), required("data"), info=_ADDED)
+schedules = Table(
+    "schedules", metadata, key("name"), required("data"), sqlite_with_rowid=False, info=_ADDED
+)
 
+
+_PREFIX = 12  # as much of a digest as `events_by_payload` holds. All of it would double that index
+_NAMES_ONE = text("payload IS NOT NULL")
 events = Table(
     "events",
     metadata,
@@ -141,9 +159,24 @@ events = Table(
     Column("revision", Text),
     Column("payload", Text),  # the digest that the body names
     required("hash", LargeBinary),
-    sparse_index("events_by_payload", "payload"),
+    Index(
+        "events_by_payload",
+        text(f"substr(payload, 1, {_PREFIX})"),
+        "run",
+        sqlite_where=_NAMES_ONE,
+        postgresql_where=_NAMES_ONE,
+    ),
     sqlite_with_rowid=False,
 )
+
+
+def names_payload(digest: ColumnElement[str]) -> ColumnElement[bool]:
+    """Whether an event names a payload, in the form that `events_by_payload` serves."""
+    span = text("1"), text(str(_PREFIX))
+    by_prefix = func.substr(events.c.payload, *span) == func.substr(digest, *span)
+    # Given `=`, SQLite would put the digest in the column's place, and then miss the index.
+    return by_prefix & events.c.payload.between(digest, digest)
+
 
 versions = Table(
     "versions",
@@ -195,6 +228,7 @@ erasures = Table(
     required("at", Double),
     required("actor"),
     *(required(name, BigInteger) for name in ("runs", "records")),
+    sqlite_with_rowid=False,
     info=_ADDED,
 )
 
@@ -265,6 +299,7 @@ rate_tokens = Table(
     required("tokens", BigInteger),
     required("until", Double),
     Index("rate_tokens_by_name", "name", "until"),
+    sqlite_with_rowid=False,
     info=_ADDED,
 )
 
@@ -277,6 +312,7 @@ rate_tickets = Table(
     required("worker"),
     required("run"),
     Index("rate_tickets_in_order", "name", "number"),
+    sqlite_with_rowid=False,
     info=_ADDED,
 )
 
@@ -329,6 +365,7 @@ users = Table(
     required("role"),
     Column("owners", Text),
     Column("removed", Double),
+    sqlite_with_rowid=False,
     info=_ADDED,
 )
 
@@ -340,6 +377,7 @@ tokens = Table(
     required("name"),
     required("digest"),
     Column("until", Double),
+    sqlite_with_rowid=False,
     info=_ADDED,
 )
 

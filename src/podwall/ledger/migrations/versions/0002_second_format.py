@@ -16,6 +16,7 @@ def upgrade() -> None:
         Column("role", Text, nullable=False),
         Column("owners", Text),
         Column("removed", Double),
+        sqlite_with_rowid=False,
     )
     op.create_table(
         "tokens",
@@ -23,6 +24,7 @@ def upgrade() -> None:
         Column("name", Text, nullable=False),
         Column("digest", Text, nullable=False),
         Column("until", Double),
+        sqlite_with_rowid=False,
     )
     op.add_column("workers", Column("engine", Text))
     op.add_column("inbox", Column("sent_to", Text))
@@ -61,6 +63,7 @@ def _add_queues() -> None:
         "queues",
         Column("name", Text, primary_key=True),
         *(Column(name, BigInteger, nullable=False) for name in counts),
+        sqlite_with_rowid=False,
     )
     op.create_table(
         "lanes",
@@ -92,7 +95,10 @@ def _add_queues() -> None:
     _sparse_index("places_in_sequence", "places", ["sequence", "turn"], unique=True)
     _sparse_index("places_holding", "places", ["holds"], unique=True)
     op.create_table(
-        "schedules", Column("name", Text, primary_key=True), Column("data", Text, nullable=False)
+        "schedules",
+        Column("name", Text, primary_key=True),
+        Column("data", Text, nullable=False),
+        sqlite_with_rowid=False,
     )
 
 
@@ -110,15 +116,24 @@ def _add_erasure() -> None:
         Column("at", Double, nullable=False),
         Column("actor", Text, nullable=False),
         *(Column(name, BigInteger, nullable=False) for name in ("runs", "records")),
+        sqlite_with_rowid=False,
     )
-    _sparse_index("events_by_payload", "events", ["payload"])
+    names_one = text("payload IS NOT NULL")
+    op.create_index(
+        "events_by_payload",
+        "events",
+        [text("substr(payload, 1, 12)"), "run"],
+        sqlite_where=names_one,
+        postgresql_where=names_one,
+    )
     _sparse_index("breaker_changes_by_run", "breaker_changes", ["run"])
     _sparse_index("records_by_run", "records", ["run"])
     op.create_index("published_by_payload", "published", ["digest"])
     # Format 1 removed runs and their payloads in separate commits, so a kill could leave some.
     op.execute(
         "DELETE FROM payloads "
-        "WHERE NOT EXISTS (SELECT 1 FROM events WHERE payload = payloads.digest) "
+        "WHERE NOT EXISTS (SELECT 1 FROM events WHERE payload = payloads.digest "
+        "AND substr(payload, 1, 12) = substr(payloads.digest, 1, 12)) "
         "AND NOT EXISTS (SELECT 1 FROM published WHERE published.digest = payloads.digest)"
     )
 
@@ -158,6 +173,7 @@ def _add_costs() -> None:
         *columns(Text, "name"),
         *columns(BigInteger, "tokens"),
         *columns(Double, "until"),
+        sqlite_with_rowid=False,
     )
     op.create_index("rate_tokens_by_name", "rate_tokens", ["name", "until"])
     op.create_table(
@@ -166,5 +182,6 @@ def _add_costs() -> None:
         *columns(Text, "name"),
         *columns(BigInteger, "number"),
         *columns(Text, "worker", "run"),
+        sqlite_with_rowid=False,
     )
     op.create_index("rate_tickets_in_order", "rate_tickets", ["name", "number"])
