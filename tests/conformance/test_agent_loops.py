@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 from pydantic import BaseModel
-from pydantic_ai import Agent
+from pydantic_ai import Agent, RunContext
 
 from podwall import Fatal, Ref, agent_loop, context, pipeline, stage, tool
 from tests.conformance.effects import error_of
@@ -66,9 +66,11 @@ def close_ticket(reply: str) -> str:
     return reply
 
 
-def support(*replies):
+def support(*replies, instructions=None):
     loop = agent_loop(
-        Agent(Script(*replies, on_request=on_request), tools=[send_mail]),
+        Agent(
+            Script(*replies, on_request=on_request), tools=[send_mail], instructions=instructions
+        ),
         name="support",
         prompt=text_of,
         at_most=6,
@@ -145,6 +147,27 @@ async def test_a_cancel_in_the_middle_undoes_them(site, runtime):
     assert (await runtime.wait("r")).status == "cancelled"
     assert sorted(site.world.notes("undo")) == ["undo refund A1", "undo refund A2"]
     assert site.world.notes("request") == ["request 0"]
+
+
+async def slow_instructions(ctx: RunContext) -> str:
+    if ctx.run_step > 1:
+        world().note("instructions")
+        await world().wait_until("free instructions")
+    return "Help."
+
+
+pondering = support(TWO, "Done.", instructions=slow_instructions)
+
+
+async def test_a_cancel_between_two_calls_undoes_them_and_the_next_is_not_made(site, runtime):
+    await runtime.start(pondering, TICKET, id="r")
+    await site.noted("instructions")
+    await runtime.cancel("r")
+    assert (await runtime.wait("r", ended=True)).status == "cancelled"
+    site.world.set("free instructions")
+    await runtime.run(refunding, TICKET)  # which gives the cancelled agent time to go on
+    assert len(site.world.notes("undo refund")) == 2
+    assert "1/request" not in [event.key for event in site.events("r", "call_made")]
 
 
 async def test_after_an_irreversible_tool_a_failure_leaves_the_run_stuck_at_it(site, runtime):

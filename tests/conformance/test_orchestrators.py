@@ -26,6 +26,7 @@ from podwall import (
     wait_for,
 )
 from podwall.ledger import journal, runs
+from podwall.ledger.analysis import RunAnalysis
 from podwall.work.orchestrators.execution import Execution
 from tests.conformance.effects import at_service, bystander, effect, error_of, refuse
 from tests.conformance.site import until
@@ -314,6 +315,32 @@ async def test_a_function_stays_alive_between_calls(site, runtime):
     assert starts == [0]
 
 
+@orchestrator(uses=[a], at_most=4)
+async def two_and_two(n: int) -> int:
+    n = await a.call(await a.call(n))
+    return sum(await asyncio.gather(a.call(n), a.call(n)))
+
+
+@pipeline
+def mixed(n: Ref[int]) -> Ref[int]:
+    return two_and_two(n)
+
+
+@pytest.mark.parametrize("site", ["local"], indirect=True)
+async def test_a_living_function_s_next_call_is_one_event(site, runtime):
+    assert (await runtime.run(mixed, 0, id="r")).output == 6
+    own = [one.kind async for one in runtime.events("r") if one.stage == "two_and_two"]
+    assert own[:8] == [
+        *("attempt_started", "call_made", "suspended"),
+        "call_made",
+        *("attempt_started", "call_made", "call_made", "suspended"),
+    ]
+    attempts = RunAnalysis(site.history("r")).attempts["two_and_two"]
+    assert [(len(one.reports), one.ending.received) for one in attempts[:3]] == [
+        *((1, 0), (1, 1), (2, 2))
+    ]
+
+
 async def test_a_cancel_undoes_its_calls(site, runtime):
     async def plan(n: int) -> int:
         return await approval.call(await a.call(n))
@@ -514,7 +541,7 @@ def dying(n: Ref[int]) -> Ref[int]:
 @pytest.mark.servers
 @pytest.mark.parametrize("site", ["local"], indirect=True)
 async def test_a_function_that_kills_its_worker_is_blamed_and_loses_no_result(site, runtime):
-    for _ in range(5):
+    for _ in range(1 + 5):  # the function was alive at the first, so that has no start on record
         await site.spawn(dying, start={"r": 0}).killed()
     site.spawn(dying)
     assert error_of(await runtime.wait("r")) == ("failed", "fragile", "crash")

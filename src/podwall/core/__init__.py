@@ -22,6 +22,8 @@ The states of a step
     ----------  --------------------------  -----------------------  ---------------------------
     pending     step.missing > 0            its last input arrives   issued, or waiting
     issued      job.call, without a token   AttemptStarted           running
+                                            CallMade, as a whole     suspended: see the
+                                            attempt                  orchestrator's construct
     running     job.token                   Sealed                   done
                                             AttemptFailed            backoff, or else failed;
                                                                      in doubt if irreversible
@@ -75,7 +77,8 @@ Invariants
    for dead cannot overwrite what its successor did. That worker asks `admission` in
    `Attempt.finish`, drops its result, and pages the owner if the stage may have had an effect.
 2. A start is in the ledger before its function is called. So after a crash the run knows which
-   stages may have had an effect, and compensates each, even one that gave no result.
+   stages may have had an effect, and compensates each, even one that gave no result. Only an
+   orchestrator's function, which has no effects, may go on without one.
 3. A sealed step is never issued again, and neither is one that was undone: its idempotency key is
    spent.
 4. A halted saga starts nothing, and undoes nothing until all its steps have ended. So no

@@ -14,7 +14,8 @@ from podwall.core.failures import clears_way_for_fallback
 from podwall.core.graph import Graph, NodeKind
 from podwall.core.requests import can_go_forward, has_landed, is_cancelled
 from podwall.core.saga import ways_to_settle
-from podwall.core.state import Blocker, Construct, RunState, Signals
+from podwall.core.state import Blocker, Construct, Job, RunState, Signals
+from podwall.core.subcalls import CallMade
 from podwall.core.values import ErrorKind, Status
 
 
@@ -26,7 +27,7 @@ def refusal(state: RunState, event: Event) -> str | None:
         case events.Report():
             # This is what refuses a late result: the job is over, or another attempt has it.
             job = state.jobs.get(event.step)
-            if job is None or job.token != event.token:
+            if job is None or not _may_report(job, event):
                 return f"has moved on from this attempt of '{event.step}'"
             return debates.refusal(state, event)
         case events.AttemptStarted() if not _awaits_start(state, event):
@@ -67,6 +68,12 @@ def _awaits_start(state: RunState, event: events.AttemptStarted) -> bool:
         return False
     undoing = isinstance(event, events.CompensationStarted)
     return undoing == (job.task is Task.COMPENSATE) and event.call in (None, job.call.id)
+
+
+def _may_report(job: Job, event: events.Report) -> bool:
+    if job.token is None:  # only a call that stands for a whole attempt needs no start
+        return isinstance(event, CallMade) and job.call is not None and job.call.id == event.token
+    return job.token == event.token
 
 
 def _signal_refusal(state: RunState, name: str) -> str | None:

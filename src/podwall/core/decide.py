@@ -58,7 +58,7 @@ EVENTS: dict[type[Event], Callable[[RunState, Any], None] | None] = {
     pods.TurnTaken: debates.turn_ended,
     pods.TurnFailed: debates.turn_ended,
     pods.WallDecided: debates.decided,
-    subcalls.CallMade: reports.construct_noted,
+    subcalls.CallMade: reports.call_made,
     subcalls.CallCancelled: reports.construct_noted,
     subcalls.CallUncaught: reports.call_uncaught,
     subcalls.Suspended: reports.construct_reported,

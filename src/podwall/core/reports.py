@@ -10,7 +10,7 @@ from podwall.core.constructs.orchestrator import Orchestrator
 from podwall.core.graph import INPUT, Node, NodeKind
 from podwall.core.limits import CRASHES_TO_FAIL
 from podwall.core.state import Frame, Job, RunState
-from podwall.core.subcalls import CallUncaught
+from podwall.core.subcalls import CallMade, CallUncaught, Suspended
 from podwall.core.values import ErrorKind, Failure, Value
 
 
@@ -62,6 +62,20 @@ def construct_noted(state: RunState, event: events.Report) -> None:
     construct = state.steps[event.step].construct
     assert construct is not None
     construct.noted(event)
+
+
+def call_made(state: RunState, event: CallMade) -> None:
+    construct_noted(state, event)
+    if suspended := implied_suspension(state.jobs[event.step]):
+        construct_reported(state, suspended)
+
+
+def implied_suspension(job: Job) -> Suspended | None:
+    """How a `CallMade` ends an orchestrator's attempt that has no start on record."""
+    if job.token is not None:
+        return None
+    assert job.call is not None and job.call.log is not None
+    return Suspended(job.step.id, job.call.id, job.call.log.outcome_count)
 
 
 def call_uncaught(state: RunState, event: CallUncaught) -> None:

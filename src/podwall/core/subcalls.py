@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from podwall.core.events import Report, event
 from podwall.core.graph import Node
-from podwall.core.values import Failure, Value
+from podwall.core.values import Failure, Value, digest_of
 
 # The result of an agent's own tool is stored as it is. If there is more to it, such as a request to
 # try again, it is `{TOOL_OUTCOME: pydantic-ai's record of it, "value": what the tool returned}`.
@@ -19,17 +19,27 @@ NEEDS_APPROVAL = "The tool asks for approval."
 # In a model's reply: the tools that it calls which are no steps, by name. Each is an "output" tool,
 # or one that a "capability" serves.
 OTHER_TOOLS = "podwall_other_tools"
+# These are not stored, since every model request has them.
+NO_ARGUMENTS = b"[]"
+_OF_NO_ARGUMENTS = digest_of(NO_ARGUMENTS)
 
 
 @event("call_made")
 class CallMade(Report):
+    """With its job's call id for a token, it is a whole attempt, which made this call and waits."""
+
     index: int  # among this orchestrator's subcalls, from 0
     callee: str  # the label of its block
-    digest: str  # of the arguments, as a list
+    digest: str | None = None  # of the arguments as a list, if there are any
     after: tuple[int, ...] = ()  # the subcalls that the function had waited for
     versions: dict[str, int] = field(default_factory=dict)
     key: str | None = None  # in an agent loop: its place in the conversation, as "3.0/tool"
     tool: str | None = None  # in an agent loop: the tool that it calls, checks or approves
+
+    def arguments(self, stage: str | None = None) -> Value:
+        """`stage` is the orchestrator's name, for messages."""
+        literal = NO_ARGUMENTS.decode() if self.digest is None else None
+        return Value(None, self.digest, stage, self.versions, literal=literal)
 
 
 @event("call_cancelled")
@@ -68,6 +78,10 @@ class Subcall:
     after: tuple[int, ...]
     key: str | None = None
     tool: str | None = None
+
+    def is_call_of(self, callee: str, digest: str) -> bool:
+        """Whether it has this callee, and arguments that are spelt the same."""
+        return (callee, digest) == (self.callee, self.arguments.digest or _OF_NO_ARGUMENTS)
 
 
 @dataclass(frozen=True, slots=True)

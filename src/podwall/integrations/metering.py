@@ -4,7 +4,7 @@ import asyncio
 import re
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import asynccontextmanager
-from functools import partial
+from functools import lru_cache, partial
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
@@ -160,6 +160,7 @@ def token_budget() -> TokenBudget | None:
     return budget if isinstance(budget, TokenBudget) else None
 
 
+@lru_cache(maxsize=1024)
 def breaker_of(model: str, url: str | None) -> Breaker:
     """A URL's credentials and query stay out of the name, which is stored and shown."""
     parts = urlsplit(url or "")
@@ -174,7 +175,7 @@ def breaker_named(name: str) -> Breaker:
 
 def call_of(breaker: Breaker | None, after: Reservation | None = None) -> BreakerCall | None:
     """None outside a Runtime. The commit that grants the reservation also reads the breaker."""
-    budget = token_budget()
+    budget = after.token_budget if after else token_budget()
     if breaker is None or budget is None:
         return None
     breaker_call = BreakerCall(budget.attempt, breaker)

@@ -83,7 +83,7 @@ def event(tx: Tx, entry: Entry) -> View:
     if isinstance(entry.event, Progress):
         view["data"] = payloads.data(tx, entry.event.digest)
     if isinstance(entry.event, CallMade):
-        view["arguments"] = payloads.data(tx, entry.event.digest)
+        view["arguments"] = payloads.data(tx, entry.event.arguments())
     if isinstance(view.get("until"), float):
         view["until"] = timestamp(view["until"])
     return view

@@ -10,6 +10,7 @@ from podwall.core.constructs.orchestrator import Orchestrator
 from podwall.core.decide import decide
 from podwall.core.events import Entry
 from podwall.core.graph import INPUT, NodeKind, Role
+from podwall.core.reports import implied_suspension
 from podwall.core.requests import is_cancelled
 from podwall.core.state import Job, RunState, Saga, Step
 from podwall.core.subcalls import CallCancelled, CallMade, CallUncaught, SubcallLog
@@ -81,6 +82,8 @@ class RunAnalysis:
             elif isinstance(event, events.AttemptFailed):
                 self._note_refusal(event)
                 self._note_raised(state.steps[event.step], event.failure)
+            elif isinstance(event, CallMade) and state.jobs[event.step].token is None:
+                self._note_whole_attempt(entry, event)
             elif isinstance(event, CallMade | CallCancelled | CallUncaught):
                 self.attempts[event.step][-1].reports.append(event)
             if isinstance(event, events.Answered | events.Resolved | events.Signalled):
@@ -96,9 +99,9 @@ class RunAnalysis:
                 self.cancels_taken_back.add(entry.seq)
             self._halts |= {saga: step for saga in not_halted if step and saga.halted}
             if isinstance(event, events.Report):
-                running = state.jobs.get(event.step)
+                running, last = state.jobs.get(event.step), self.attempts[event.step][-1]
                 if running is None or running.token != event.token:
-                    self.attempts[event.step][-1].end = entry
+                    last.end = last.end or entry
 
     @property
     def links(self) -> dict[str, str]:
@@ -119,6 +122,14 @@ class RunAnalysis:
         for (saga, orchestrator), count in zip(around, counts, strict=True):
             if len(orchestrator.outcomes) > count and saga in self._last_to_end:
                 self.ended_at[self._last_to_end[saga]] = entry.seq
+
+    def _note_whole_attempt(self, entry: Entry, made: CallMade) -> None:
+        job = self.state.jobs[made.step]
+        suspended = implied_suspension(job)
+        assert job.call is not None and suspended is not None
+        whole = AttemptRecord(job.task, job.inputs, job.attempt, made.token, entry)
+        whole.end, whole.log, whole.reports = entry._replace(event=suspended), job.call.log, [made]
+        self.attempts.setdefault(made.step, []).append(whole)
 
     def _note_raised(self, step: Step, failure: Failure) -> None:
         if (orchestrator := orchestrator_of(step)) is None:

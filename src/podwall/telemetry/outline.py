@@ -227,7 +227,7 @@ class SpanBuilder:
             parent, name = self._orchestrators[loop.id], f"execute_tool {made.tool}"
             open_calls[key.place] = self._open("tool", entry, parent, name, attributes)
         span, saga = open_calls[key.place], orchestrator.frames[made.index].saga
-        span.inputs, self._tool_call_of[saga] = (Value(digest=made.digest),), span
+        span.inputs, self._tool_call_of[saga] = (made.arguments(),), span
         if key.kind == "tool" and not loops.asks_for_approval(saga.failure):
             span.output = orchestrator.results.get(made.index)
             outcome = events.Sealed if span.output else events.Interrupted

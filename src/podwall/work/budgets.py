@@ -53,6 +53,7 @@ class AttemptInfo(Protocol):
     author: Author
     interrupted: bool
     rate_wait: Stopwatch
+    early: "Early | None"
 
 
 class TokenBudget:
@@ -97,6 +98,16 @@ class _Grant(NamedTuple):
     cost: Cost
 
 
+class Early(NamedTuple):
+    """A reservation that was granted with its attempt's start, and has not been entered yet."""
+
+    reservation: "Reservation"
+    grant: _Grant
+
+    def give_back(self, tx: Tx) -> None:
+        self.reservation._settle(tx, self.grant, Cost())
+
+
 _Answer = _Grant | Ticket | BudgetError | None  # None: other calls hold the tokens, so wait
 
 
@@ -116,7 +127,7 @@ class Reservation:
         prompt: int | None = None,
     ) -> None:
         self.tokens, self.model, self.prompt = 0, model, prompt or 0
-        self._token_budget, self._least, self._most = token_budget, least, most
+        self.token_budget, self._least, self._most = token_budget, least, most
         self._attempt, worker = token_budget.attempt, token_budget.attempt.worker
         self._ledger = worker.ledger
         self._caller = Caller(worker.new_token(), worker.name, self._attempt.run_id)
@@ -153,11 +164,20 @@ class Reservation:
         cost = Cost(tokens, 0, tokens) if picodollars is None else Cost(tokens, picodollars)
         self._used = cost.plus(self._used or Cost())
 
+    def ask_early(self, tx: Tx) -> None:
+        """Ask in the commit that starts the attempt, so that entering needs none of its own.
+
+        The attempt gives it back if it ends, or enters another reservation, first.
+        """
+        if self.token_budget.rate is None:  # a rate's line is for calls that wait in it
+            answer = self._reserve(tx, Cost())
+            self._attempt.early = Early(self, answer) if isinstance(answer, _Grant) else None
+
     async def __aenter__(self) -> Self:
         return self._enter(await self._on_worker_loop(self._acquire(self._held_by_enclosing())))
 
     async def __aexit__(self, *raised: object) -> None:
-        if not any(raised) and self._token_budget.ends_with_reply:
+        if not any(raised) and self.token_budget.ends_with_reply:
             self._ledger.writer.defer(self._release())
         else:
             await self._on_worker_loop(self._write(self._release()))
@@ -196,6 +216,11 @@ class Reservation:
         return partial(self._settle, grant=grant, cost=self._used, usage=self.usage)
 
     async def _acquire(self, own: Cost) -> _Grant:
+        if early := self._attempt.early:
+            self._attempt.early = None
+            if early.reservation is self:
+                return early.grant
+            self._ledger.writer.defer(early.give_back)
         try:
             answer = await self._try_to_reserve(own)
             while not isinstance(answer, _Grant):
@@ -222,7 +247,7 @@ class Reservation:
             return answer
 
     async def _wait_for_rate(self, ticket: Ticket, own: Cost) -> _Grant | Ticket | None:
-        rate, pause = self._token_budget.rate, 0.005
+        rate, pause = self.token_budget.rate, 0.005
         assert rate is not None
         line = self._attempt.worker.limiter.rates.lines[rate.name]
         with self._attempt.rate_wait.running(), line.joined(ticket.number) as is_first:
@@ -249,12 +274,12 @@ class Reservation:
             self._ledger.write(partial(self._settle, grant=grant, cost=Cost())).cancel()
 
     def _leave_line(self) -> None:
-        if self._token_budget.rate is not None:
+        if self.token_budget.rate is not None:
             leave = partial(token_rates.leave, caller=self._caller)
             self._ledger.write(leave, retry_forever=True).cancel()
 
     def _reserve(self, tx: Tx, own: Cost) -> _Answer:
-        attempt, token_budget, step = self._attempt, self._token_budget, self._attempt.call.step
+        attempt, token_budget, step = self._attempt, self.token_budget, self._attempt.call.step
         run, rate = self._ledger.journal.open(tx, attempt.run_id), token_budget.rate
         reserved = partial(
             budget.Reserved,
@@ -290,7 +315,7 @@ class Reservation:
         return _Grant(seq, Cost.of(tokens, dollars))
 
     def _within(self, accounts: list[Account], own: Cost) -> int | None:
-        most, rate = self._most, self._token_budget.rate
+        most, rate = self._most, self.token_budget.rate
         in_dollars = next((account for account in accounts if account.dollars), None)
         if in_dollars is not None and self._quote is None:
             raise BudgetError(_no_price(self.model, in_dollars))
@@ -317,7 +342,7 @@ class Reservation:
         # The attempt or turn has ended, and was charged the whole reservation.
         with suppress(ConflictError):
             self._ledger.journal.open(tx, attempt.run_id).append(tx, settled, attempt.author)
-        if not self._token_budget.is_capped:
+        if not self.token_budget.is_capped:
             return
         if cost.tokens > held.tokens:
             self._page(tx, f"{cost.tokens:,} tokens", f"{held.tokens:,}")

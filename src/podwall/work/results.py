@@ -112,6 +112,6 @@ def events_after(tx: Tx, run_id: str, after: int) -> tuple[list[RunEvent], Statu
         else:
             data = codec.plain(event)
         if isinstance(event, CallMade):
-            data["arguments"] = payloads.data(tx, event.digest)
+            data["arguments"] = payloads.data(tx, event.arguments())
         run_events.append(RunEvent(seq, at, event.kind, stages.of(entry), actor, data))
     return run_events, summary.status

@@ -184,7 +184,7 @@ def _event_detail(tx: Tx, past: history.History, entry: events.Entry) -> str:
             is_orchestrator = past.graph.node_of(event.step).kind is NodeKind.ORCHESTRATOR
             return "its function runs" if is_orchestrator else f"attempt {event.attempt}"
         case subcalls.CallMade():
-            arguments = payloads.raw(tx, event.digest)[1:-1][:400].decode(errors="ignore")
+            arguments = payloads.raw(tx, event.arguments())[1:-1][:400].decode(errors="ignore")
             waited = ", ".join(map(str, event.after[:8])) + ("..." if event.after[8:] else "")
             call = f"call {event.index}: {event.callee}({output.line(arguments, 70)})"
             return call + (f", after {waited}" if waited else "")

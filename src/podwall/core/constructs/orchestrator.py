@@ -2,7 +2,8 @@
 
 The function works in short attempts. One gets the outcomes that are new, runs until it waits, and
 reports the subcalls that it made and cancelled meanwhile. So between two attempts the run holds
-nothing for it, and is parked like any other.
+nothing for it, and is parked like any other. Most attempts make one subcall, and then its
+`CallMade` may stand for the start and the `Suspended` too.
 
 Each subcall has a saga of its own, which is undone if it fails or is cancelled. Otherwise its
 effects stay in the sagas around it.
@@ -46,6 +47,7 @@ class Orchestrator(Construct):
         self.results: dict[int, Value] = {}
         self._unfinished: set[int] = set()  # subcalls that still run, or are being undone
         self._indexes: dict[Saga, int] = {}
+        self._named: dict[tuple[str, str], Node] = {}  # by node and tool, for their steps to share
         self._is_suspended = False
         self._uncaught: int | None = None
         self._withdrawn = self._retries = 0
@@ -78,8 +80,8 @@ class Orchestrator(Construct):
 
     def noted(self, event: events.Report) -> None:
         match event:
-            case CallMade(index=index, callee=callee, digest=digest):
-                arguments = Value(None, digest, self.step.node.stage, event.versions)
+            case CallMade(index=index, callee=callee):
+                arguments = event.arguments(self.step.node.stage)
                 subcall = Subcall(index, callee, arguments, event.after, event.key, event.tool)
                 self.subcalls.append(subcall)
                 self.frames.append(self._open(subcall))
@@ -152,7 +154,7 @@ class Orchestrator(Construct):
             return [Suspended(step, token, len(self.outcomes))]
         if index >= len(self.step.node.blocks):
             return []
-        made = CallMade(step, token, index, self.step.node.blocks[index].label, "")
+        made = CallMade(step, token, index, self.step.node.blocks[index].label)
         return [made, Suspended(step, token, len(self.outcomes))]
 
     def _tells_model(self) -> bool:
@@ -169,7 +171,10 @@ class Orchestrator(Construct):
         self._unfinished.add(index)
         frames.open_frame(self.state, frame, subcall.arguments)
         if subcall.tool is not None and frame.block.nodes:
-            _name_tool(self.state.steps[frame.block.nodes[0] + frame.suffix], subcall.tool)
+            first = self.state.steps[frame.block.nodes[0] + frame.suffix]
+            if (place := (first.node.id, subcall.tool)) not in self._named:
+                self._named[place] = _named_for(first.node, subcall.tool)
+            first.node = self._named[place]
         return frame
 
     def _stop(self, index: int) -> None:
@@ -204,10 +209,8 @@ class Orchestrator(Construct):
             frames.deliver(self.state, self.step, result)
 
 
-def _name_tool(step: Step, tool: str) -> None:
+def _named_for(node: Node, tool: str) -> Node:
     """An agent's own tools are unknown to the graph, so one node stands for many of them."""
-    node = step.node
     if node.role is Role.TOOL:
-        step.node = replace(node, stage=tool)
-    elif node.role is Role.APPROVAL:
-        step.node = replace(node, text=f"{node.text} '{tool}'?")
+        return replace(node, stage=tool)
+    return replace(node, text=f"{node.text} '{tool}'?") if node.role is Role.APPROVAL else node

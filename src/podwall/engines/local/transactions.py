@@ -112,11 +112,12 @@ class Transactions:
 
     def begin_at_once(self, tx: Tx, dispatch: Dispatch) -> Dispatch:
         """A result and the next stage's start share a commit, where no limit stands between."""
-        limiter = self._worker.limiter
+        limiter, run = self._worker.limiter, dispatch.run
         if self.may_begin and not any(
             attempt.call.must_run_alone for attempt, _ in dispatch.attempts
         ):
             for index, (attempt, begun) in enumerate(dispatch.attempts):
                 if not begun and limiter.can_start_at_once(attempt.call, attempt.code):
-                    dispatch.attempts[index] = (attempt, attempt.begin(tx, dispatch.run))
+                    begun = attempt.begin_unrecorded(run) or attempt.begin(tx, run)
+                    dispatch.attempts[index] = (attempt, begun)
         return dispatch

@@ -98,7 +98,7 @@ class RunRows:
         if isinstance(entry.event, Progress) and self._with_payloads:
             body["data"] = payloads.data(self._tx, entry.event.digest)
         if isinstance(entry.event, CallMade) and self._with_payloads:
-            body["arguments"] = payloads.data(self._tx, entry.event.digest)
+            body["arguments"] = payloads.data(self._tx, entry.event.arguments())
         return self._common | {
             "seq": entry.seq,
             "recorded_at": microseconds(entry.at),

@@ -25,7 +25,7 @@ from pydantic_ai.durable_exec import (
     ModelRequestId,
     RoleBasedOperationConfig,
 )
-from pydantic_ai.messages import AgentStreamEvent, PartEndEvent, ToolCallPart
+from pydantic_ai.messages import AgentStreamEvent, ModelResponse, PartEndEvent, ToolCallPart
 from pydantic_ai.models import Model, ModelRequestContext
 from pydantic_ai.toolsets import AbstractToolset
 
@@ -55,11 +55,7 @@ async def run_agent(loop: Definition, values: Sequence[Any]) -> Any:
             await run.prompt(values),
             message_history=earlier or None,
             deps=await call_optional(loop.deps, values),
-            capabilities=[
-                run.metering,
-                *durability,
-                *([ReinjectSystemPrompt()] if earlier else []),
-            ],
+            capabilities=[*durability, *([ReinjectSystemPrompt()] if earlier else [])],
             usage_limits=UsageLimits(request_limit=None),
             event_stream_handler=_discard if loop.runner.stream else None,
             infer_name=False,
@@ -99,12 +95,15 @@ class _Backend(CallableOperationBackend[None]):
         operation_id: DurableOperationId,
         name: str,
         body: Callable[[], Awaitable[object]],
+        cache_key: tuple[object, ...],
         **_: Any,
     ) -> object:
         if private.in_durable_unit():  # a step can make no steps of its own
             return await body()
         if isinstance(operation_id, ModelRequestId):
-            return await _RUN.get().request(operation_id.model_name, body)
+            return await _RUN.get().request(
+                operation_id.model_name, body, private.request_in(cache_key)
+            )
         # The name ends in a model's id, which another process would not know.
         kind = name if hasattr(operation_id, "capability_id") else type(operation_id).__name__
         return await _RUN.get().operation(private.get_current_run_context(), kind.strip("_"), body)
@@ -136,6 +135,19 @@ class Durability(private.InProcessDurability):
 
     def models(self) -> dict[str, Model]:
         return run.models if (run := _RUN.get(None)) else {}
+
+    # Metering is no capability of its own here, since pydantic-ai calls every hook of each one.
+
+    def serving(self, model: Model) -> Model:
+        return _RUN.get().metering.get_wrapper_model(model)
+
+    async def after_model_request(
+        self, ctx: RunContext[Any], *, request_context: ModelRequestContext, response: ModelResponse
+    ) -> ModelResponse:
+        metering = _RUN.get().metering
+        return await metering.after_model_request(
+            ctx, request_context=request_context, response=response
+        )
 
     def request_stream_handler(self) -> EventStreamHandler[Any] | None:
         runner = _RUN.get().loop.runner

@@ -7,7 +7,7 @@ runs in the process that has its agent.
 
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 from pydantic import TypeAdapter
@@ -18,7 +18,9 @@ from pydantic_ai._run_context import get_current_run_context, in_durable_unit
 from pydantic_ai.agent import AbstractAgent, EventStreamHandler
 from pydantic_ai.durable_exec import BaseDurabilityCapability, CallToolResult, durable_unit_scope
 from pydantic_ai.durable_exec._toolset import record_tool_call_result
-from pydantic_ai.models import Model, ModelRequestContext
+from pydantic_ai.messages import ModelMessage
+from pydantic_ai.models import Model, ModelRequestContext, ModelRequestParameters
+from pydantic_ai.settings import ModelSettings
 from pydantic_ai.toolsets import ToolsetTool
 from pydantic_ai.toolsets.external import TOOL_SCHEMA_VALIDATOR
 
@@ -28,9 +30,12 @@ __all__ = [
     "get_current_run_context",
     "in_durable_unit",
     "outcome_adapter",
+    "request_in",
     "takes_any_arguments",
     "unit_bodies_run_here",
 ]
+
+Request = tuple[list[ModelMessage], ModelSettings | None, ModelRequestParameters]
 
 
 def outcome_adapter() -> TypeAdapter[CallToolResult]:
@@ -46,6 +51,12 @@ def _outcome_adapter(_version: int) -> TypeAdapter[CallToolResult]:
     return TypeAdapter(CallToolResult)
 
 
+def request_in(cache_key: tuple[Any, ...]) -> Request:
+    """Nothing else tells a backend what a model request holds."""
+    _model_id, messages, settings, parameters, _ctx = cache_key
+    return messages, settings, parameters
+
+
 def takes_any_arguments(tool: ToolsetTool[Any]) -> bool:
     """Whether only a JSON Schema describes them, as for an MCP tool. pydantic-ai tests none."""
     return getattr(tool.args_validator, "title", None) in ("any", "dict[str,any]")
@@ -56,6 +67,10 @@ class InProcessDurability(BaseDurabilityCapability[Any]):
 
     def models(self) -> dict[str, Model]:
         """Those that the present run has used, by ids that this class makes up."""
+        raise NotImplementedError
+
+    def serving(self, model: Model) -> Model:
+        """What sends this model's requests, inside their steps."""
         raise NotImplementedError
 
     def request_stream_handler(self) -> EventStreamHandler[Any] | None:
@@ -87,8 +102,23 @@ class InProcessDurability(BaseDurabilityCapability[Any]):
         return self.models()
 
     def _find_model_id(self, model: Model) -> str:
-        self.models()[model_id := str(id(model))] = model
+        models, model_id = self.models(), str(id(model))
+        if model_id not in models:
+            models[model_id] = self.serving(model)
         return model_id
+
+    def _bind_model_operations(self, backend: Any, *, model_id: str | None, model_name: str) -> Any:
+        """The base class would do this anew for each request, since no model is registered."""
+        if (model_id, model_name) not in (bound := self._operations):
+            operations = super()._bind_model_operations(
+                backend, model_id=model_id, model_name=model_name
+            )
+            bound[model_id, model_name] = operations
+        return bound[model_id, model_name]
+
+    @cached_property
+    def _operations(self) -> dict[tuple[str | None, str], Any]:
+        return {}
 
     def _model_id_for_request(
         self, ctx: RunContext[Any], request_context: ModelRequestContext

@@ -24,6 +24,7 @@ from podwall.core.subcalls import OTHER_TOOLS
 from podwall.core.values import ErrorKind
 from podwall.define.functions import Callee
 from podwall.define.orchestrator import CallError
+from podwall.integrations.loops import private
 from podwall.integrations.loops.steps import Definition
 from podwall.integrations.models import call_optional
 from podwall.integrations.models.faults import translate
@@ -122,7 +123,9 @@ class AgentRun:
         assert isinstance(request.parts[0], UserPromptPart)
         return request.parts[0].content
 
-    async def request(self, model: str, send: Callable[[], Awaitable[Any]]) -> Any:
+    async def request(
+        self, model: str, send: Callable[[], Awaitable[Any]], asked: private.Request
+    ) -> Any:
         """The reply as JSON. The step has no inputs, so the history is never stored again."""
         number, at_most = self.requests, self.execution.node.bound
         if number >= at_most:
@@ -140,8 +143,10 @@ class AgentRun:
             self._prepare_reply(result.get("response", result))
             return result
 
+        key = f"{number}/request"
+        early = None if self.has(key) else self.metering.reserver.early(*asked)
         try:
-            result = await self.call(f"{number}/request", self.loop.steps.request, body=body)
+            result = await self.call(key, self.loop.steps.request, body=body, with_start=early)
         except CallError as error:
             raise RequestFailed(model, error) from None
         self._restore_reply(result.get("response", result))

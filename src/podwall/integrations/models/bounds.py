@@ -1,6 +1,7 @@
 """The most tokens that a pydantic-ai request can use: its prompt, and its output limit."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from operator import is_
 from typing import Any
 
 from pydantic_ai.messages import ModelMessage, ModelRequest, is_multi_modal_content
@@ -19,17 +20,46 @@ class PromptBound:
     """For the requests of one run of an agent, each of which has all earlier parts."""
 
     def __init__(self) -> None:
-        self._parts: dict[int, tuple[object, object, int]] = {}  # by id: itself, content and bound
+        # Of the latest request. A history processor may replace a part, or only its content.
+        self._messages: list[object] = []
+        self._parts: list[object] = []
+        self._contents: list[object] = []
+        self._bounds: list[int] = []
 
     def of(self, messages: list[ModelMessage], parameters: ModelRequestParameters) -> int:
-        earlier, self._parts, total = self._parts, {}, 0
-        for part in (part for message in messages for part in message.parts):
-            known, content = earlier.get(id(part)), getattr(part, "content", None)
-            if known is None or known[1] is not content:  # a history processor may replace it
-                known = part, content, _part_bound(part)
-            self._parts[id(part)] = known
-            total += known[2]
-        return total + _rest_bound(messages, parameters)
+        parts: list[object] = [part for message in messages for part in message.parts]
+        contents = list(map(_content_of, parts))
+        if _begins_with(parts, self._parts) and _begins_with(contents, self._contents):
+            bounds = [*self._bounds, *map(_part_bound, parts[len(self._parts) :])]
+        else:
+            earlier = zip(self._parts, self._contents, self._bounds, strict=True)
+            known = {(id(part), id(content)): bound for part, content, bound in earlier}
+            bounds = [
+                known.get((id(part), id(content))) or _part_bound(part)
+                for part, content in zip(parts, contents, strict=True)
+            ]
+        self._messages = list(messages)
+        self._parts, self._contents, self._bounds = parts, contents, bounds
+        return sum(bounds) + _rest_bound(messages, parameters)
+
+    def roughly(self, messages: list[ModelMessage], parameters: ModelRequestParameters) -> int:
+        """Quicker on a long history, since it misses a change inside a message that it has seen."""
+        if not _begins_with(messages, self._messages):
+            return self.of(messages, parameters)
+        for message in messages[len(self._messages) :]:
+            self._messages.append(message)
+            self._parts += message.parts
+            self._contents += map(_content_of, message.parts)
+            self._bounds += map(_part_bound, message.parts)
+        return sum(self._bounds) + _rest_bound(messages, parameters)
+
+
+def _content_of(part: object) -> object:
+    return getattr(part, "content", None)
+
+
+def _begins_with(objects: Sequence[object], first: Sequence[object]) -> bool:
+    return len(first) <= len(objects) and all(map(is_, objects, first))
 
 
 def _part_bound(part: object) -> int:

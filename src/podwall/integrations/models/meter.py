@@ -28,8 +28,10 @@ from podwall.integrations.limit_fields import NEW, OLD, LimitFields
 from podwall.integrations.models import bounds, views
 from podwall.integrations.models.faults import BreakerOpen, is_outage, verdict_of
 from podwall.integrations.models.pieces import Pieces
+from podwall.integrations.models.reserver import Reserver
+from podwall.work.calls.breakers import BreakerCall
 from podwall.work.calls.faults import Fault
-from podwall.work.prices import Counts, ModelName
+from podwall.work.prices import Counts
 
 T = TypeVar("T")
 Send = Callable[[Model, ModelSettings], Awaitable[T]]
@@ -48,7 +50,10 @@ class Metering(AbstractCapability[Any]):
     own_limit: int | None = None  # the user's output limit, unless the budget lowered it
     cut_at: int | None = None  # our output limit, if it cut the reply off
     highest_cut: int = 0  # so that later requests do not pay to find that out again
-    prompt: bounds.PromptBound = field(default_factory=bounds.PromptBound)
+    reserver: Reserver = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.reserver = Reserver(self.by_endpoint, lambda: (self.cut_at or 0, self.highest_cut))
 
     def get_ordering(self) -> CapabilityOrdering:
         return CapabilityOrdering(position="innermost")
@@ -175,21 +180,18 @@ class _Metered(WrapperModel):
             # Some endpoints count reasoning only in `total_tokens`, which pydantic-ai drops.
             model = views.with_profile(model, openai_chat_completion_tokens_omit_reasoning=True)
         request = _Request(model, {**(settings or {}), "max_retries": 0})
-        in_effect, prepared = self.wrapped.prepare_request(settings, parameters)
-        limit = bounds.output_limit(self.wrapped, in_effect or {}, prepared)
+        terms = run.reserver.terms_of(self.wrapped, settings, parameters)
+        limit = terms.limit
         run.own_limit = limit.own
         # A stream that takes up a job again was charged in full when it broke off.
         if budget is None or any(map(_is_background_job, messages[-1:])):
             run.cut_at = None
             yield request
         else:
-            variant = metering.variant_of(in_effect or {})
-            name = ModelName(self.model_name, self.system, self.base_url, variant)
-            prompt = run.prompt.of(messages, prepared)
-            meter = metering.Meter(budget, name, prompt, limit, run.cut_at or 0, run.highest_cut)
-            async with self._reserved(meter):
+            meter, breaker_call = run.reserver.guards(budget, terms, messages)
+            async with self._reserved(meter, breaker_call):
                 if budget.is_capped:
-                    self._limit(request, in_effect or {}, meter.room)
+                    self._limit(request, terms.settings, meter.room)
                     run.own_limit = limit.own if meter.room == limit.own else None
                 yield request
                 assert request.response is not None
@@ -201,10 +203,10 @@ class _Metered(WrapperModel):
             raise ModelRequestRejectedError(self.model_name, f"{verdict.cause}.")
 
     @asynccontextmanager
-    async def _reserved(self, meter: metering.Meter) -> AsyncGenerator[None]:
-        by_endpoint, sent = self._run.by_endpoint, False
-        breaker = metering.breaker_of(self.model_name, self.base_url) if by_endpoint else None
-        breaker_call = metering.call_of(breaker, after=meter.reservation)
+    async def _reserved(
+        self, meter: metering.Meter, breaker_call: BreakerCall | None
+    ) -> AsyncGenerator[None]:
+        sent = False
         async with meter.reservation:
             try:
                 async with metering.through_breaker(breaker_call, is_outage):

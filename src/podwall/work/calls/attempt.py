@@ -5,7 +5,7 @@ write in between carries the attempt's token, and is refused once the job has an
 """
 
 import asyncio
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -17,6 +17,7 @@ from podwall.core import events
 from podwall.core.admission import refusal
 from podwall.core.commands import Call, Task
 from podwall.core.graph import DEFAULT_TIMEOUT
+from podwall.core.subcalls import CallMade, Suspended
 from podwall.core.values import ErrorKind
 from podwall.define.context import Context, Resource
 from podwall.define.contracts import Payload
@@ -25,7 +26,7 @@ from podwall.ledger import inbox
 from podwall.ledger.journal import OpenRun
 from podwall.ledger.sql import Tx
 from podwall.ledger.writer import Write
-from podwall.work.budgets import TokenBudget
+from podwall.work.budgets import Early, TokenBudget
 from podwall.work.calls.faults import Fault, Stopped, fault_of
 from podwall.work.calls.invocation import Invocation
 from podwall.work.limits.rates import Stopwatch
@@ -63,11 +64,14 @@ class Attempt:
         self.called = False  # a user's function has been entered
         self.interrupted = False
         self.rate_wait = Stopwatch()  # for a rate's tokens, which is no part of the timeout
+        self.early: Early | None = None
         self.invocations: set[Invocation] = set()  # the user's functions that are under way
-        self.record_updates: Counter[tuple[str, str]] = Counter()
+        self.record_updates: defaultdict[tuple[str, str], int] = defaultdict(int)
         self.other_records: RecordKeeper | None = None  # a replay's, in place of the ledger's
         # Writes that share the ending's commit and come just before it, unless it is refused.
         self.with_ending: list[Callable[[Tx, OpenRun, Ending], None]] = []
+        # An orchestrator's events, with their payloads. They too come just before the ending.
+        self.reports: list[tuple[events.Report, bytes | None]] = []
         self._was_accepted = False
 
     def begin(self, tx: Tx, run: OpenRun) -> bool:
@@ -80,18 +84,41 @@ class Attempt:
         if refusal(run.state, started):
             return False
         run.append(tx, started, self.author)
+        self.early = None  # of a start that was rolled back
+        if call.inside and (agent := run.orchestrators.get(call.inside[0].step)):
+            agent.starting(tx, self, call.inside[1])
         return True
+
+    def begin_unrecorded(self, run: OpenRun) -> bool:
+        """Let an orchestrator's living function go on, and leave its start to `finish`.
+
+        It has no effect to undo. If it kills its worker, the next one has no living function, and
+        so records a start, by which the crashes are counted.
+        """
+        if is_living := self.call.step in run.orchestrators:
+            self.token = self.call.id
+        return is_living
 
     def finish(self, tx: Tx, run: OpenRun, ending: Ending) -> bool:
         """Write the ending. False if another ending came first."""
+        if self.token == self.call.id:  # it began unrecorded
+            match ending.event, self.reports:
+                case Suspended(), [(CallMade() as made, arguments)] if not refusal(run.state, made):
+                    run.append(tx, made, self.author, arguments)  # which stands for all three
+                    return True
+            self.begin(tx, run)
         if refusal(run.state, ending.event):
             if isinstance(ending.event, events.Sealed) and not self._was_accepted:
                 self._page_late_result(tx, ending.payload)
             return False
         # If the commit's reply is lost, this runs again and is refused. That is no late result.
         self._was_accepted = True
+        if self.early:
+            self.early.give_back(tx)
         for write in self.with_ending:
             write(tx, run, ending)
+        for report, raw in self.reports:
+            run.append(tx, report, self.author, raw)
         raw = ending.payload.raw if ending.payload else None
         run.append(tx, ending.event, self.author, raw, call_key=ending.call_key)
         return True

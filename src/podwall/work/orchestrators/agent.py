@@ -27,6 +27,7 @@ from podwall.define.contracts import Payload
 from podwall.define.functions import Callee
 from podwall.define.orchestrator import CallError
 from podwall.ledger.sql import Tx
+from podwall.work.budgets import TokenBudget
 from podwall.work.calls.invocation import Invocation
 from podwall.work.orchestrators.replay import DivergedError
 from podwall.work.programs import Code
@@ -34,6 +35,9 @@ from podwall.work.worker_context import WorkerContext
 
 T = TypeVar("T")
 Body = Callable[..., Awaitable[Any]]  # it gets the step's inputs
+WithStart = Callable[[Tx, TokenBudget], None]  # a write in the commit that starts the step
+
+_POLL = 0.1  # seconds between an attempt's looks at whether it has been interrupted
 
 EXECUTION: ContextVar["AgentExecution"] = ContextVar("podwall_agent_execution")
 OPEN_CALL: ContextVar["OpenCall"] = ContextVar("podwall_open_call")  # in its step's attempt
@@ -45,6 +49,7 @@ class OpenCall:
 
     outcome: asyncio.Future[SubcallOutcome]
     body: Body | None
+    with_start: WithStart | None
     variables: Variables  # of the agent's task that made it
 
 
@@ -90,6 +95,7 @@ class AgentExecution:
         self._outcomes: dict[int, SubcallOutcome] = {}
         self._withdrawn = state.log.withdrawn
         self._watchers: set[asyncio.Future[None]] = set()
+        self._timer: asyncio.TimerHandle | None = None  # which all watchers share
         self._loop = asyncio.get_running_loop()
         function = code.function(state.node)
         self._callees = {callee.label: callee for callee in function.callees}
@@ -117,6 +123,7 @@ class AgentExecution:
         values: Sequence[object] = (),
         *,
         body: Body | None = None,
+        with_start: WithStart | None = None,
         tool: str | None = None,
         after: Sequence[str] = (),
         versions: Mapping[str, int] | None = None,
@@ -137,7 +144,7 @@ class AgentExecution:
         self.unclaimed.pop(key, None)
         outcome = self._outcomes.get(subcall.index) if subcall else None
         if outcome is None:
-            outcome = await self._wait(key, body)
+            outcome = await self._wait(key, body, with_start)
         else:
             await asyncio.sleep(0)  # a long replay must let the worker's other tasks run
         return await self._read(self._callees.get(self.recorded[key].callee, callee), outcome)
@@ -173,7 +180,8 @@ class AgentExecution:
             yield
         finally:
             self.branches -= 1
-            self._notify()
+            if self.open:  # which may have waited for this one
+                self._notify()
 
     async def stop(self, error: Exception) -> NoReturn:
         """End the loop with `error`. This waits for ever, so that no `except` can catch it."""
@@ -185,8 +193,12 @@ class AgentExecution:
     async def diverge(self, how: str) -> NoReturn:
         await self.stop(DivergedError(f"has an agent in '{self.node.stage}' that {how}"))
 
-    async def _wait(self, key: str, body: Body | None) -> SubcallOutcome:
-        call = self.open[key] = OpenCall(self._loop.create_future(), body, copy_context())
+    async def _wait(
+        self, key: str, body: Body | None, with_start: WithStart | None
+    ) -> SubcallOutcome:
+        call = self.open[key] = OpenCall(
+            self._loop.create_future(), body, with_start, copy_context()
+        )
         self._notify()
         try:
             return await call.outcome
@@ -235,10 +247,7 @@ class AgentExecution:
             key = subcall.key or ""
             made = self.new.pop(key, None)
             if made is not None:
-                if (made.label, made.arguments.digest) != (
-                    subcall.callee,
-                    subcall.arguments.digest,
-                ):
+                if not subcall.is_call_of(made.label, made.arguments.digest):
                     return False
             elif self.new and key not in self.abandoned:
                 return False
@@ -253,15 +262,16 @@ class AgentExecution:
         self.cancelled.update(log.cancelled[len(self.cancelled) : log.cancelled_count])
         return True
 
-    async def changed(self, seconds: float) -> None:
-        """Wait until the agent makes a call or ends, or else for `seconds`."""
+    async def changed(self) -> None:
+        """Wait until the agent makes a call or ends, or else for a moment."""
         watcher = self._loop.create_future()
         self._watchers.add(watcher)
-        timer = self._loop.call_later(seconds, self._notify)
-        try:
-            await watcher
-        finally:
-            timer.cancel()
+        self._timer = self._timer or self._loop.call_later(_POLL, self._tick)
+        await watcher
+
+    def _tick(self) -> None:
+        self._timer = None
+        self._notify()
 
     def _notify(self, _: object = None) -> None:
         while self._watchers:

@@ -15,21 +15,27 @@ from podwall.core.graph import DEFAULT_TIMEOUT
 from podwall.core.subcalls import (
     AgentState,
     CallCancelled,
-    CallMade,
     CallUncaught,
     Remembered,
     Suspended,
 )
 from podwall.core.values import ErrorKind
+from podwall.ledger.sql import Tx
 from podwall.work.calls import handoff
 from podwall.work.calls.attempt import Attempt, Ending
 from podwall.work.calls.faults import Fault, Stopped, fault_of
 from podwall.work.calls.invocation import Invocation
 from podwall.work.orchestrators.agent import OPEN_CALL, AgentExecution
-from podwall.work.orchestrators.attempt import call_errors, declined, kept_of, report, sealed_after
+from podwall.work.orchestrators.attempt import (
+    call_errors,
+    declined,
+    kept_of,
+    report,
+    report_call,
+    sealed_after,
+)
 from podwall.work.orchestrators.replay import DivergedError
 
-_POLL = 0.1  # seconds between looks at whether the attempt has been interrupted
 _SIBLING_GRACE = 1.0  # seconds that a new call waits for the others of its reply
 _CLAIM_GRACE = 5.0  # seconds for an agent that waits already to make a recorded call
 
@@ -40,6 +46,11 @@ class _Kept:
     def __init__(self, execution: AgentExecution) -> None:
         self.execution = execution
         weakref.finalize(self, _stop, execution.invocation, asyncio.get_running_loop())
+
+    def starting(self, tx: Tx, attempt: Attempt, key: str) -> None:
+        """The step of the call at `key` starts in this commit. Runs in the writer's thread."""
+        if (call := self.execution.open.get(key)) and call.with_start:
+            call.with_start(tx, attempt.budget)
 
 
 def _stop(agent: Invocation, loop: asyncio.AbstractEventLoop) -> None:
@@ -136,7 +147,7 @@ async def _catch_up(
         if now() > deadline:
             message = f"Its agent's own code ran for {DEFAULT_TIMEOUT:g} s without making a call."
             raise Fault(ErrorKind.TIMEOUT, message, fatal=True)
-        await execution.changed(_POLL)
+        await execution.changed()
     if isinstance(execution.stopped, DivergedError):
         raise execution.stopped
     if execution.unclaimed and not unless():
@@ -160,13 +171,9 @@ def _report_calls(attempt: Attempt, state: AgentState, execution: AgentExecution
     step, token, recorded = state.step, attempt.token, execution.recorded
     if not execution.is_over:
         for index, (key, new) in enumerate(execution.new.items(), state.log.subcall_count):
-            raw, digest = new.arguments
             after = tuple(recorded[one].index for one in new.after if one in recorded)
-            made = CallMade(
-                step, token, index, new.label, digest, after, {**new.versions}, key, new.tool
-            )
-            attempt.worker.payloads.put(digest, raw)
-            report(attempt, made, raw)
+            more = {"after": after, "versions": {**new.versions}, "key": key, "tool": new.tool}
+            report_call(attempt, index, new.label, new.arguments, **more)
     left = {*execution.abandoned, *(execution.open if execution.is_over else ())}
     for index in sorted(
         {recorded[key].index for key in left if key in recorded} - execution.cancelled

@@ -15,8 +15,16 @@ from typing import Any
 
 from podwall.core import events
 from podwall.core.graph import Node
-from podwall.core.subcalls import CallCancelled, CallMade, CallUncaught, SubcallLog, Suspended
+from podwall.core.subcalls import (
+    NO_ARGUMENTS,
+    CallCancelled,
+    CallMade,
+    CallUncaught,
+    SubcallLog,
+    Suspended,
+)
 from podwall.core.values import Value
+from podwall.define.contracts import Payload
 from podwall.define.orchestrator import CallError
 from podwall.work.calls import handoff
 from podwall.work.calls.attempt import Attempt, Ending
@@ -73,17 +81,28 @@ def _report_calls(attempt: Attempt, replay: Replay, since: int) -> None:
     """Its new calls and cancels enter the ledger together with the ending, or not at all."""
     step, token = attempt.call.step, attempt.token
     for index, made in enumerate(replay.execution.made[since:], since):
-        callee = made.callee
-        event = CallMade(step, token, index, callee.label, made.digest, made.after, callee.versions)
-        attempt.worker.payloads.put(made.digest, made.arguments or b"")
-        report(attempt, event, made.arguments)
+        callee, arguments = made.callee, Payload(made.arguments or b"", made.digest)
+        report_call(
+            attempt, index, callee.label, arguments, after=made.after, versions=callee.versions
+        )
     for index in replay.new_cancels():
         report(attempt, CallCancelled(step, token, index))
 
 
+def report_call(attempt: Attempt, index: int, callee: str, arguments: Payload, **more: Any) -> None:
+    """`more` are the other fields of `CallMade`."""
+    step, token = attempt.call.step, attempt.token
+    if arguments.raw == NO_ARGUMENTS:
+        report(attempt, CallMade(step, token, index, callee, **more))
+    else:
+        attempt.worker.payloads.put(arguments.digest, arguments.raw)
+        report(
+            attempt, CallMade(step, token, index, callee, arguments.digest, **more), arguments.raw
+        )
+
+
 def report(attempt: Attempt, event: events.Report, payload: bytes | None = None) -> None:
-    author = attempt.author
-    attempt.with_ending.append(lambda tx, run, _: run.append(tx, event, author, payload))
+    attempt.reports.append((event, payload))
 
 
 async def _start(attempt: Attempt) -> Replay:

@@ -202,7 +202,7 @@ def divergence(tx: Tx, code: Code, state: RunState) -> Failure | None:
 
 
 def _is_identical(made: Made, subcall: Subcall) -> bool:
-    return (made.callee.label, made.digest) == (subcall.callee, subcall.arguments.digest)
+    return subcall.is_call_of(made.callee.label, made.digest)
 
 
 def _is_same(made: Made, subcall: Subcall, raw_of: RawOf) -> bool:
