@@ -1,12 +1,15 @@
 """Agent loops on each engine: what is sealed, what is repeated, and what is undone."""
 
 import asyncio
+from collections import defaultdict
 
 import pytest
 from pydantic import BaseModel
 from pydantic_ai import Agent, RunContext
 
 from podwall import Fatal, Ref, agent_loop, context, pipeline, stage, tool
+from podwall.console.run_graph import NodeStates
+from podwall.ledger.analysis import RunAnalysis
 from tests.conformance.effects import error_of
 from tests.conformance.world import world
 from tests.loops.scripted import Script, call
@@ -162,6 +165,9 @@ pondering = support(TWO, "Done.", instructions=slow_instructions)
 async def test_a_cancel_between_two_calls_undoes_them_and_the_next_is_not_made(site, runtime):
     await runtime.start(pondering, TICKET, id="r")
     await site.noted("instructions")
+    analysis = RunAnalysis(site.history("r"))
+    shown = NodeStates(analysis, defaultdict(list)).state_of(analysis.state.steps["support"])
+    assert shown == ("running", "running")
     await runtime.cancel("r")
     assert (await runtime.wait("r", ended=True)).status == "cancelled"
     site.world.set("free instructions")

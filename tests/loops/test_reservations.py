@@ -1,14 +1,18 @@
 """A request is reserved for as its step starts, and that guess never weakens a cap or a bill."""
 
+from functools import partial
+
 import pytest
-from pydantic_ai import Agent
-from pydantic_ai.capabilities import AbstractCapability
+from pydantic_ai import Agent, Tool
+from pydantic_ai.capabilities import AbstractCapability, ResolveModelId
 from pydantic_ai.messages import ModelRequest, ModelResponse, TextPart, UserPromptPart
 from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.wrapper import WrapperModel
+from pydantic_ai.profiles.openai import OpenAIJsonSchemaTransformer
 
-from podwall import Runtime
-from tests.loops.scripted import Script, around, call
+from podwall import Ref, Runtime, agent_loop, agent_stage, context, pipeline
+from podwall.work.budgets import Reservation
+from tests.loops.scripted import Script, around, as_given, call
 
 LONG = "x" * 20_000
 
@@ -110,3 +114,51 @@ async def test_a_setting_that_changes_between_requests_is_reserved_for():
 
     _, events = await history(reader(model_settings=settings))
     assert [held // 10_000 for held in tokens_of(events, "reserved")] == [1, 2, 3, 4]
+
+
+async def test_a_resolver_that_takes_every_id_leaves_no_request_unmetered():
+    model = Script(call("read"), "Done.")
+    agent = reader(ResolveModelId(lambda ctx, id: model), model="any", defer_model_check=True)
+    assert (await history(agent))[0].usage.tokens == 220
+
+
+@pytest.mark.parametrize("make", [agent_stage, partial(agent_loop, at_most=4)])
+async def test_a_cap_covers_a_schema_that_a_hook_edits_in_place(make):
+    async def prepare(ctx, tool):
+        tool.parameters_json_schema["description"] = LONG if ctx.run_step > 1 else ""
+        return tool
+
+    model = Script(call("read"), "Done.")
+    model._profile = {"json_schema_transformer": OpenAIJsonSchemaTransformer}
+    step = make(Agent(model, tools=[Tool(read, prepare=prepare)]), name="reader", prompt=as_given)
+
+    @pipeline(tokens=10_000)
+    def whole(text: Ref[str]):
+        return step(text)
+
+    async with Runtime(":memory:") as runtime:
+        assert (await runtime.run(whole, "Go")).error.kind == "limit"
+    assert model.requests == [0]
+
+
+async def test_a_wrapper_s_own_reservation_does_not_wait_for_the_early_one():
+    def after_a_guard(messages):
+        with context().budget.reserve(100) as reservation:
+            reservation.used(5)
+        return messages
+
+    run, events = await history(reader(Wrapping(after_a_guard)), tokens=4000)
+    assert (run.output, run.usage.tokens) == ("Done.", 455)
+    assert tokens_of(events, "settled").count(0) == 1
+
+
+async def test_a_reservation_whose_commit_went_unanswered_is_held_once(monkeypatch):
+    reserve = Reservation._reserve
+
+    def twice(self, tx, own):
+        reserve(self, tx, own)
+        return reserve(self, tx, own)
+
+    monkeypatch.setattr(Reservation, "_reserve", twice)
+    run, events = await history(reader())
+    assert (len(tokens_of(events, "reserved")), run.usage.tokens) == (4, 440)

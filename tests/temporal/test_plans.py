@@ -35,7 +35,10 @@ class Bench:
 
     async def claim(self, call):
         token = self._worker.new_token()
-        return await self._write(lambda tx: self._transactions.claim(tx, "r", call, token))
+        self.claiming = partial(
+            self._transactions.claim, run_id="r", call_id=call, token=token, tried=[]
+        )
+        return await self._write(self.claiming)
 
     async def make(self, call):
         attempt = (await self.claim(call)).attempt
@@ -72,6 +75,12 @@ async def test_a_commit_whose_answer_was_lost_still_gives_the_calls_that_it_bega
     await bench.make(first)
     _, again = await bench._write(bench.finish)
     assert [claim.attempt for claim in again] == [bench.following[0].attempt]
+
+
+async def test_a_claim_whose_answer_was_lost_gives_the_attempt_that_it_began(bench):
+    [first] = await bench.start(bystander, 0)
+    attempt = (await bench.claim(first)).attempt
+    assert (await bench._write(bench.claiming)).attempt is attempt
 
 
 @pipeline

@@ -144,7 +144,9 @@ class NodeStates:
         if job is not None and not state.ended and not step.frame.saga.outermost_halted():
             if step.id in state.timers:
                 return "retrying", f"awaits attempt {job.attempt}"
-            return ("running", "running") if job.token else ("queued", "queued")
+            # An orchestrator that has made a call may go on without a recorded start.
+            has_begun = job.token or (job.call and job.call.log and job.call.log.subcall_count)
+            return ("running", "running") if has_begun else ("queued", "queued")
         undone = effect in ("undone", "undone_by_hand")
         if loops.asks_for_approval(step.failure or step.frame.saga.failure):
             return "done", "asked for approval"

@@ -76,6 +76,7 @@ Invariants
    clears the token, and `admission` refuses every report with another. So a worker that was taken
    for dead cannot overwrite what its successor did. That worker asks `admission` in
    `Attempt.finish`, drops its result, and pages the owner if the stage may have had an effect.
+   An attempt that is a single `CallMade` has its call's id for a token, which also serves once.
 2. A start is in the ledger before its function is called. So after a crash the run knows which
    stages may have had an effect, and compensates each, even one that gave no result. Only an
    orchestrator's function, which has no effects, may go on without one.

@@ -135,6 +135,7 @@ class Reservation:
         self._price = worker.prices.of(model, self._priced_at) if model else None
         self._quote: Quote | None = self._price and prices.quote(self._price, prompt, most)
         self._grant: _Grant | None = None
+        self._written: tuple[_Grant, float] | None = None  # the latest grant, and its commit's time
         self._used: Cost | None = None
         self.usage: budget.CallUsage | None = None  # for traces: only `_used` is charged
         self.with_grant: Callable[[Tx], None] | None = None  # runs in the commit that grants it
@@ -187,7 +188,7 @@ class Reservation:
         if not ledger.is_on_loop():
             acquiring = asyncio.run_coroutine_threadsafe(self._acquire(own), ledger.loop)
             return self._enter(acquiring.result())
-        answer = ledger.write_blocking(partial(self._reserve, own=own))
+        answer = self._take_early() or ledger.write_blocking(partial(self._reserve, own=own))
         if isinstance(answer, _Grant):
             return self._enter(answer)
         self._leave_line()
@@ -215,12 +216,16 @@ class Reservation:
             return partial(self._settle, grant=grant, cost=grant.cost, fault=self.fault)
         return partial(self._settle, grant=grant, cost=self._used, usage=self.usage)
 
-    async def _acquire(self, own: Cost) -> _Grant:
-        if early := self._attempt.early:
-            self._attempt.early = None
-            if early.reservation is self:
-                return early.grant
+    def _take_early(self) -> _Grant | None:
+        early, self._attempt.early = self._attempt.early, None
+        if early is not None and early.reservation is not self:
             self._ledger.writer.defer(early.give_back)
+            return None
+        return early and early.grant
+
+    async def _acquire(self, own: Cost) -> _Grant:
+        if grant := self._take_early():
+            return grant
         try:
             answer = await self._try_to_reserve(own)
             while not isinstance(answer, _Grant):
@@ -292,6 +297,10 @@ class Reservation:
         )
         if reason := refusal(run.state, reserved(0)):
             raise ConflictError(f"Run '{run.id}' {reason}.")
+        if self._written is not None:  # a commit may succeed unanswered, and is then run again
+            grant, at = self._written
+            if (hold := run.state.spending.holds.get(step, {}).get(grant.seq)) and hold.at == at:
+                return grant
         try:
             tokens = self._within(run.state.spending.around(run.state.graph, step), own)
         except BudgetError as error:
@@ -310,9 +319,10 @@ class Reservation:
             token_rates.hold(tx, rate.name, run.id, seq, tokens, longest)
         dollars = self._quote and money.text(self._quote.of(tokens))
         run.append(tx, reserved(tokens, dollars=dollars), attempt.author)
+        self._written = _Grant(seq, Cost.of(tokens, dollars)), run.state.now
         if self.with_grant is not None:
             self.with_grant(tx)
-        return _Grant(seq, Cost.of(tokens, dollars))
+        return self._written[0]
 
     def _within(self, accounts: list[Account], own: Cost) -> int | None:
         most, rate = self._most, self.token_budget.rate

@@ -189,7 +189,9 @@ class Activities:
             call.claim, token = None, self._worker.new_token()
             call.recheck.clear()
             claim = await self._ledger.write(
-                partial(transactions.claim, run_id=call.run_id, call_id=call.id, token=token),
+                partial(
+                    transactions.claim, run_id=call.run_id, call_id=call.id, token=token, tried=[]
+                ),
                 retry_forever=True,
                 run_id=call.run_id,
             )

@@ -91,8 +91,13 @@ class Transactions:
                     is_orphaned = True
         return _handover(run, code, self._plan(tx, run, code, with_started=True), is_orphaned)
 
-    def claim(self, tx: Tx, run_id: str, call_id: str, token: str) -> Claim | Plan:
-        """Begin the call, unless it must wait for a limit. A `Plan` means the call is over."""
+    def claim(
+        self, tx: Tx, run_id: str, call_id: str, token: str, tried: list[Attempt]
+    ) -> Claim | Plan:
+        """Begin the call, unless it must wait for a limit. A `Plan` means the call is over.
+
+        `tried` is as for `finish`.
+        """
         run, worker = self._journal.open(tx, run_id), self._worker
         if run.state.ended or (code := self._code(tx, run)) is None:
             return Plan(run_id, run.state.seq)
@@ -104,7 +109,9 @@ class Transactions:
                 return Claim(run, run.state.seq, job.token)  # a live worker is making it
             self._report_crash(tx, run, job, code)
             return self._plan(tx, run, code, with_started=True)
-        attempt = Attempt(worker, code, run_id, job.call, token)
+        if job.token is None:
+            tried.append(Attempt(worker, code, run_id, job.call, token))
+        attempt = tried[-1]  # which knows what else its start has written
         if self.may_begin and worker.limiter.can_start_at_once(job.call, code):
             attempt.begin(tx, run)
         return Claim(run, run.state.seq, job.token, attempt)

@@ -43,6 +43,8 @@ def as_recorded(values: dict[str, Any], recorded: Arguments, validator: Any) -> 
         again = validator.validate_json(canonical.dumps(recorded))
         return {name: again[name] for name in changed}
 
+    if _is_flat(values) and values == recorded:
+        return values
     with suppress(ContractError, KeyError, ValueError):
         # Reading an iterator uses it up, so each value is read twice and none is checked and used.
         readings = (as_json(values), as_json(values))
@@ -74,6 +76,11 @@ def misfit(schema: dict[str, Any], arguments: Arguments) -> str | None:
         return None
     place = ".".join(map(str, error.absolute_path)) or "arguments"
     return f"its arguments are not valid. {place}: {error.message:.200}."
+
+
+def _is_flat(values: dict[str, Any]) -> bool:
+    """Whether each is its own JSON, as most tools' arguments are."""
+    return set(map(type, values.values())) <= {str, int, bool, type(None)}
 
 
 def _plain(value: Any) -> Any:

@@ -107,6 +107,12 @@ class InProcessDurability(BaseDurabilityCapability[Any]):
             models[model_id] = self.serving(model)
         return model_id
 
+    async def _resolve_model_for_request(
+        self, model_id: str | None, run_context: RunContext[Any]
+    ) -> Model:
+        """The agent's resolvers are not asked, since one that takes any id would go unmetered."""
+        return self.models()[model_id or ""]
+
     def _bind_model_operations(self, backend: Any, *, model_id: str | None, model_name: str) -> Any:
         """The base class would do this anew for each request, since no model is registered."""
         if (model_id, model_name) not in (bound := self._operations):

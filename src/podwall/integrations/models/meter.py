@@ -42,7 +42,10 @@ _CANCEL_SECONDS = 5.0
 
 @dataclass
 class Metering(AbstractCapability[Any]):
-    """Adds the wrapper to one run of an agent. It relies on that run's requests being serial."""
+    """Adds the wrapper to one run of an agent. It relies on that run's requests being serial.
+
+    An agent loop does not attach it, but calls its two hooks from a capability of its own.
+    """
 
     by_endpoint: bool = True
     pieces: Pieces | None = None
@@ -180,7 +183,7 @@ class _Metered(WrapperModel):
             # Some endpoints count reasoning only in `total_tokens`, which pydantic-ai drops.
             model = views.with_profile(model, openai_chat_completion_tokens_omit_reasoning=True)
         request = _Request(model, {**(settings or {}), "max_retries": 0})
-        terms = run.reserver.terms_of(self.wrapped, settings, parameters)
+        terms = run.reserver.terms_of(budget, self.wrapped, settings, parameters)
         limit = terms.limit
         run.own_limit = limit.own
         # A stream that takes up a job again was charged in full when it broke off.

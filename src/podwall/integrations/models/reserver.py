@@ -39,15 +39,20 @@ class Reserver:
         self._by_endpoint, self._cuts = by_endpoint, cuts
         self._prompt = bounds.PromptBound()
         self._terms: Terms | None = None  # of the latest request
-        self._early: tuple[Terms, Guards] | None = None
-        self._guesses_well = True
+        self._early: tuple[Terms, Guards] | None = None  # until its request has used it
 
     def terms_of(
-        self, model: Model, settings: ModelSettings | None, parameters: ModelRequestParameters
+        self,
+        budget: TokenBudget | None,
+        model: Model,
+        settings: ModelSettings | None,
+        parameters: ModelRequestParameters,
     ) -> Terms:
         terms, asked = self._terms, ((settings or ModelSettings()).copy(), parameters)
+        # A hook may have edited them in place, which `==` misses. So no cap may rest on this.
+        may_reuse = budget and budget.attempt.early and not budget.is_capped
         is_its_model = terms and terms.model is model and terms.name.name == model.model_name
-        if terms and is_its_model and terms.asked == asked:
+        if terms and may_reuse and is_its_model and terms.asked == asked:
             return terms
         in_effect, prepared = model.prepare_request(settings, parameters)
         in_effect = in_effect or {}
@@ -66,10 +71,10 @@ class Reserver:
         """A write that reserves for a request as its step starts, which saves a commit.
 
         It guesses that the request goes to the last one's model, and that no wrapper changes it.
-        `guards` tests that, and after a wrong guess there is no other.
+        `guards` tests that. After a guess that went unused, it makes no other.
         """
         terms = self._terms
-        if not (self._guesses_well and terms and terms.asked == (settings or {}, parameters)):
+        if self._early or not terms or terms.asked != (settings or {}, parameters):
             return None
         prompt = self._prompt.roughly(messages, terms.parameters)
 
@@ -83,13 +88,18 @@ class Reserver:
     def guards(self, budget: TokenBudget, terms: Terms, messages: list[ModelMessage]) -> Guards:
         """Those that were made early, if they fit the request as it has reached its model."""
         granted, (guessed, early) = budget.attempt.early, self._early or (None, None)
-        if not (granted and early and granted.reservation is early.meter.reservation):
+        if not (granted and guessed and early and granted.reservation is early.meter.reservation):
             return self._new_guards(budget, terms, self._prompt.of(messages, terms.parameters))
-        if guessed is terms and not budget.is_capped:  # no limit rests on the prompt's size
-            return early
-        prompt = self._prompt.of(messages, terms.parameters)
-        self._guesses_well = guessed is terms and granted.reservation.prompt == prompt
-        return early if self._guesses_well else self._new_guards(budget, terms, prompt)
+        if guessed is not terms:
+            prompt = self._prompt.of(messages, terms.parameters)
+            if (guessed.name, guessed.limit, granted.reservation.prompt) != (
+                terms.name,
+                terms.limit,
+                prompt,
+            ):
+                return self._new_guards(budget, terms, prompt)
+        self._early = None
+        return early
 
     def _new_guards(self, budget: TokenBudget, terms: Terms, prompt: int) -> Guards:
         name = terms.name

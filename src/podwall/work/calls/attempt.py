@@ -104,7 +104,7 @@ class Attempt:
         if self.token == self.call.id:  # it began unrecorded
             match ending.event, self.reports:
                 case Suspended(), [(CallMade() as made, arguments)] if not refusal(run.state, made):
-                    run.append(tx, made, self.author, arguments)  # which stands for all three
+                    run.append(tx, made, self.author, arguments)  # also as its start and its ending
                     return True
             self.begin(tx, run)
         if refusal(run.state, ending.event):

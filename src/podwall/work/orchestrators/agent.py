@@ -99,6 +99,7 @@ class AgentExecution:
         self._loop = asyncio.get_running_loop()
         function = code.function(state.node)
         self._callees = {callee.label: callee for callee in function.callees}
+        self._labels = {block.label for block in state.node.blocks}
         self.follow(state.log)
 
         async def main() -> Any:
@@ -170,7 +171,7 @@ class AgentExecution:
 
     def can_call(self, label: str) -> bool:
         """A run keeps the graph that it started with, which may lack what today's code has."""
-        return any(block.label == label for block in self.node.blocks)
+        return label in self._labels
 
     @contextmanager
     def branch(self) -> Iterator[None]:
