@@ -9,6 +9,7 @@ from fractions import Fraction
 from math import ceil
 
 DOLLAR = 10**12
+MICRODOLLAR = 10**6
 
 
 def amount(dollars: str | Decimal | Fraction) -> int:

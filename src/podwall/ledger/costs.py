@@ -24,18 +24,17 @@ from sqlalchemy import (
 
 from podwall.base.errors import LedgerError
 from podwall.core.budget import Charge, Cost, Reserved, Usage
+from podwall.core.money import MICRODOLLAR
 from podwall.core.state import RunState
-from podwall.ledger import codec, history, schema, token_rates
+from podwall.ledger import history, schema, token_rates
 from podwall.ledger.runs import RunSummary
-from podwall.ledger.schema import cost_totals, costs, events, runs
+from podwall.ledger.schema import CHARGED, cost_totals, costs, events
 from podwall.ledger.sql import Query, Row, Tx, chunks
 
 COLUMNS = ("pipeline", "stage", "model")  # any other key of a report is a label
 
 _HOUR = 3600
-_MICRO = 10**6  # picodollars. One column of those would overflow at nine million dollars
 _MOST = 2**44  # of one charge in a column, so that no provider's wild count can overflow a sum
-_SUMS = ("tokens", "microdollars", "picodollars", "unpriced")
 
 
 def _adding(table: Table) -> Query:
@@ -43,7 +42,7 @@ def _adding(table: Table) -> Query:
 
     def build(dialect: Dialect) -> Any:
         insert = import_module(f"sqlalchemy.dialects.{dialect.name}").insert(table)
-        counts = [c for c in table.c if c.name in _SUMS or c.name.endswith("_runs")]
+        counts = [c for c in table.c if c.name in CHARGED or c.name.endswith("_runs")]
         sums = {c.name: c + insert.excluded[c.name] for c in counts}
         latest = {"at": insert.excluded["at"]} if "at" in table.c else {}
         return insert.on_conflict_do_update(index_elements=table.primary_key, set_=sums | latest)
@@ -52,11 +51,8 @@ def _adding(table: Table) -> Query:
 
 
 _ADD, _ADD_TOTAL = _adding(costs), _adding(cost_totals)
-_SET_USAGE = Query(
-    runs.update().where(runs.c.id == bindparam("run")).values(usage=bindparam("usage"))
-)
 _SUMS_OF_RUN = Query(
-    select(*(func.sum(costs.c[name]) for name in _SUMS)).where(costs.c.run == bindparam("run"))
+    select(*(func.sum(costs.c[name]) for name in CHARGED)).where(costs.c.run == bindparam("run"))
 )
 _RESERVING = select(events.c.run).where(events.c.kind == Reserved.kind).distinct()
 _ALL_THAT_RESERVED = Query(_RESERVING)
@@ -77,7 +73,6 @@ def record(tx: Tx, state: RunState, charges: Iterable[Charge]) -> None:
         token_rates.settle(tx, state.run_id, charge)
         if any(charge.cost):
             tx.run(_ADD, **_row_of(state, charge))
-    tx.run(_SET_USAGE, run=state.run_id, usage=codec.encode(state.spending.usage))
 
 
 def fold_into_totals(tx: Tx, run_ids: Sequence[str]) -> None:
@@ -97,13 +92,13 @@ def fill_from_events(tx: Tx) -> None:
 
 
 def agree(tx: Tx, run: RunSummary, state: RunState) -> bool:
-    """Whether a run's usage and its rows here say what its events do."""
+    """Whether a run's rows here say what its events do."""
     if tx.on_format_1:
         return True
     rows = [_row_of(state, charge) for charge in state.spending.charges]
     stored = [int(total or 0) for total in tx.all(_SUMS_OF_RUN, run=run.id)[0]]
-    expected = [sum(row[name] for row in rows) for name in _SUMS]
-    return run.usage == state.spending.usage and stored == expected
+    expected = [sum(row[name] for row in rows) for name in CHARGED]
+    return stored == expected
 
 
 def usage_of(tx: Tx, run: RunSummary) -> Usage:
@@ -146,18 +141,18 @@ def by_day(tx: Tx, *, since: float, owners: Collection[str] | None = None) -> di
 def _grouped(
     tx: Tx, column: str | None, label: str, since: float | None, owners: Collection[str] | None
 ) -> Iterator[Row]:
-    """Rows of a key, a count of runs, and `_SUMS`. A key may come several times."""
+    """Rows of a key, a count of runs, and `CHARGED`. A key may come several times."""
     counter = f"{column if column in COLUMNS else 'pipeline'}_runs"
     if tx.on_format_1:
         states = _states_that_reserved(tx)
         rows = (_row_of(s, charge) for s in states for charge in s.spending.charges)
         rows = (row for row in rows if row["tokens"] and row["at"] >= (since or 0))
         for total in _anonymous(row for row in rows if owners is None or row["owner"] in owners):
-            yield total.get(column or ""), total[counter], *(total[name] for name in _SUMS)
+            yield total.get(column or ""), total[counter], *(total[name] for name in CHARGED)
         return
 
     def summed(table: Table, key: Any, count: Any) -> Select[Any]:
-        query = select(key, count, *(func.sum(table.c[name]) for name in _SUMS))
+        query = select(key, count, *(func.sum(table.c[name]) for name in CHARGED))
         return query if owners is None else query.where(table.c.owner.in_(owners))
 
     first: Any = literal_column("1")
@@ -181,7 +176,7 @@ def _lines(rows: Iterable[Row]) -> list[Line]:
     lines: dict[Any, Line] = {}
     for key, *sums in rows:
         count, tokens, micros, picos, unpriced = map(int, sums)
-        cost = Cost(tokens, micros * _MICRO + picos, unpriced)
+        cost = Cost(tokens, micros * MICRODOLLAR + picos, unpriced)
         key = None if key == "" else key
         if known := lines.get(key):
             count, cost = count + known.runs, cost.plus(known.cost)
@@ -191,7 +186,7 @@ def _lines(rows: Iterable[Row]) -> list[Line]:
 
 def _row_of(state: RunState, charge: Charge) -> dict[str, Any]:
     graph, cost = state.graph, charge.cost
-    sums = (cost.tokens, *divmod(cost.picodollars, _MICRO), cost.unpriced)
+    sums = (cost.tokens, *divmod(cost.picodollars, MICRODOLLAR), cost.unpriced)
     return {
         "run": state.run_id,
         "stage": graph.node_of(charge.reserved.step).stage,
@@ -200,7 +195,7 @@ def _row_of(state: RunState, charge: Charge) -> dict[str, Any]:
         "at": charge.at,
         "pipeline": graph.name,
         "owner": graph.owner,
-        **{name: min(value, _MOST) for name, value in zip(_SUMS, sums, strict=True)},
+        **{name: min(value, _MOST) for name, value in zip(CHARGED, sums, strict=True)},
     }
 
 
@@ -216,7 +211,7 @@ def _anonymous(rows: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
         key = tuple(row[name] for name in keys)
         if key not in totals:
             totals[key] = {name: row[name] if name in keys else 0 for name in cost_totals.c.keys()}  # noqa: SIM118
-        for name in _SUMS:
+        for name in CHARGED:
             totals[key][name] += row[name]
         for name in COLUMNS:
             totals[key][f"{name}_runs"] += (row["run"], name, row[name]) not in counted

@@ -2,15 +2,17 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import reduce
 from typing import Any, Literal
 
-from sqlalchemy import bindparam, exists, func, select, tuple_
+from sqlalchemy import Text, bindparam, cast, exists, func, select, tuple_
 
 from podwall.base.errors import ConflictError, NotFoundError
-from podwall.core.budget import UNUSED, Usage
+from podwall.core.budget import UNUSED, Cost, Usage
+from podwall.core.money import MICRODOLLAR
 from podwall.core.values import ENDED, Failure, Status, Value, digest_of
 from podwall.ledger import codec, schema
-from podwall.ledger.schema import events, runs, tombstones
+from podwall.ledger.schema import CHARGED, costs, events, runs, tombstones
 from podwall.ledger.sql import Among, Query, Row, Tx, count_of
 
 ERASED = "erased"  # in a tombstone, in place of the status
@@ -34,7 +36,15 @@ class RunSummary:
     labels: dict[str, str] = field(default_factory=dict, hash=False)
 
 
-SUMMARIES = select(*(runs.c[name] for name in RunSummary.__slots__))
+# The sums of a run's charges, as words of one text, so that they take one look at `costs`.
+_SUMS: list[Any] = [cast(func.sum(costs.c[name]), Text) for name in CHARGED]
+_USAGE = select(reduce(lambda text, more: text + " " + more, _SUMS)).where(costs.c.run == runs.c.id)
+SUMMARIES = select(
+    *(
+        _USAGE.scalar_subquery() if name == "usage" else runs.c[name]
+        for name in RunSummary.__slots__
+    )
+)
 _GET = Query(SUMMARIES.where(runs.c.id == bindparam("run")))
 _AMONG = Among(SUMMARIES, runs.c.id)
 _LAST_EVENT = select(events.c.seq).where(events.c.run == runs.c.id).order_by(events.c.seq.desc())
@@ -66,7 +76,7 @@ def summary_of(row: Row) -> RunSummary:
     due, worker, starter, labels = rest
     output, error = output and codec.decode(Value, output), error and codec.decode(Failure, error)
     with codec.reading(f"row of run {id!r}"):
-        status = Status(status)
+        status, usage = Status(status), _usage_of(usage) if usage else UNUSED
     return RunSummary(
         id=id,
         pipeline=pipeline,
@@ -77,12 +87,17 @@ def summary_of(row: Row) -> RunSummary:
         updated=updated,
         output=output,
         error=error,
-        usage=codec.decode(Usage, usage) if usage else UNUSED,
+        usage=usage,
         due=due,
         worker=worker,
         starter=starter,
         labels=codec.decode(dict[str, str], labels) if labels else {},
     )
+
+
+def _usage_of(sums: str) -> Usage:
+    tokens, microdollars, picodollars, unpriced = map(int, sums.split())
+    return Cost(tokens, microdollars * MICRODOLLAR + picodollars, unpriced).usage
 
 
 def find(tx: Tx, run_id: str) -> RunSummary | None:

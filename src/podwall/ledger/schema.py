@@ -67,7 +67,6 @@ runs = Table(
     Column("worker", Text),  # who holds it
     Column("starter", Text),  # who last started or joined it, and so has its code
     added("labels"),  # as a JSON object, if it has any
-    added("usage"),  # a `Usage`, once it has been charged anything
     Index("runs_by_time", "created"),
     Index("runs_by_status", "status", "created"),
     Index("runs_by_pipeline", "pipeline", "created"),
@@ -317,7 +316,8 @@ rate_tickets = Table(
 )
 
 # What runs were charged, and the same for runs that are gone. See `costs`. `hour` counts from 1970.
-_CHARGED = ("tokens", "microdollars", "picodollars", "unpriced")
+# Money takes two columns, since one of picodollars would overflow at nine million dollars.
+CHARGED = ("tokens", "microdollars", "picodollars", "unpriced")
 costs = Table(
     "costs",
     metadata,
@@ -325,7 +325,7 @@ costs = Table(
     key("hour", BigInteger),
     required("at", Double),  # of the latest charge
     *map(required, ("pipeline", "owner")),
-    *(required(name, BigInteger) for name in _CHARGED),
+    *(required(name, BigInteger) for name in CHARGED),
     sqlite_with_rowid=False,
     info=_ADDED,
 )
@@ -335,7 +335,7 @@ cost_totals = Table(
     metadata,
     key("hour", BigInteger),
     *map(key, ("pipeline", "owner", "stage", "model")),
-    *(required(name, BigInteger) for name in _CHARGED),
+    *(required(name, BigInteger) for name in CHARGED),
     *(required(f"{name}_runs", BigInteger) for name in ("pipeline", "stage", "model")),
     sqlite_with_rowid=False,
     info=_ADDED,

@@ -150,7 +150,6 @@ def _add_costs() -> None:
         ]
 
     charged = ("tokens", "microdollars", "picodollars", "unpriced")
-    op.add_column("runs", Column("usage", Text))
     op.create_table(
         "costs",
         *columns(Text, "run", "stage", "model", key=True),
