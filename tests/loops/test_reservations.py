@@ -3,9 +3,10 @@
 from functools import partial
 
 import pytest
-from pydantic_ai import Agent, Tool
-from pydantic_ai.capabilities import AbstractCapability, ResolveModelId
+from pydantic_ai import Agent, RunContext, Tool
+from pydantic_ai.capabilities import AbstractCapability, ResolveModelId, durable_operation
 from pydantic_ai.messages import ModelRequest, ModelResponse, TextPart, UserPromptPart
+from pydantic_ai.models import ModelRequestContext
 from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.profiles.openai import OpenAIJsonSchemaTransformer
@@ -162,3 +163,23 @@ async def test_a_reservation_whose_commit_went_unanswered_is_held_once(monkeypat
     monkeypatch.setattr(Reservation, "_reserve", twice)
     run, events = await history(reader())
     assert (len(tokens_of(events, "reserved")), run.usage.tokens) == (4, 440)
+
+
+class Durable(AbstractCapability):
+    id = "durable"
+
+    @durable_operation("before")
+    async def before_model_request(
+        self, ctx: RunContext, request_context: ModelRequestContext
+    ) -> ModelRequestContext:
+        assert not isinstance(request_context.model, WrapperModel)
+        return request_context
+
+
+@pytest.mark.parametrize("by_name", [False, True])
+async def test_a_durable_hook_sees_the_agent_s_own_model_and_each_request_is_charged_once(by_name):
+    model = Script(call("read"), "Done.")
+    resolver = ResolveModelId(lambda ctx, id: model if id == "mine" else None)
+    agent = reader(Durable(), resolver, model="mine" if by_name else model, defer_model_check=True)
+    run, _ = await history(agent)
+    assert (run.error, run.usage.tokens) == (None, 220)

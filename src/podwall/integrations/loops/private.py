@@ -5,8 +5,8 @@ tools itself, and needs the helpers of those wrappers. It also needs no model id
 runs in the process that has its agent.
 """
 
-from collections.abc import Awaitable, Callable
-from contextlib import AbstractContextManager
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import AbstractContextManager, asynccontextmanager
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -102,16 +102,35 @@ class InProcessDurability(BaseDurabilityCapability[Any]):
         return self.models()
 
     def _find_model_id(self, model: Model) -> str:
-        models, model_id = self.models(), str(id(model))
-        if model_id not in models:
-            models[model_id] = self.serving(model)
+        self.models()[model_id := str(id(model))] = model
         return model_id
 
     async def _resolve_model_for_request(
         self, model_id: str | None, run_context: RunContext[Any]
     ) -> Model:
-        """The agent's resolvers are not asked, since one that takes any id would go unmetered."""
-        return self.models()[model_id or ""]
+        """The agent's resolvers are not asked about our ids: one of them may take any id."""
+        if model_id is None and isinstance(run_context.model, Model):  # it was given as an object
+            return run_context.model
+        known = self.models().get(model_id or "")
+        return known or await super()._resolve_model_for_request(model_id, run_context)
+
+    @asynccontextmanager
+    async def _durable_model_scope(
+        self, model_id: str | None, run_context: RunContext[Any], *, serving: bool = False
+    ) -> AsyncGenerator[tuple[Model, RunContext[Any]]]:
+        """Put what serves the model in its place, inside any wrappers of the agent's own."""
+        models, root = self.models(), run_context.root_capability
+        if serving:
+            model, model_id = models[model_id or ""], f"serving {model_id}"
+            if model_id not in models:
+                models[model_id] = self.serving(model)
+            if not (root and root._can_wrap_model):  # the rest is for wrappers and other processes
+                with self._durable_run_context_scope(run_context) as ctx:
+                    ctx.model = model
+                    yield models[model_id], ctx
+                return
+        async with super()._durable_model_scope(model_id, run_context, serving=serving) as both:
+            yield both
 
     def _bind_model_operations(self, backend: Any, *, model_id: str | None, model_name: str) -> Any:
         """The base class would do this anew for each request, since no model is registered."""

@@ -76,6 +76,8 @@ class LoopToolset(WrapperToolset[Any]):
         own = partial(self._run_own, name, tool_args, ctx, tool)
         with private.unit_bodies_run_here() as ran:
             result = await call.make(arguments, own, needs_approval=asks)
+        if isinstance(result, str):  # it has no file to rebuild, and came with no events
+            return result
         return await self.durability.tool_result(
             private.outcome_adapter().validate_python(_outcome(result)), ctx, ran
         )
