@@ -119,13 +119,18 @@ class Prices:
         for key in (f"{model.provider}:{model.name}", model.name):
             if key in self._given:
                 return self._given[key]
-        found = _find(model.name, model.provider, model.url)
+        found = _find(model.name, model.provider, model.url, _listed().timestamp)
         return found and _ListedPrice(*found, datetime.fromtimestamp(at, UTC), model.variant)
 
 
 @lru_cache(maxsize=1024)
-def _find(name: str, client: str | None, address: str | None) -> tuple[Any, Any] | None:
-    """A model's seller and its entry. genai-prices searches anew each time that it finds none."""
+def _find(
+    name: str, client: str | None, address: str | None, _edition: datetime
+) -> tuple[Any, Any] | None:
+    """A model's seller and its entry. genai-prices searches anew each time that it finds none.
+
+    `_edition` changes if the program installs newer prices.
+    """
     # The address says more than the client does: many providers speak OpenAI's protocol.
     places = [(None, address)] if address else []
     for provider, url in [*places, (client, None)]:
