@@ -75,6 +75,11 @@ class Cost(NamedTuple):
     def of(tokens: int, dollars: str | None) -> "Cost":
         return Cost(tokens, 0, tokens) if dollars is None else Cost(tokens, money.amount(dollars))
 
+    @staticmethod
+    def of_columns(tokens: int, microdollars: int, picodollars: int, unpriced: int) -> "Cost":
+        """From the sums that the ledger keeps, in which money takes two columns."""
+        return Cost(tokens, microdollars * money.MICRODOLLAR + picodollars, unpriced)
+
     def plus(self, other: "Cost", times: int = 1) -> "Cost":
         return Cost(
             self.tokens + times * other.tokens,

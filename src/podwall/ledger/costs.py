@@ -175,8 +175,8 @@ def _grouped(
 def _lines(rows: Iterable[Row]) -> list[Line]:
     lines: dict[Any, Line] = {}
     for key, *sums in rows:
-        count, tokens, micros, picos, unpriced = map(int, sums)
-        cost = Cost(tokens, micros * MICRODOLLAR + picos, unpriced)
+        count, *charged = map(int, sums)
+        cost = Cost.of_columns(*charged)
         key = None if key == "" else key
         if known := lines.get(key):
             count, cost = count + known.runs, cost.plus(known.cost)

@@ -9,7 +9,6 @@ from sqlalchemy import Text, bindparam, cast, exists, func, select, tuple_
 
 from podwall.base.errors import ConflictError, NotFoundError
 from podwall.core.budget import UNUSED, Cost, Usage
-from podwall.core.money import MICRODOLLAR
 from podwall.core.values import ENDED, Failure, Status, Value, digest_of
 from podwall.ledger import codec, schema
 from podwall.ledger.schema import CHARGED, costs, events, runs, tombstones
@@ -76,7 +75,8 @@ def summary_of(row: Row) -> RunSummary:
     due, worker, starter, labels = rest
     output, error = output and codec.decode(Value, output), error and codec.decode(Failure, error)
     with codec.reading(f"row of run {id!r}"):
-        status, usage = Status(status), _usage_of(usage) if usage else UNUSED
+        status = Status(status)
+        usage = Cost.of_columns(*map(int, usage.split())).usage if usage else UNUSED
     return RunSummary(
         id=id,
         pipeline=pipeline,
@@ -93,11 +93,6 @@ def summary_of(row: Row) -> RunSummary:
         starter=starter,
         labels=codec.decode(dict[str, str], labels) if labels else {},
     )
-
-
-def _usage_of(sums: str) -> Usage:
-    tokens, microdollars, picodollars, unpriced = map(int, sums.split())
-    return Cost(tokens, microdollars * MICRODOLLAR + picodollars, unpriced).usage
 
 
 def find(tx: Tx, run_id: str) -> RunSummary | None:
