@@ -1,5 +1,6 @@
 """A request is reserved for as its step starts, and that guess never weakens a cap or a bill."""
 
+import asyncio
 from functools import partial
 
 import pytest
@@ -83,11 +84,53 @@ async def test_a_cap_covers_what_a_wrapper_adds_afterwards(change):
     assert (run.error.kind, model.requests, run.usage.tokens) == ("limit", [0], 110)
 
 
-async def test_a_wrong_guess_is_given_back_at_once_and_not_made_again():
-    run, events = await history(reader(Wrapping(with_more)), tokens=26_000)
-    assert run.output == "Done."
-    assert tokens_of(events, "settled") == [110, 0, 110, 110, 110]
-    assert all(held > 24_000 for held in tokens_of(events, "reserved")[2:])
+@pytest.mark.parametrize(("tokens", "settled"), [(26_000, [110, 0, 110]), (15_000, [110, 0])])
+async def test_a_guess_that_missed_an_edit_in_place_is_given_back_at_once(tokens, settled):
+    class Editing(AbstractCapability):
+        async def before_model_request(self, ctx, request_context):
+            if ctx.run_step > 1:
+                with_a_longer_prompt(request_context.messages)
+            return request_context
+
+    _, events = await history(reader(Editing(), model=Script(call("read"), "Done.")), tokens)
+    assert tokens_of(events, "settled") == settled
+
+
+async def test_a_request_holds_no_tokens_while_a_wrapper_holds_it_back():
+    """Or two loops under one cap could each wait for the other, and a kill there would be paid."""
+    waits, goes_on = asyncio.Event(), asyncio.Event()
+
+    class Paced(AbstractCapability):
+        def get_wrapper_model(self, model):
+            class Wrapper(WrapperModel):
+                async def request(self, messages, *rest):
+                    if messages[1:]:
+                        waits.set()
+                        await goes_on.wait()
+                    return await model.request(messages, *rest)
+
+            return Wrapper(model)
+
+    async with Runtime(":memory:") as runtime:
+        running = asyncio.create_task(runtime.run(around(reader(Paced())), "Go", id="r"))
+        await waits.wait()
+        await runtime.cancel("r")
+        assert (await running).usage.tokens == 110
+        events = [one async for one in runtime.events("r")]
+    assert len(tokens_of(events, "reserved")) == 1
+
+
+async def test_a_request_that_is_refused_early_does_not_stop_later_ones_from_asking(monkeypatch):
+    ask_early, asked = Reservation.ask_early, []
+
+    def refused_once(self, tx):
+        if asked:
+            ask_early(self, tx)
+        asked.append(self)
+
+    monkeypatch.setattr(Reservation, "ask_early", refused_once)
+    run, _ = await history(reader())
+    assert (len(asked), run.usage.tokens) == (3, 440)
 
 
 async def test_a_reply_from_a_wrapper_s_cache_costs_nothing():
@@ -103,7 +146,7 @@ async def test_each_request_is_charged_to_the_model_that_served_it():
     second._model_name = "second"
     _, events = await history(reader(model=FallbackModel(first, second, fallback_on=is_rejected)))
     models = {one.seq: one.data["model"] for one in events if one.kind == "tokens_reserved"}
-    paid = [one.data for one in events if one.kind == "tokens_settled" and one.data["tokens"]]
+    paid = [one.data for one in events if one.kind == "tokens_settled"]
     assert [models[one["reservation"]] for one in paid] == [
         *("scripted", "second", "scripted", "scripted")
     ]
@@ -142,15 +185,14 @@ async def test_a_cap_covers_a_schema_that_a_hook_edits_in_place(make):
     assert model.requests == [0]
 
 
-async def test_a_wrapper_s_own_reservation_does_not_wait_for_the_early_one():
+async def test_a_wrapper_s_own_reservation_does_not_wait_for_its_request_s():
     def after_a_guard(messages):
         with context().budget.reserve(100) as reservation:
             reservation.used(5)
         return messages
 
-    run, events = await history(reader(Wrapping(after_a_guard)), tokens=4000)
+    run, _ = await history(reader(Wrapping(after_a_guard)), tokens=4000)
     assert (run.output, run.usage.tokens) == ("Done.", 455)
-    assert tokens_of(events, "settled").count(0) == 1
 
 
 async def test_a_reservation_whose_commit_went_unanswered_is_held_once(monkeypatch):

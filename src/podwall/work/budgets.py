@@ -188,7 +188,7 @@ class Reservation:
         if not ledger.is_on_loop():
             acquiring = asyncio.run_coroutine_threadsafe(self._acquire(own), ledger.loop)
             return self._enter(acquiring.result())
-        answer = self._take_early() or ledger.write_blocking(partial(self._reserve, own=own))
+        answer = ledger.write_blocking(partial(self._reserve, own=own))
         if isinstance(answer, _Grant):
             return self._enter(answer)
         self._leave_line()

@@ -101,9 +101,9 @@ class _Backend(CallableOperationBackend[None]):
         if private.in_durable_unit():  # a step can make no steps of its own
             return await body()
         if isinstance(operation_id, ModelRequestId):
-            return await _RUN.get().request(
-                operation_id.model_name, body, private.request_in(cache_key)
-            )
+            run = _RUN.get()
+            asked = private.request_in(cache_key, run.models)
+            return await run.request(operation_id.model_name, body, asked)
         # The name ends in a model's id, which another process would not know.
         kind = name if hasattr(operation_id, "capability_id") else type(operation_id).__name__
         return await _RUN.get().operation(private.get_current_run_context(), kind.strip("_"), body)

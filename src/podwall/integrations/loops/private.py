@@ -5,7 +5,7 @@ tools itself, and needs the helpers of those wrappers. It also needs no model id
 runs in the process that has its agent.
 """
 
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from contextlib import AbstractContextManager, asynccontextmanager
 from functools import cached_property, lru_cache
 from typing import Any
@@ -35,7 +35,7 @@ __all__ = [
     "unit_bodies_run_here",
 ]
 
-Request = tuple[list[ModelMessage], ModelSettings | None, ModelRequestParameters]
+Request = tuple[Model, list[ModelMessage], ModelSettings | None, ModelRequestParameters]
 
 
 def outcome_adapter() -> TypeAdapter[CallToolResult]:
@@ -51,10 +51,17 @@ def _outcome_adapter(_version: int) -> TypeAdapter[CallToolResult]:
     return TypeAdapter(CallToolResult)
 
 
-def request_in(cache_key: tuple[Any, ...]) -> Request:
-    """Nothing else tells a backend what a model request holds."""
-    _model_id, messages, settings, parameters, _ctx = cache_key
-    return messages, settings, parameters
+def request_in(cache_key: tuple[Any, ...], models: Mapping[str, Model]) -> Request | None:
+    """Nothing else tells a backend what a model request holds.
+
+    None if a capability's wrapper gets the request first, since that may change it or hold it back.
+    """
+    model_id, messages, settings, parameters, ctx = cache_key
+    return None if _wraps_model(ctx) else (models[model_id], messages, settings, parameters)
+
+
+def _wraps_model(ctx: RunContext[Any]) -> bool:
+    return ctx.root_capability is not None and ctx.root_capability._can_wrap_model
 
 
 def takes_any_arguments(tool: ToolsetTool[Any]) -> bool:
@@ -119,12 +126,12 @@ class InProcessDurability(BaseDurabilityCapability[Any]):
         self, model_id: str | None, run_context: RunContext[Any], *, serving: bool = False
     ) -> AsyncGenerator[tuple[Model, RunContext[Any]]]:
         """Put what serves the model in its place, inside any wrappers of the agent's own."""
-        models, root = self.models(), run_context.root_capability
+        models = self.models()
         if serving:
             model, model_id = models[model_id or ""], f"serving {model_id}"
             if model_id not in models:
                 models[model_id] = self.serving(model)
-            if not (root and root._can_wrap_model):  # the rest is for wrappers and other processes
+            if not _wraps_model(run_context):  # the rest is for wrappers and other processes
                 with self._durable_run_context_scope(run_context) as ctx:
                     ctx.model = model
                     yield models[model_id], ctx

@@ -124,7 +124,7 @@ class AgentRun:
         return request.parts[0].content
 
     async def request(
-        self, model: str, send: Callable[[], Awaitable[Any]], asked: private.Request
+        self, model: str, send: Callable[[], Awaitable[Any]], asked: private.Request | None
     ) -> Any:
         """The reply as JSON. The step has no inputs, so the history is never stored again."""
         number, at_most = self.requests, self.execution.node.bound
@@ -144,7 +144,7 @@ class AgentRun:
             return result
 
         key = f"{number}/request"
-        early = None if self.has(key) else self.metering.reserver.early(*asked)
+        early = self.metering.reserver.early(*asked) if asked and not self.has(key) else None
         try:
             result = await self.call(key, self.loop.steps.request, body=body, with_start=early)
         except CallError as error:

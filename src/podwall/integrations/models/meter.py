@@ -191,7 +191,7 @@ class _Metered(WrapperModel):
             run.cut_at = None
             yield request
         else:
-            meter, breaker_call = run.reserver.guards(budget, terms, messages)
+            _, meter, breaker_call = run.reserver.guards(budget, terms, messages)
             async with self._reserved(meter, breaker_call):
                 if budget.is_capped:
                     self._limit(request, terms.settings, meter.room)

@@ -25,10 +25,18 @@ class Terms(NamedTuple):
     parameters: ModelRequestParameters
     limit: metering.OutputLimit
 
+    def seem_to_fit(
+        self, model: Model, settings: ModelSettings | None, parameters: ModelRequestParameters
+    ) -> bool:
+        """A hook may have edited these in place, which `==` misses. So no cap may rest on this."""
+        is_its_model = self.model is model and self.name.name == model.model_name
+        return is_its_model and self.asked == (settings or {}, parameters)
+
 
 class Guards(NamedTuple):
     """What must let a request through."""
 
+    terms: Terms
     meter: metering.Meter
     breaker_call: BreakerCall | None
 
@@ -39,7 +47,7 @@ class Reserver:
         self._by_endpoint, self._cuts = by_endpoint, cuts
         self._prompt = bounds.PromptBound()
         self._terms: Terms | None = None  # of the latest request
-        self._early: tuple[Terms, Guards] | None = None  # until its request has used it
+        self._early: Guards | None = None  # the latest that were made as a step started
 
     def terms_of(
         self,
@@ -48,12 +56,10 @@ class Reserver:
         settings: ModelSettings | None,
         parameters: ModelRequestParameters,
     ) -> Terms:
-        terms, asked = self._terms, ((settings or ModelSettings()).copy(), parameters)
-        # A hook may have edited them in place, which `==` misses. So no cap may rest on this.
         may_reuse = budget and budget.attempt.early and not budget.is_capped
-        is_its_model = terms and terms.model is model and terms.name.name == model.model_name
-        if terms and may_reuse and is_its_model and terms.asked == asked:
-            return terms
+        if may_reuse and self._terms and self._terms.seem_to_fit(model, settings, parameters):
+            return self._terms
+        asked = (settings or ModelSettings()).copy(), parameters
         in_effect, prepared = model.prepare_request(settings, parameters)
         in_effect = in_effect or {}
         variant = metering.variant_of(in_effect)
@@ -64,45 +70,40 @@ class Reserver:
 
     def early(
         self,
+        model: Model,
         messages: list[ModelMessage],
         settings: ModelSettings | None,
         parameters: ModelRequestParameters,
     ) -> Callable[[Tx, TokenBudget], None] | None:
         """A write that reserves for a request as its step starts, which saves a commit.
 
-        It guesses that the request goes to the last one's model, and that no wrapper changes it.
-        `guards` tests that. After a guess that went unused, it makes no other.
+        It rests on the terms of the last request, and `guards` tests that they still hold.
         """
         terms = self._terms
-        if self._early or not terms or terms.asked != (settings or {}, parameters):
+        if terms is None or not terms.seem_to_fit(model, settings, parameters):
             return None
         prompt = self._prompt.roughly(messages, terms.parameters)
 
         def reserve(tx: Tx, budget: TokenBudget) -> None:
-            guards = self._new_guards(budget, terms, prompt)
-            guards.meter.reservation.ask_early(tx)
-            self._early = terms, guards
+            self._early = self._new_guards(budget, terms, prompt)
+            self._early.meter.reservation.ask_early(tx)
 
         return reserve
 
     def guards(self, budget: TokenBudget, terms: Terms, messages: list[ModelMessage]) -> Guards:
-        """Those that were made early, if they fit the request as it has reached its model."""
-        granted, (guessed, early) = budget.attempt.early, self._early or (None, None)
-        if not (granted and guessed and early and granted.reservation is early.meter.reservation):
+        """Those that were made early, if they were granted and fit the request."""
+        early, granted = self._early, budget.attempt.early
+        if not (early and granted and granted.reservation is early.meter.reservation):
             return self._new_guards(budget, terms, self._prompt.of(messages, terms.parameters))
-        if guessed is not terms:
-            prompt = self._prompt.of(messages, terms.parameters)
-            if (guessed.name, guessed.limit, granted.reservation.prompt) != (
-                terms.name,
-                terms.limit,
-                prompt,
-            ):
-                return self._new_guards(budget, terms, prompt)
-        self._early = None
-        return early
+        if early.terms is terms:  # `terms_of` has reused them, which it does only without a cap
+            return early
+        prompt = self._prompt.of(messages, terms.parameters)
+        guessed = (early.terms.name, early.terms.limit, granted.reservation.prompt)
+        fits = guessed == (terms.name, terms.limit, prompt)
+        return early if fits else self._new_guards(budget, terms, prompt)
 
     def _new_guards(self, budget: TokenBudget, terms: Terms, prompt: int) -> Guards:
         name = terms.name
         meter = metering.Meter(budget, name, prompt, terms.limit, *self._cuts())
         breaker = metering.breaker_of(name.name, name.url) if self._by_endpoint else None
-        return Guards(meter, metering.call_of(breaker, after=meter.reservation))
+        return Guards(terms, meter, metering.call_of(breaker, after=meter.reservation))

@@ -101,7 +101,8 @@ class Attempt:
 
     def finish(self, tx: Tx, run: OpenRun, ending: Ending) -> bool:
         """Write the ending. False if another ending came first."""
-        if self.token == self.call.id:  # it began unrecorded
+        began_unrecorded = self.token == self.call.id
+        if began_unrecorded:
             match ending.event, self.reports:
                 case Suspended(), [(CallMade() as made, arguments)] if not refusal(run.state, made):
                     run.append(tx, made, self.author, arguments)  # also as its start and its ending
