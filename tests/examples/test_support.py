@@ -31,6 +31,7 @@ def test_a_copy_refunds_asks_sends_and_undoes_as_its_docstring_says(tmp_path):
     podwall("new", "support", ".")
     small = podwall("run", "app.py:desk", "small.json", "--id", "t1")
     assert "T-1 closed: Refunded 12 euros of order A1." in small.out
+    assert "support: the same" in podwall("replay", "app.py", "t1").out
 
     podwall("run", "app.py:desk", "large.json", "--id", "t2", code=3)
     assert refunds_in(tmp_path) == ["A1 12 refunded", "B2 60 refunded"]
@@ -72,7 +73,7 @@ def test_a_reply_streams_to_a_client_and_the_next_message_continues_the_conversa
             return subprocess.Popen(command, cwd=tmp_path, env=env, stdout=-1, text=True)
 
         assert "\nRefunded 12 euros of order A1.\n" in client("small.json").communicate()[0]
-        assert "That order has had its refund.\n" in client("follow-up.json").communicate()[0]
+        assert "Order A1 has had its refund." in client("follow-up.json").communicate()[0]
         second, _ = served.get("/api/runs", params={"label": "ticket=T-1"}).json()
         events = served.read(second["id"], whole=True)["events"]
         assert len([one for one in events if "text" in one.get("data", {})]) > 2  # of two replies

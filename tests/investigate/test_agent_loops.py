@@ -450,6 +450,22 @@ async def test_the_advice_after_a_failed_request_works_and_lets_no_own_tool_run(
     assert (run.output, site.world.calls) == ("Done.", ["refund"])
 
 
+async def test_the_advice_says_that_a_fork_may_repeat_a_kept_effect(site):
+    await site.run(desk(SMALL, MAIL, down))
+    await site.runtime.resolve("r", "send_mail", keep=True, by="bo")
+    await site.runtime.wait("r")
+    assert site.why()["next"][-1]["reason"].endswith("needs --force if that repeats send_mail")
+
+
+async def test_a_fork_from_a_call_reuses_its_check_and_one_from_the_check_does_not(site):
+    await site.run(desk(SMALL, down))
+    stricter = desk(SMALL, told, check=lambda ticket, order, amount: "Not today.")
+    _, run = await site.fork(stricter, step_of(site, "support.check", 0))
+    assert (run.output.endswith("Not today."), site.world.calls) == (True, [])
+    _, run = await site.fork(stricter, "refund")
+    assert (run.output, site.world.calls) == ("refunded 5", ["refund"])
+
+
 async def test_bisect_names_the_tool_and_calls_nothing(site):
     await site.run(desk(LOOK, NOTE, "Done."))
     check = lambda versions: all(one["data"] != "noted n" for one in versions)  # noqa: E731

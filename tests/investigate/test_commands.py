@@ -120,6 +120,7 @@ def test_an_agent_loop_in_words(tmp_path):
     backtest = podwall("replay", "app.py", "--last", "100").out
     assert "the agent would act differently in 2 of 2 loops" in backtest
     assert "t-2  support  now refused refund(amount=50): That is too much. (and 1 more)" in backtest
+    assert "A check sees today's world" in backtest
 
 
 def test_json_is_all_that_is_printed_and_exit_codes_tell_ci(podwall):

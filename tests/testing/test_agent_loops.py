@@ -242,6 +242,16 @@ def test_a_misspelt_name_is_caught_and_the_real_tools_are_named(loop, mistake):
         sandbox.call(loop, TICKET)
 
 
+def test_a_misspelt_tool_in_a_script_is_caught():
+    with pytest.raises(InputError, match=r"'refnd'.*refund"), Sandbox() as sandbox:
+        sandbox.script(support, ("refnd", {}), "Done.")
+        assert sandbox.call(support, TICKET) == "Done."
+
+
+def test_a_fake_model_may_call_an_unknown_tool(sandbox):
+    assert "Unknown tool" in told_after(sandbox, ("refnd", {}))
+
+
 def test_the_name_of_an_mcp_tool_is_no_mistake_where_the_loop_was_not_reached(sandbox):
     sandbox.override("open_ticket", print)
     sandbox.override("helper", lambda ticket: "Skipped.")

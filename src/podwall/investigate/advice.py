@@ -11,7 +11,7 @@ from podwall.core.values import ACTIVE, Status
 from podwall.investigate.effects import GONE, effects_handed_on, effects_of, has_effect
 from podwall.investigate.offers import Offer, offers
 from podwall.ledger import inbox, liveness
-from podwall.ledger.analysis import RunAnalysis, subcalls_around
+from podwall.ledger.analysis import RunAnalysis, listing, subcalls_around
 from podwall.ledger.bus import closing, messages
 from podwall.ledger.queues import places
 from podwall.ledger.sql import Tx
@@ -112,6 +112,8 @@ def _after_failure(analysis: RunAnalysis) -> Advice:
         names = [step.id if name == step.node.id else name for name in names]
     options = [word for name in names for word in ("--from", name)]
     reason = "to run it again from there" + (", making the undone effects anew" if undone else "")
+    if kept := [one.node.stage for one in analysis.state.saga.kept]:
+        reason += f"; it needs --force if that repeats {listing(kept)}"
     return _to_replay(analysis) + _suggest(reason, "fork", "APP", analysis.id, options=options)
 
 

@@ -85,6 +85,9 @@ class FaultyRegistry(ProgramRegistry):
         # By run and step: its `stable_id`, and the tools that it is a part of.
         self._places: dict[tuple[str, str], tuple[str, list[str]]] = {}
         self._listed: dict[str, set[str]] = {}  # by agent loop: the tools that it has offered
+        self._unoffered: dict[
+            str, set[str]
+        ] = {}  # by agent loop: other tools that its script called
         self._lock = threading.Lock()
 
     def add(self, program: Program) -> Code:
@@ -134,6 +137,8 @@ class FaultyRegistry(ProgramRegistry):
         for loop in agents:
             tools, prefix = self._own_tools(loop), f"{loop.name}.tool."
             functions |= tools
+            for name in sorted(self._unoffered.get(loop.name, set()) - tools):
+                raise _unknown("a tool named", name, tools)
             patterns = {name for name in compensable if name and name.startswith(prefix)}
             compensable |= {t for t in tools for one in patterns if fnmatchcase(prefix + t, one)}
         requests = {f"{loop.name}.model" for loop in agents}
@@ -168,7 +173,11 @@ class FaultyRegistry(ProgramRegistry):
         if function.role in BOOKKEEPING:
             return function
         if function.agent and (model := self._fake_model(function.name)):
-            return replace(function, fn=partial(_with_model, function, model))
+            is_script = bool(
+                self._scripts.get(function.name)
+            )  # any other fake may play a bad model
+            unoffered = self._unoffered.setdefault(function.name, set()) if is_script else set()
+            return replace(function, fn=partial(_with_model, function, model, unoffered))
         if function.role is not Role.REQUEST:  # whose fake is behind the agent's model
             function = super()._overridden(function, alias)
         if isinstance(function.fn, PodCode) or function.callees:
@@ -257,10 +266,12 @@ def _is_at(call: Call, injection: Injection) -> bool:
     return call._place == injection.place and call.step == before_retries(call.step)
 
 
-async def _with_model(loop: Function, fake: Callable[[list[Any]], Any], *inputs: Any) -> Any:
+async def _with_model(
+    loop: Function, fake: Callable[[list[Any]], Any], unoffered: set[str], *inputs: Any
+) -> Any:
     from podwall.testing.loops import FakeModel
 
-    with loop.agent.override(model=FakeModel(fake)):
+    with loop.agent.override(model=FakeModel(fake, unoffered)):
         return await loop.fn(*inputs)
 
 

@@ -26,16 +26,22 @@ Part = TextPart | ToolCallPart
 
 
 class FakeModel(FunctionModel):
-    """`fake` gets what the model has just been told, and gives a reply as `script` takes it."""
+    """`fake` gets what the model has just been told, and gives a reply as `script` takes it.
 
-    def __init__(self, fake: Callable[[list[Any]], Any]) -> None:
+    The names of tools that it calls, though they were not offered, are added to `unoffered`.
+    """
+
+    def __init__(self, fake: Callable[[list[Any]], Any], unoffered: set[str]) -> None:
         super().__init__(self._reply, stream_function=self._stream, model_name="scripted")
-        self._fake = fake
+        self._fake, self._unoffered = fake, unoffered
 
     async def _reply(self, messages: list[ModelMessage], info: AgentInfo) -> ModelResponse:
         told = (UserPromptPart, ToolReturnPart, RetryPromptPart)
         reply = self._fake([part.content for part in messages[-1].parts if isinstance(part, told)])
-        return ModelResponse(_parts(await reply if inspect.isawaitable(reply) else reply, info))
+        response = ModelResponse(_parts(await reply if inspect.isawaitable(reply) else reply, info))
+        offered = {tool.name for tool in (*info.function_tools, *info.output_tools)}
+        self._unoffered |= {call.tool_name for call in response.tool_calls} - offered
+        return response
 
     async def _stream(self, messages: list[ModelMessage], info: AgentInfo) -> AsyncIterator[Any]:
         for index, part in enumerate((await self._reply(messages, info)).parts):

@@ -90,6 +90,9 @@ async def replay(
         _show_run(found, whole=whole)
     else:
         _show_backtest(found, whole=whole)
+    calls = (call for step in found["steps"] for call in step.get("calls") or ())
+    if not as_json and any(call["fate"] == "blocked" for call in calls):
+        output.say("A check sees today's world, which includes what the replayed run itself did.")
 
 
 def _latest(tx: Tx, names: set[str], last: int | None, since: str | None) -> list[RunSummary]:
