@@ -466,6 +466,12 @@ async def test_a_fork_from_a_call_reuses_its_check_and_one_from_the_check_does_n
     assert (run.output, site.world.calls) == ("refunded 5", ["refund"])
 
 
+async def test_a_stage_after_a_loop_only_may_take_the_result_of_its_tool(site):
+    await site.run(pipeline := desk(SMALL, "Done."))
+    reason = (await site.replay(pipeline))["steps"][-1]["reason"]
+    assert reason.startswith("it may take the result of refund")
+
+
 async def test_bisect_names_the_tool_and_calls_nothing(site):
     await site.run(desk(LOOK, NOTE, "Done."))
     check = lambda versions: all(one["data"] != "noted n" for one in versions)  # noqa: E731

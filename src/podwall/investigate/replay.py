@@ -209,7 +209,7 @@ class _Replay:
         if node.kind is NodeKind.ORCHESTRATOR or function.role:  # whose calls are held back
             return None
         if not (is_named or node.pod) and (producer := self._handed_on.get(step)):
-            takes = "may take" if subcalls_around(step) else "takes"
+            takes = "may take" if subcalls_around(step) or subcalls_around(producer) else "takes"
             stage = producer.node.stage
             return f"it {takes} the result of {stage}, and may act on it; --stage calls it"
         return None
