@@ -74,7 +74,7 @@ def refund(ticket: Ticket, order: str, euros: Annotated[int, Field(gt=0)]) -> st
 
 
 def within_policy(ticket: Ticket, order: str, euros: int) -> str | None:
-    # The shop refuses a second refund. Here that rule would refuse every replay of the first.
+    # Only the shop refuses a second refund. In a check, that would refuse a replay of the first.
     found = SHOP.get().order(order, ticket.customer)
     if found is None:
         return "That order is not this customer's."

@@ -85,9 +85,7 @@ class FaultyRegistry(ProgramRegistry):
         # By run and step: its `stable_id`, and the tools that it is a part of.
         self._places: dict[tuple[str, str], tuple[str, list[str]]] = {}
         self._listed: dict[str, set[str]] = {}  # by agent loop: the tools that it has offered
-        self._unoffered: dict[
-            str, set[str]
-        ] = {}  # by agent loop: other tools that its script called
+        self._unoffered: dict[str, set[str]] = {}  # by agent loop: others that its script called
         self._lock = threading.Lock()
 
     def add(self, program: Program) -> Code:
@@ -173,9 +171,8 @@ class FaultyRegistry(ProgramRegistry):
         if function.role in BOOKKEEPING:
             return function
         if function.agent and (model := self._fake_model(function.name)):
-            is_script = bool(
-                self._scripts.get(function.name)
-            )  # any other fake may play a bad model
+            # Only a script's names are checked. Any other fake may play a model that makes them up.
+            is_script = bool(self._scripts.get(function.name))
             unoffered = self._unoffered.setdefault(function.name, set()) if is_script else set()
             return replace(function, fn=partial(_with_model, function, model, unoffered))
         if function.role is not Role.REQUEST:  # whose fake is behind the agent's model
