@@ -16,6 +16,7 @@ from sqlalchemy import (
     MetaData,
     Table,
     Text,
+    TextClause,
     func,
     text,
 )
@@ -37,17 +38,18 @@ def added(name: str, kind: Any = Text) -> Column[Any]:
     return Column(name, kind, info=_ADDED)
 
 
-def sparse_index(name: str, column: str, *more: str, unique: bool = False) -> Index:
-    """An index of only the rows in which `column` is set."""
-    where = text(f"{column} IS NOT NULL")
-    return Index(name, column, *more, unique=unique, sqlite_where=where, postgresql_where=where)
+def sparse_index(
+    name: str, *columns: str | TextClause, where_set: str | None = None, unique: bool = False
+) -> Index:
+    """An index of only the rows in which a column is set: by default, its first."""
+    where = text(f"{where_set or columns[0]} IS NOT NULL")
+    return Index(name, *columns, unique=unique, sqlite_where=where, postgresql_where=where)
 
 
 payloads = Table("payloads", metadata, key("digest"), required("data", LargeBinary))
 
 graphs = Table("graphs", metadata, key("digest"), required("data", LargeBinary))
 
-_IS_DUE = text("due IS NOT NULL")
 runs = Table(
     "runs",
     metadata,
@@ -72,9 +74,7 @@ runs = Table(
     Index("runs_by_pipeline", "pipeline", "created"),
     Index("runs_by_owner", "owner", "created"),
     sparse_index("runs_due", "due"),
-    Index(
-        "runs_due_by_pipeline", "pipeline", "due", sqlite_where=_IS_DUE, postgresql_where=_IS_DUE
-    ),
+    sparse_index("runs_due_by_pipeline", "pipeline", "due", where_set="due"),
     sparse_index("runs_held", "worker"),
     sqlite_with_rowid=False,
 )
@@ -145,7 +145,6 @@ schedules = Table(
 
 
 _PREFIX = 12  # as much of a digest as `events_by_payload` holds. All of it would double that index
-_NAMES_ONE = text("payload IS NOT NULL")
 events = Table(
     "events",
     metadata,
@@ -158,12 +157,8 @@ events = Table(
     Column("revision", Text),
     Column("payload", Text),  # the digest that the body names
     required("hash", LargeBinary),
-    Index(
-        "events_by_payload",
-        text(f"substr(payload, 1, {_PREFIX})"),
-        "run",
-        sqlite_where=_NAMES_ONE,
-        postgresql_where=_NAMES_ONE,
+    sparse_index(
+        "events_by_payload", text(f"substr(payload, 1, {_PREFIX})"), "run", where_set="payload"
     ),
     sqlite_with_rowid=False,
 )

@@ -3,7 +3,7 @@
 from typing import Any
 
 from alembic import op
-from sqlalchemy import BigInteger, Column, Double, Text, text
+from sqlalchemy import BigInteger, Column, Double, Text, TextClause, text
 
 revision = "0002"
 down_revision = "0001"
@@ -30,14 +30,7 @@ def upgrade() -> None:
     op.add_column("inbox", Column("sent_to", Text))
     op.add_column("inbox", Column("closed_by", Text))
     op.add_column("deliveries", Column("discarded_by", Text))
-    is_due = text("due IS NOT NULL")
-    op.create_index(
-        "runs_due_by_pipeline",
-        "runs",
-        ["pipeline", "due"],
-        sqlite_where=is_due,
-        postgresql_where=is_due,
-    )
+    _sparse_index("runs_due_by_pipeline", "runs", ["pipeline", "due"], where_set="due")
     _add_labels()
     _add_queues()
     _add_costs()
@@ -118,14 +111,8 @@ def _add_erasure() -> None:
         *(Column(name, BigInteger, nullable=False) for name in ("runs", "records")),
         sqlite_with_rowid=False,
     )
-    names_one = text("payload IS NOT NULL")
-    op.create_index(
-        "events_by_payload",
-        "events",
-        [text("substr(payload, 1, 12)"), "run"],
-        sqlite_where=names_one,
-        postgresql_where=names_one,
-    )
+    prefix = text("substr(payload, 1, 12)")
+    _sparse_index("events_by_payload", "events", [prefix, "run"], where_set="payload")
     _sparse_index("breaker_changes_by_run", "breaker_changes", ["run"])
     _sparse_index("records_by_run", "records", ["run"])
     op.create_index("published_by_payload", "published", ["digest"])
@@ -138,8 +125,15 @@ def _add_erasure() -> None:
     )
 
 
-def _sparse_index(name: str, table: str, columns: list[str], *, unique: bool = False) -> None:
-    where = text(f"{columns[0]} IS NOT NULL")
+def _sparse_index(
+    name: str,
+    table: str,
+    columns: list[str | TextClause],
+    *,
+    where_set: str | None = None,
+    unique: bool = False,
+) -> None:
+    where = text(f"{where_set or columns[0]} IS NOT NULL")
     op.create_index(name, table, columns, unique=unique, sqlite_where=where, postgresql_where=where)
 
 
