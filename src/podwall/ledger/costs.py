@@ -91,12 +91,12 @@ def fill_from_events(tx: Tx) -> None:
         record(tx, state, state.spending.charges)
 
 
-def agree(tx: Tx, run: RunSummary, state: RunState) -> bool:
+def agree(tx: Tx, state: RunState) -> bool:
     """Whether a run's rows here say what its events do."""
     if tx.on_format_1:
         return True
     rows = [_row_of(state, charge) for charge in state.spending.charges]
-    stored = [int(total or 0) for total in tx.all(_SUMS_OF_RUN, run=run.id)[0]]
+    stored = [int(total or 0) for total in tx.all(_SUMS_OF_RUN, run=state.run_id)[0]]
     expected = [sum(row[name] for row in rows) for name in CHARGED]
     return stored == expected
 

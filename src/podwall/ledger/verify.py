@@ -155,7 +155,7 @@ class _Verifier:
             yield "summary", f"Its row in `runs` ({summary.status}) disagrees with its events."
         if not summary.labels == start.labels == dict(self._tx.all(_LABELS, run=summary.id)):
             yield "summary", "Its labels disagree with its events."
-        if not costs.agree(self._tx, summary, run.state):
+        if not costs.agree(self._tx, run.state):
             yield "summary", "Its costs disagree with its events."
         place, state = places.find(self._tx, summary.id), run.state
         is_active = place is not None and place.state is places.PlaceState.ACTIVE

@@ -172,8 +172,16 @@ def _report_calls(attempt: Attempt, state: AgentState, execution: AgentExecution
     if not execution.is_over:
         for index, (key, new) in enumerate(execution.new.items(), state.log.subcall_count):
             after = tuple(recorded[one].index for one in new.after if one in recorded)
-            more = {"after": after, "versions": {**new.versions}, "key": key, "tool": new.tool}
-            report_call(attempt, index, new.label, new.arguments, **more)
+            report_call(
+                attempt,
+                index,
+                new.label,
+                new.arguments,
+                after=after,
+                versions=new.versions,
+                key=key,
+                tool=new.tool,
+            )
     left = {*execution.abandoned, *(execution.open if execution.is_over else ())}
     for index in sorted(
         {recorded[key].index for key in left if key in recorded} - execution.cancelled

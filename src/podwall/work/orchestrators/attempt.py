@@ -9,7 +9,7 @@ the result early would save one, but a crash in the function would then lose the
 
 import asyncio
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -89,16 +89,23 @@ def _report_calls(attempt: Attempt, replay: Replay, since: int) -> None:
         report(attempt, CallCancelled(step, token, index))
 
 
-def report_call(attempt: Attempt, index: int, callee: str, arguments: Payload, **more: Any) -> None:
-    """`more` are the other fields of `CallMade`."""
+def report_call(
+    attempt: Attempt,
+    index: int,
+    callee: str,
+    arguments: Payload,
+    *,
+    after: tuple[int, ...],
+    versions: Mapping[str, int],
+    key: str | None = None,
+    tool: str | None = None,
+) -> None:
     step, token = attempt.call.step, attempt.token
-    if arguments.raw == NO_ARGUMENTS:
-        report(attempt, CallMade(step, token, index, callee, **more))
-    else:
-        attempt.worker.payloads.put(arguments.digest, arguments.raw)
-        report(
-            attempt, CallMade(step, token, index, callee, arguments.digest, **more), arguments.raw
-        )
+    raw, digest = (None, None) if arguments.raw == NO_ARGUMENTS else arguments
+    if digest is not None:
+        attempt.worker.payloads.put(digest, arguments.raw)
+    made = CallMade(step, token, index, callee, digest, after, {**versions}, key, tool)
+    report(attempt, made, raw)
 
 
 def report(attempt: Attempt, event: events.Report, payload: bytes | None = None) -> None:
