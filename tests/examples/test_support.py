@@ -73,7 +73,8 @@ def test_a_reply_streams_to_a_client_and_the_next_message_continues_the_conversa
             return subprocess.Popen(command, cwd=tmp_path, env=env, stdout=-1, text=True)
 
         assert "\nRefunded 12 euros of order A1.\n" in client("small.json").communicate()[0]
-        assert "Order A1 has had its refund." in client("follow-up.json").communicate()[0]
+        refused = "\nThe call failed: Order A1 has had its refund. It has no effect.\n"
+        assert refused in client("follow-up.json").communicate()[0]
         second, _ = served.get("/api/runs", params={"label": "ticket=T-1"}).json()
         events = served.read(second["id"], whole=True)["events"]
         assert len([one for one in events if "text" in one.get("data", {})]) > 2  # of two replies

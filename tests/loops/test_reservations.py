@@ -191,8 +191,9 @@ async def test_a_wrapper_s_own_reservation_does_not_wait_for_its_request_s():
             reservation.used(5)
         return messages
 
-    run, _ = await history(reader(Wrapping(after_a_guard)), tokens=4000)
+    run, events = await history(reader(Wrapping(after_a_guard)), tokens=4000)
     assert (run.output, run.usage.tokens) == ("Done.", 455)
+    assert tokens_of(events, "settled") == [110, *[5, 110] * 3]
 
 
 async def test_a_reservation_whose_commit_went_unanswered_is_held_once(monkeypatch):
